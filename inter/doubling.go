@@ -1,0 +1,51 @@
+package inter
+
+import "github.com/hiercoll/hiercoll/internal/call"
+
+// recursiveDoubling has partners 1, 2, 4, ... corners apart swap all that they
+// know. After log N rounds every node has heard from every other, which is why
+// it also carries the opening exchange of every collective. The partners are the
+// same whatever the collective; only the spans differ, and some are empty.
+func recursiveDoubling(s Steps, p Problem) Steps {
+	c, use := newCube(p.Nodes), Store
+	if p.Kind.Reduces() {
+		use = Combine
+	}
+	if c.isGuest(p.Me) {
+		return s.send(p.Me-1, p.heldBy(p.Kind.From(), p.Me)).recv(p.Me-1, p.owedTo(p.Me), Store)
+	}
+	if c.hasGuest(p.Me) {
+		s = s.recv(p.Me+1, p.heldBy(p.Kind.From(), p.Me+1), use)
+	}
+	me := c.corner(p.Me)
+	for width := 1; width < c.corners; width *= 2 {
+		partner := me ^ width
+		s = s.exchange(c.node(partner), p.news(c, me, width), c.node(partner), p.news(c, partner, width), use)
+	}
+	if c.hasGuest(p.Me) {
+		s = s.send(p.Me+1, p.owedTo(p.Me+1))
+	}
+	return s
+}
+
+// news is what a corner tells its partner width away.
+func (p Problem) news(c cube, corner, width int) Span {
+	root, first := c.corner(p.Root), face(corner, width)
+	switch {
+	case p.Kind.From() == call.Owner:
+		return p.parts(c.node(first), c.node(first+width))
+	case p.Kind.From() == call.Root && face(root, width) != first:
+		return Span{} // the root's data has not come this far
+	case p.Kind.To() == call.Root && (corner^width^root)&(2*width-1) != 0:
+		return Span{} // the partner is not on the way to the root
+	}
+	return p.whole()
+}
+
+// owedTo is what a guest gets at the end.
+func (p Problem) owedTo(guest int) Span {
+	if p.Kind.From() == call.Root && guest == p.Root {
+		return Span{}
+	}
+	return p.heldBy(p.Kind.To(), guest)
+}

@@ -1,0 +1,161 @@
+package inter
+
+import (
+	"slices"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A Lane carries out one algorithm at a time, among one leader of each node.
+type Lane struct {
+	transport Transport
+	leaders   []int // a rank for each node
+	meter     *kernel.Meter
+
+	algorithm *Algorithm
+	problem   Problem
+	steps     Steps
+	left      Steps
+	buffer    []byte
+	reducer   *kernel.Reducer
+
+	// In an opening exchange every message is sent, and starts with the signature.
+	signed    bool
+	signature [1]call.Signature
+
+	begun    bool
+	out, in  []byte // what is left of the current step
+	received []byte // all of in
+	outbox   []byte
+	inbox    []byte
+	held     [][]byte // the span to reduce into, then what Hold has kept
+}
+
+// NewLane returns the lane of the given leaders. A dry meter needs no transport.
+func NewLane(transport Transport, leaders []int, meter *kernel.Meter) *Lane {
+	return &Lane{transport: transport, leaders: leaders, meter: meter, held: make([][]byte, 1, 2)}
+}
+
+// Close closes the lane's transport.
+func (l *Lane) Close() { l.transport.Close() }
+
+// Start begins an algorithm on buffer, whose elements reducer combines.
+func (l *Lane) Start(a *Algorithm, p Problem, buffer []byte, reducer *kernel.Reducer) {
+	if old := l.problem; a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root {
+		l.algorithm, l.problem, l.steps = a, p, a.Append(l.steps[:0], p)
+	}
+	l.left, l.buffer, l.reducer, l.signed = l.steps, buffer, reducer, false
+}
+
+// Open begins the opening exchange of a call, in which buffer rides along. It
+// finishes only if all nodes have the same signature.
+func (l *Lane) Open(signature call.Signature, p Problem, buffer []byte, reducer *kernel.Reducer) {
+	l.Start(RecursiveDoubling, p, buffer, reducer)
+	l.signed, l.signature[0] = true, signature
+}
+
+// Busy reports whether steps are left.
+func (l *Lane) Busy() bool { return len(l.left) > 0 }
+
+// Advance does what can be done without waiting, and reports whether that was anything.
+func (l *Lane) Advance(w *wait.Waiter) (moved bool, err error) {
+	for l.Busy() {
+		step := &l.left[0]
+		if !l.begun {
+			l.begin(step)
+		}
+		before := len(l.out) + len(l.in)
+		if err := l.transfer(w, step); err != nil {
+			return moved, err
+		}
+		if after := len(l.out) + len(l.in); after > 0 {
+			return moved || after < before, nil
+		}
+		l.finish(step)
+		moved = true
+	}
+	l.buffer = nil
+	return moved, nil
+}
+
+func (l *Lane) bytes(s Span) []byte { return l.buffer[s.Lo*l.reducer.InSize : s.Hi*l.reducer.InSize] }
+
+func (l *Lane) begin(step *Step) {
+	l.begun, l.out, l.in = true, l.bytes(step.Send), l.bytes(step.Recv)
+	if l.signed && step.To != nobody {
+		l.outbox = grown(l.outbox, call.SignatureBytes+len(l.out))
+		l.meter.Copy(l.outbox[copy(l.outbox, raw.Bytes(l.signature[:])):], l.out)
+		l.out = l.outbox
+	}
+	switch {
+	case l.signed && step.From != nobody:
+		l.inbox = grown(l.inbox, call.SignatureBytes+len(l.in))
+		l.in = l.inbox
+	case step.Use != Store:
+		// Growing leaves what is held where it was, in the old array.
+		l.inbox = grown(l.inbox, len(l.held)*len(l.in))
+		l.in = l.inbox[(len(l.held)-1)*len(l.in):]
+	}
+	l.received = l.in
+	if len(l.out) > 0 {
+		l.meter.Messages++
+		l.meter.BytesSent += int64(len(l.out))
+	}
+	if l.meter.Dry {
+		l.out, l.in = nil, nil
+	}
+}
+
+func grown(b []byte, length int) []byte { return slices.Grow(b[:0], length)[:length] }
+
+func (l *Lane) transfer(w *wait.Waiter, step *Step) error {
+	if len(l.out) > 0 {
+		n, err := l.transport.Send(w, l.leaders[step.To], l.out)
+		if err != nil {
+			return err
+		}
+		if l.out = l.out[n:]; len(l.out) > 0 {
+			w.OnRemote(l.leaders[step.To])
+		}
+	}
+	if len(l.in) == 0 {
+		return nil
+	}
+	n, err := l.transport.Recv(w, l.leaders[step.From], l.in)
+	if err != nil {
+		return err
+	}
+	if l.in = l.in[n:]; len(l.in) > 0 {
+		w.OnRemote(l.leaders[step.From])
+	}
+	// A peer that disagrees may send less than is expected, so this cannot wait for the rest.
+	if l.signed && len(l.received)-len(l.in) >= call.SignatureBytes {
+		if theirs := raw.As[call.Signature](l.received)[0]; theirs != l.signature[0] {
+			return fault.Disagreement(l.leaders[l.problem.Me], l.signature[0], l.leaders[step.From], theirs)
+		}
+	}
+	return nil
+}
+
+func (l *Lane) finish(step *Step) {
+	l.begun, l.left = false, l.left[1:]
+	if step.Recv.Len() == 0 {
+		return
+	}
+	target := l.bytes(step.Recv)
+	payload := l.received[len(l.received)-len(target):]
+	if step.Use == Store {
+		l.meter.Copy(target, payload)
+		return
+	}
+	l.held = append(l.held, payload)
+	if step.Use == Combine {
+		l.held[0] = target
+		l.meter.Apply(l.reducer, l.held[:1], l.held)
+		l.held[0], l.held = nil, l.held[:1]
+	}
+}

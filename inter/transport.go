@@ -1,0 +1,36 @@
+// Package inter moves data between nodes.
+//
+// An algorithm is a pure function from a Problem to the Steps that one node
+// takes. A Lane carries the steps out over a Transport without ever blocking, so
+// one goroutine can drive several lanes between its local work.
+//
+// The package is the engine of package hier and may change in any release.
+package inter
+
+import "github.com/hiercoll/hiercoll/internal/wait"
+
+// A Transport carries the messages of one lane between that lane's leaders.
+//
+// Messages between two ranks arrive in the order sent, and both know a message's
+// length beforehand. At most one send and one receive are under way at a time.
+// Neither method blocks. Each returns how many bytes it has finished with, and
+// the caller repeats it with the rest until none are left. A method that returns
+// early has told w what to sleep on, or will have w's bell rung.
+//
+// A send may finish before its receive has begun, or only afterwards. An error
+// is a *LinkError, or else a failure of this rank.
+type Transport interface {
+	Send(w *wait.Waiter, to int, data []byte) (int, error)
+	Recv(w *wait.Waiter, from int, into []byte) (int, error)
+	// Close releases the links. Messages whose Send has finished still arrive.
+	Close()
+}
+
+// A LinkError says that the link to a rank broke or could not be made.
+type LinkError struct {
+	Rank int
+	Err  error
+}
+
+func (e *LinkError) Error() string { return e.Err.Error() }
+func (e *LinkError) Unwrap() error { return e.Err }

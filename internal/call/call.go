@@ -1,0 +1,125 @@
+// Package call describes a collective call, in the form that ranks compare.
+package call
+
+import (
+	"fmt"
+	"structs"
+
+	"github.com/hiercoll/hiercoll/internal/kernel"
+)
+
+// Kind is which collective is called.
+type Kind uint8
+
+// The kinds. Their numbers are part of the wire protocol.
+const (
+	Allreduce Kind = iota
+	Reduce
+	Bcast
+	Allgather
+	ReduceScatter
+	Barrier
+	Alloc
+	Init
+	Dup
+	Split
+	SplitType
+	NumKinds
+
+	// NumDataKinds counts the kinds that move the caller's data.
+	NumDataKinds = Barrier
+)
+
+var kindNames = [NumKinds]string{
+	"Allreduce", "Reduce", "Bcast", "Allgather", "ReduceScatter", "Barrier", "Alloc", "Init", "Dup", "Split", "SplitType",
+}
+
+// CollectiveNames lists the kinds that can be measured and explained, indexed by Kind.
+func CollectiveNames() []string { return kindNames[:Barrier+1] }
+
+func (k Kind) String() string {
+	if k >= NumKinds {
+		return fmt.Sprintf("call(%d)", uint8(k))
+	}
+	return kindNames[k]
+}
+
+// A Party is the ranks that give, or get, one element of a collective.
+//
+// The collectives differ only in their two parties. Where the giver is Everyone
+// the elements are reduced; otherwise they are copied.
+type Party uint8
+
+// The parties.
+const (
+	Nobody Party = iota
+	Everyone
+	Root
+	Owner // the vector has a block for each rank, and this is the block's rank
+)
+
+var parties = [NumKinds]struct{ from, to Party }{
+	Allreduce:     {Everyone, Everyone},
+	Reduce:        {Everyone, Root},
+	Bcast:         {Root, Everyone},
+	Allgather:     {Owner, Everyone},
+	ReduceScatter: {Everyone, Owner},
+}
+
+// From is who gives an element.
+func (k Kind) From() Party { return parties[k].from }
+
+// To is who gets an element.
+func (k Kind) To() Party { return parties[k].to }
+
+// Reduces reports whether k combines elements.
+func (k Kind) Reduces() bool { return k.From() == Everyone }
+
+// Rooted reports whether k has a root.
+func (k Kind) Rooted() bool { return k.From() == Root || k.To() == Root }
+
+// Blocks is the number of blocks in k's vector on size ranks.
+func (k Kind) Blocks(size int) int {
+	if k.From() == Owner || k.To() == Owner {
+		return size
+	}
+	return 1
+}
+
+// A Signature is what all ranks of a call must agree on. It crosses shared
+// memory and the network as it lies in memory.
+type Signature struct {
+	_     structs.HostLayout
+	Count int64 // elements in one block
+	Root  int32 // for SplitType, the level
+	Kind  Kind
+	Type  kernel.Type
+	Op    kernel.Op
+	_     uint8
+}
+
+// SignatureBytes is the size of a Signature.
+const SignatureBytes = 16
+
+// Bytes is the size of the call's whole vector on size ranks.
+func (s Signature) Bytes(size int) int { return int(s.Count) * s.Kind.Blocks(size) * s.Type.Size() }
+
+func (s Signature) String() string {
+	switch {
+	case s.Kind == SplitType:
+		return fmt.Sprintf("SplitType(level %d)", s.Root)
+	case s.Kind >= NumDataKinds && s.Kind != Alloc:
+		return s.Kind.String()
+	}
+	text := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type)
+	if s.Kind.Blocks(2) > 1 {
+		text += " a rank"
+	}
+	if s.Kind.Reduces() {
+		text += ", " + s.Op.String()
+	}
+	if s.Kind.Rooted() {
+		text += fmt.Sprintf(", root %d", s.Root)
+	}
+	return text + ")"
+}

@@ -1,0 +1,275 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+
+	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/pass"
+	"github.com/mmcloughlin/avo/printer"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+var (
+	avx512 = instructionSet{"avx512", 64}
+	avx2   = instructionSet{"avx2", 32}
+)
+
+const (
+	sliceHeaderBytes = 24
+	compareUnordered = operand.U8(3)
+	roundToNearest   = operand.U8(0)
+)
+
+// x86Kernel emits one function.
+type x86Kernel struct {
+	*build.Context
+	variant
+	set instructionSet
+
+	index, count, divisorBits    reg.Register
+	nan, sign, divisor, one, tie reg.VecVirtual
+}
+
+func x86Assembly() ([]byte, error) {
+	ctx := build.NewContext()
+	for _, set := range []instructionSet{avx512, avx2} {
+		for _, v := range variants() {
+			(&x86Kernel{Context: ctx, variant: v, set: set}).emit()
+		}
+	}
+	file, err := ctx.Result()
+	if err != nil {
+		return nil, err
+	}
+	if err := pass.Compile.Execute(file); err != nil {
+		return nil, err
+	}
+	text, err := printer.NewGoAsm(printer.Config{}).Print(file)
+	_, body, _ := bytes.Cut(text, []byte("\n\n")) // avo's own header
+	return append([]byte(header), body...), err
+}
+
+func (k *x86Kernel) emit() {
+	k.Function(k.function(k.set.name))
+	k.SignatureExpr("func(dsts, srcs [][]byte, count int, divisor float64)")
+	srcs, srcsEnd := k.sliceList("srcs")
+	dsts, dstsEnd := k.sliceList("dsts")
+	k.count = k.Load(k.Param("count"), k.GP64())
+	k.index = k.GP64()
+	k.XORQ(k.index, k.index)
+	k.loadConstants()
+	for _, unroll := range unrolls {
+		k.loop(unroll, srcs, srcsEnd, dsts, dstsEnd)
+	}
+	k.VZEROUPPER()
+	k.RET()
+}
+
+func (k *x86Kernel) sliceList(param string) (first, end reg.Register) {
+	first = k.Load(k.Param(param).Base(), k.GP64())
+	end = k.Load(k.Param(param).Len(), k.GP64())
+	k.IMUL3Q(operand.U8(sliceHeaderBytes), end, end)
+	k.ADDQ(first, end)
+	return first, end
+}
+
+func (k *x86Kernel) loadConstants() {
+	if !k.in.float {
+		return
+	}
+	k.nan = k.broadcast(k.nanBits())
+	if k.op == "Max" {
+		k.sign = k.broadcast(byWidth[uint64](k, 0x80000000_80000000, 1<<63))
+	}
+	if k.out == bf16 {
+		k.one, k.tie = k.broadcast(1<<32|1), k.broadcast(0x7FFF<<32|0x7FFF)
+	}
+	if k.divides() {
+		scalar := k.Load(k.Param("divisor"), k.XMM())
+		k.divisorBits, k.divisor = k.GP64(), k.vector()
+		k.VMOVQ(scalar, k.divisorBits)
+		if k.in != f64 {
+			k.VCVTSD2SS(scalar, scalar, scalar)
+		}
+		byWidth(k, k.VBROADCASTSS, k.VBROADCASTSD)(scalar, k.divisor)
+	}
+}
+
+func (k *x86Kernel) loop(unroll int, srcs, srcsEnd, dsts, dstsEnd reg.Register) {
+	label := func(name string) string { return fmt.Sprintf("%s%d", name, unroll) }
+	ref := func(name string) operand.LabelRef { return operand.LabelRef(label(name)) }
+	lanes := k.set.registerBytes / k.in.laneSize()
+	next, cursor, buffer := k.GP64(), k.GP64(), k.GP64()
+	at := func(e element, i int) operand.Mem {
+		return operand.Mem{Base: buffer, Index: k.index, Scale: uint8(e.size), Disp: i * lanes * e.size}
+	}
+
+	k.Label(label("step"))
+	k.LEAQ(operand.Mem{Base: k.index, Disp: unroll * lanes}, next)
+	k.CMPQ(next, k.count)
+	k.JG(ref("done"))
+	k.MOVQ(operand.Mem{Base: srcs}, buffer)
+	accs := make([]reg.VecVirtual, unroll)
+	for i := range accs {
+		accs[i] = k.load(at(k.in, i))
+	}
+	k.LEAQ(operand.Mem{Base: srcs, Disp: sliceHeaderBytes}, cursor)
+	k.CMPQ(cursor, srcsEnd)
+	k.JE(ref("folded"))
+
+	k.Label(label("fold"))
+	k.MOVQ(operand.Mem{Base: cursor}, buffer)
+	for i, acc := range accs {
+		k.fold(acc, k.load(at(k.in, i)))
+	}
+	k.ADDQ(operand.U8(sliceHeaderBytes), cursor)
+	k.CMPQ(cursor, srcsEnd)
+	k.JNE(ref("fold"))
+
+	k.Label(label("folded"))
+	if k.divides() {
+		k.TESTQ(k.divisorBits, k.divisorBits)
+		k.JE(ref("divided"))
+		for _, acc := range accs {
+			byWidth(k, k.VDIVPS, k.VDIVPD)(k.divisor, acc, acc)
+		}
+		k.Label(label("divided"))
+	}
+	results := make([]reg.Register, unroll)
+	for i, acc := range accs {
+		results[i] = k.finish(acc)
+	}
+	k.MOVQ(dsts, cursor)
+
+	k.Label(label("store"))
+	k.MOVQ(operand.Mem{Base: cursor}, buffer)
+	for i, result := range results {
+		k.VMOVUPS(result, at(k.out, i))
+	}
+	k.ADDQ(operand.U8(sliceHeaderBytes), cursor)
+	k.CMPQ(cursor, dstsEnd)
+	k.JNE(ref("store"))
+	k.MOVQ(next, k.index)
+	k.JMP(ref("step"))
+	k.Label(label("done"))
+}
+
+// load reads one register of lanes. A float Max is computed as -Min(-a, -b).
+func (k *x86Kernel) load(from operand.Mem) reg.VecVirtual {
+	x := k.vector()
+	switch k.in {
+	case f16:
+		k.VCVTPH2PS(from, x)
+	case bf16:
+		k.VPMOVZXWD(from, x)
+		k.VPSLLD(operand.U8(16), x, x)
+	default:
+		k.VMOVUPS(from, x)
+	}
+	if k.sign != nil {
+		k.VXORPS(k.sign, x, x)
+	}
+	return x
+}
+
+func (k *x86Kernel) fold(acc, x reg.VecVirtual) {
+	extreme := k.op == "Min" || k.op == "Max"
+	switch {
+	case extreme && k.in.float:
+		// VMIN returns its second operand on a NaN or two zeros. Taking both
+		// orders and joining the bits keeps the NaN, and prefers -0.
+		other, minimum := k.vector(), byWidth(k, k.VMINPS, k.VMINPD)
+		minimum(acc, x, other)
+		minimum(x, acc, acc)
+		k.VORPS(other, acc, acc)
+	case extreme && k.in == i64 && k.set == avx2:
+		takeX := k.vector()
+		if k.op == "Min" {
+			k.VPCMPGTQ(x, acc, takeX)
+		} else {
+			k.VPCMPGTQ(acc, x, takeX)
+		}
+		k.VBLENDVPD(takeX, x, acc, acc)
+	default:
+		map[string]func(...operand.Op){
+			"SumFloat16": k.VADDPS, "SumBFloat16": k.VADDPS, "SumFloat32": k.VADDPS, "SumFloat64": k.VADDPD,
+			"ProdFloat32": k.VMULPS, "ProdFloat64": k.VMULPD,
+			"SumInt8": k.VPADDB, "SumInt16": k.VPADDW, "SumInt32": k.VPADDD, "SumInt64": k.VPADDQ,
+			"MinInt32": k.VPMINSD, "MinInt64": k.VPMINSQ, "MaxInt32": k.VPMAXSD, "MaxInt64": k.VPMAXSQ,
+			"AndUint8": k.VANDPS, "OrUint8": k.VORPS, "XorUint8": k.VXORPS,
+		}[k.op+k.in.name](x, acc, acc)
+	}
+}
+
+// finish turns an accumulator into the register to store.
+func (k *x86Kernel) finish(acc reg.VecVirtual) reg.Register {
+	if !k.in.float {
+		return acc
+	}
+	if k.sign != nil {
+		k.VXORPS(k.sign, acc, acc)
+	}
+	compare := byWidth(k, k.VCMPPS, k.VCMPPD)
+	if k.set == avx512 {
+		isNaN := k.K()
+		compare(compareUnordered, acc, acc, isNaN)
+		byWidth(k, k.VMOVAPS, k.VMOVAPD)(k.nan, isNaN, acc)
+	} else {
+		isNaN := k.vector()
+		compare(compareUnordered, acc, acc, isNaN)
+		k.VBLENDVPS(isNaN, k.nan, acc, acc)
+	}
+	half := acc.AsX()
+	if k.set == avx512 {
+		half = acc.AsY()
+	}
+	switch k.out {
+	case f16:
+		k.VCVTPS2PH(roundToNearest, acc, half)
+	case bf16:
+		k.roundToBFloat16(acc, half)
+	default:
+		return acc
+	}
+	return half
+}
+
+func (k *x86Kernel) roundToBFloat16(acc reg.VecVirtual, half reg.Register) {
+	odd := k.vector()
+	k.VPSRLD(operand.U8(16), acc, odd)
+	k.VANDPS(k.one, odd, odd)
+	k.VPADDD(k.tie, acc, acc)
+	k.VPADDD(odd, acc, acc)
+	k.VPSRLD(operand.U8(16), acc, acc)
+	if k.set == avx512 {
+		k.VPMOVDW(acc, half)
+		return
+	}
+	k.VPACKUSDW(acc, acc, acc)
+	k.VPERMQ(operand.U8(0b1000), acc, acc)
+}
+
+func (k *x86Kernel) vector() reg.VecVirtual {
+	if k.set == avx512 {
+		return k.ZMM()
+	}
+	return k.YMM()
+}
+
+func (k *x86Kernel) broadcast(bits uint64) reg.VecVirtual {
+	word, x := k.GP64(), k.vector()
+	k.MOVQ(operand.U64(bits), word)
+	k.VMOVQ(word, x.AsX())
+	k.VPBROADCASTQ(x.AsX(), x)
+	return x
+}
+
+// byWidth picks between the single- and double-precision form of something.
+func byWidth[T any](k *x86Kernel, single, double T) T {
+	if k.in == f64 {
+		return double
+	}
+	return single
+}

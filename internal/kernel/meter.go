@@ -1,0 +1,39 @@
+package kernel
+
+// A Meter does a rank's copying and arithmetic, and counts its work.
+//
+// A dry Meter counts and touches no data. Running a collective on one is how
+// its cost is predicted, so predictions come from the code that runs.
+type Meter struct {
+	Dry bool
+
+	Operations  int64 // elements combined
+	BytesCopied int64 // by copies that combine nothing
+	BytesSent   int64 // over the network
+	Messages    int64 // sent over the network
+}
+
+// Apply is r.Apply, counted.
+func (m *Meter) Apply(r *Reducer, dsts, srcs [][]byte) {
+	if len(srcs) == 1 && r.copies {
+		for _, dst := range dsts {
+			m.Copy(dst, srcs[0])
+		}
+		return
+	}
+	m.Operations += int64(len(srcs)-1) * int64(len(srcs[0])>>r.inShift)
+	if !m.Dry {
+		r.Apply(dsts, srcs)
+	}
+}
+
+// Copy copies src to the start of dst, unless it lies there already.
+func (m *Meter) Copy(dst, src []byte) {
+	if len(src) == 0 || &dst[0] == &src[0] {
+		return
+	}
+	m.BytesCopied += int64(len(src))
+	if !m.Dry {
+		copy(dst[:len(src)], src)
+	}
+}

@@ -1,0 +1,24 @@
+// Package raw views memory as another type, without copying it. The types that
+// it is used with hold no pointers.
+package raw
+
+import "unsafe"
+
+// Bytes returns the memory of s.
+func Bytes[T any](s []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*SizeOf[T]())
+}
+
+// As returns b as the whole elements of T that it holds.
+func As[T any](b []byte) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SizeOf[T]())
+}
+
+// SizeOf returns the number of bytes in a T.
+func SizeOf[T any]() int {
+	var zero T
+	return int(unsafe.Sizeof(zero))
+}
+
+// Address returns where b starts, for comparing only.
+func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

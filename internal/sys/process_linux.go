@@ -1,0 +1,87 @@
+package sys
+
+import (
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxCPUs is the most that Linux can be built for.
+const maxCPUs = 8192
+
+// Supported returns nil on systems where hiercoll runs.
+func Supported() error { return nil }
+
+// OwnPidfd returns a descriptor that becomes readable when this process ends.
+func OwnPidfd() (FD, error) {
+	fd, err := unix.PidfdOpen(os.Getpid(), 0)
+	if err != nil {
+		return NoFD, os.NewSyscallError("pidfd_open", err)
+	}
+	return FD(fd), nil
+}
+
+// OnExit takes over a pidfd and calls exited when its process ends, unless stop is called first.
+func OnExit(pidfd FD, exited func()) (stop func()) {
+	_ = unix.SetNonblock(int(pidfd), true) // so that NewFile hands it to Go's poller
+	file := os.NewFile(uintptr(pidfd), "pidfd")
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		rawConn, err := file.SyscallConn()
+		if err == nil && rawConn.Read(isReadable) == nil {
+			exited()
+		}
+	}()
+	return func() {
+		_ = file.Close()
+		<-done
+	}
+}
+
+func isReadable(fd uintptr) bool {
+	fds := []PollFD{{FD: FD(fd), Events: Readable}}
+	Poll(fds, 0)
+	return fds[0].Revents != 0
+}
+
+// Affinity lists the CPUs that the calling thread may run on.
+func Affinity() ([]int, error) {
+	set := unix.NewCPUSet(maxCPUs)
+	if err := unix.SchedGetaffinityDynamic(0, set); err != nil {
+		return nil, os.NewSyscallError("sched_getaffinity", err)
+	}
+	var cpus []int
+	for cpu := range maxCPUs {
+		if set.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus, nil
+}
+
+// SetAffinity confines the calling thread, and the processes that it starts, to cpus.
+func SetAffinity(cpus []int) error {
+	set := unix.NewCPUSet(maxCPUs)
+	for _, cpu := range cpus {
+		set.Set(cpu)
+	}
+	return os.NewSyscallError("sched_setaffinity", unix.SchedSetaffinityDynamic(0, set))
+}
+
+// OpenFileLimit is `ulimit -n`.
+func OpenFileLimit() uint64 {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
+	return limit.Cur
+}
+
+// ChildAttributes make a process lead a session of its own, and die with the
+// thread that starts it.
+func ChildAttributes() *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+}
+
+// SignalGroup signals the process group that pid leads, if any of it is left.
+func SignalGroup(pid int, signal syscall.Signal) { _ = unix.Kill(-pid, signal) }

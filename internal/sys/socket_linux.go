@@ -1,0 +1,118 @@
+package sys
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxPassedFDs bounds the descriptors in one message.
+const maxPassedFDs = 16
+
+// Close closes fd, unless it is NoFD.
+func (fd FD) Close() {
+	if fd >= 0 {
+		_ = unix.Close(int(fd))
+	}
+}
+
+func transferred(n uintptr, errno unix.Errno) (int, error) {
+	switch {
+	case errno == unix.EAGAIN || errno == unix.EINTR:
+		return 0, nil
+	case errno != 0:
+		return 0, errno
+	case n == 0:
+		return 0, io.EOF
+	}
+	return int(n), nil
+}
+
+func control(conn syscall.Conn, use func(fd int) error) error {
+	rawConn, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var useErr error
+	err = rawConn.Control(func(fd uintptr) { useErr = use(int(fd)) })
+	return errors.Join(err, useErr)
+}
+
+// Detach takes a connection away from Go's poller: it closes conn and returns
+// its socket.
+func Detach(conn *net.TCPConn) (FD, error) {
+	defer conn.Close()
+	detached := int(NoFD)
+	err := control(conn, func(fd int) (err error) {
+		detached, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		return err
+	})
+	return FD(detached), err
+}
+
+// SetCongestionControl picks a TCP socket's congestion control algorithm.
+func (fd FD) SetCongestionControl(name string) error {
+	return unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
+}
+
+// SetUserTimeout fails a connection whose data or keepalives go unanswered for limit.
+func SetUserTimeout(conn *net.TCPConn, limit time.Duration) error {
+	return control(conn, func(fd int) error {
+		return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(limit.Milliseconds()))
+	})
+}
+
+// SendFDs passes descriptors to the other end of conn, which must belong to this user.
+func SendFDs(conn *net.UnixConn, fds ...FD) error {
+	err := control(conn, func(fd int) error {
+		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil && int(peer.Uid) != os.Geteuid() {
+			return fmt.Errorf("the other process belongs to user %d, this one to user %d", peer.Uid, os.Geteuid())
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	var rights []byte
+	if len(fds) > 0 {
+		numbers := make([]int, len(fds))
+		for i, fd := range fds {
+			numbers[i] = int(fd)
+		}
+		rights = unix.UnixRights(numbers...)
+	}
+	_, _, err = conn.WriteMsgUnix([]byte{0}, rights, nil)
+	return err
+}
+
+// RecvFDs receives the descriptors of one SendFDs.
+func RecvFDs(conn *net.UnixConn) ([]FD, error) {
+	oob := make([]byte, unix.CmsgSpace(4*maxPassedFDs))
+	n, oobn, flags, _, err := conn.ReadMsgUnix(make([]byte, 1), oob)
+	if err != nil {
+		return nil, err
+	}
+	if n == 0 {
+		return nil, io.EOF
+	}
+	messages, err := unix.ParseSocketControlMessage(oob[:oobn])
+	var fds []FD
+	for _, message := range messages {
+		numbers, _ := unix.ParseUnixRights(&message) // other kinds of message carry none
+		for _, number := range numbers {
+			fds = append(fds, FD(number))
+		}
+	}
+	if flags&unix.MSG_CTRUNC != 0 { // the kernel drops what does not fit under the limit on open files
+		CloseAll(fds)
+		return nil, os.NewSyscallError("recvmsg", unix.EMFILE)
+	}
+	return fds, err
+}

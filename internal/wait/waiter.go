@@ -1,0 +1,151 @@
+// Package wait is how a rank passes the time until its peers act: it spins,
+// then yields, then sleeps.
+//
+// The caller owns the loop. It tries to advance, notes what blocks it with
+// OnLocal, OnRemote and OnSocket, and then calls Idle, or Moved if it advanced.
+package wait
+
+import (
+	"runtime"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+// nap bounds one sleep, and so how late an ended context is noticed.
+const nap = 25 * time.Millisecond
+
+// A Monitor decides when a wait must be given up.
+type Monitor interface {
+	// Check returns the error that ends the call, if there is one yet.
+	Check() error
+	// Stalled is told, before each sleep, how long nothing has moved and which
+	// ranks are awaited. It returns an error once that is too long.
+	Stalled(idle time.Duration, awaited []int) error
+}
+
+// A Waiter does the waiting of one communicator on one rank.
+type Waiter struct {
+	Bell    Bell
+	Monitor Monitor
+	Habit   Habit
+	// Goroutines is set when some peers are goroutines of this process.
+	Goroutines bool
+
+	ringers Ringer
+	awaited []int
+	sockets []sys.PollFD
+
+	idling   bool
+	spins    int
+	began    time.Duration // when spinning ended, on the package's clock
+	lastSeen time.Duration
+	idle     time.Duration
+	armed    uint32 // what Bell.Word was set to
+	slept    bool
+}
+
+var epoch = time.Now()
+
+func now() time.Duration { return time.Since(epoch) }
+
+// OnLocal notes that the caller waits for a flag of rank, the index-th of its node.
+func (w *Waiter) OnLocal(index, rank int) {
+	w.ringers |= LocalRank(index)
+	w.awaited = append(w.awaited, rank)
+}
+
+// OnRemote notes that the caller waits for rank, over the network.
+func (w *Waiter) OnRemote(rank int) { w.awaited = append(w.awaited, rank) }
+
+// OnSocket notes that the caller can go on once fd has events.
+func (w *Waiter) OnSocket(fd sys.FD, events int16) {
+	w.sockets = append(w.sockets, sys.PollFD{FD: fd, Events: events})
+}
+
+// Moved notes that the caller advanced, which ends the current wait.
+func (w *Waiter) Moved() {
+	w.forget()
+	if w.idling {
+		w.end()
+	}
+}
+
+func (w *Waiter) end() {
+	if w.armed != 0 {
+		w.Bell.Word.Store(0)
+	}
+	if w.began != 0 {
+		w.Habit.ended(w.slept, w.idle)
+	}
+	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
+}
+
+func (w *Waiter) forget() { w.ringers, w.awaited, w.sockets = 0, w.awaited[:0], w.sockets[:0] }
+
+// Idle lets a little time pass, or returns the error that ends the call.
+func (w *Waiter) Idle() error {
+	w.idling = true
+	var err error
+	// Trying a socket is a system call, which is pause enough.
+	if w.spins < w.Habit.spins() && len(w.sockets) == 0 {
+		w.spins++
+		sys.Pause()
+	} else {
+		err = w.giveWay()
+	}
+	w.forget()
+	return err
+}
+
+func (w *Waiter) giveWay() error {
+	if err := w.Monitor.Check(); err != nil {
+		return err
+	}
+	start := now()
+	if w.began == 0 {
+		w.began, w.lastSeen = start, start
+	}
+	if w.armed == 0 && !w.slept && w.Habit.yields(start, start-w.began) {
+		if w.Goroutines {
+			runtime.Gosched()
+			start = now()
+		}
+		sys.Yield()
+		w.Habit.yielded(start, now())
+		return nil
+	}
+	return w.sleep()
+}
+
+func (w *Waiter) sleep() error {
+	state := uint32(w.ringers) | asleepBit
+	if len(w.sockets) > 0 {
+		state |= pollBit
+	}
+	if state != w.armed {
+		w.armed = state
+		w.Bell.Word.Store(state)
+		return nil // the caller must look once more before it is safe to sleep
+	}
+	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
+		return err
+	}
+	if state&pollBit == 0 {
+		sys.FutexWait(w.Bell.Word, state, nap)
+	} else {
+		w.OnSocket(w.Bell.Event, sys.Readable)
+		sys.Poll(w.sockets, nap)
+		if w.sockets[len(w.sockets)-1].Revents != 0 {
+			w.Bell.Event.Drain()
+		}
+	}
+	if w.Bell.Word.Load() == 0 {
+		w.armed = 0
+	}
+	// Time for which this process was suspended is nobody else's fault.
+	woke := now()
+	w.idle += min(woke-w.lastSeen, time.Second)
+	w.lastSeen, w.slept = woke, true
+	return nil
+}
