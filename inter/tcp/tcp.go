@@ -1,0 +1,68 @@
+// Package tcp is the Transport over TCP. The calling goroutine reads and writes
+// the sockets itself: Go's poller would add two thread switches to every message.
+//
+// The package is the engine of package hier and may change in any release.
+package tcp
+
+import (
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/mesh"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+type transport struct {
+	group   *mesh.Group
+	lane    int
+	sockets map[int]sys.FD // by rank; NoFD while it is being made
+}
+
+// New returns the Transport of one lane. Each link is opened on its first use.
+func New(group *mesh.Group, lane int) inter.Transport {
+	return &transport{group: group, lane: lane, sockets: map[int]sys.FD{}}
+}
+
+func (t *transport) Send(w *wait.Waiter, to int, data []byte) (int, error) {
+	return t.transfer(w, to, data, sys.FD.Send, sys.Writable)
+}
+
+func (t *transport) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
+	return t.transfer(w, from, into, sys.FD.Recv, sys.Readable)
+}
+
+func (t *transport) transfer(w *wait.Waiter, peer int, b []byte, move func(sys.FD, []byte) (int, error), ready int16) (n int, err error) {
+	fd, err := t.socket(peer)
+	if fd != sys.NoFD {
+		if n, err = move(fd, b); n < len(b) {
+			w.OnSocket(fd, ready)
+		}
+	}
+	if err != nil {
+		return 0, &inter.LinkError{Rank: peer, Err: err}
+	}
+	return n, nil
+}
+
+func (t *transport) socket(peer int) (sys.FD, error) {
+	fd, requested := t.sockets[peer]
+	if requested && fd != sys.NoFD {
+		return fd, nil
+	}
+	if !requested {
+		t.group.RequestSocket(peer, t.lane)
+	}
+	fd, err := t.group.Socket(peer, t.lane)
+	if t.sockets[peer] = fd; fd != sys.NoFD {
+		// BBR paces a burst as if it were a stream. Reno needs no privilege, and
+		// where even it is refused the system's choice is only slower.
+		_ = fd.SetCongestionControl("reno")
+	}
+	return fd, err
+}
+
+func (t *transport) Close() {
+	for _, fd := range t.sockets {
+		fd.Close()
+	}
+	clear(t.sockets)
+}

@@ -1,0 +1,169 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// maxValue bounds a value's length: it is Linux's limit on a path.
+const maxValue = 4096
+
+// An Entry is a setting's value as someone gave it.
+type Entry struct {
+	Text   string
+	Source string // "option", "environment", a file and line, or another rank
+}
+
+// Given maps settings' names to their entries.
+type Given map[string]Entry
+
+// A Config is the settings in force.
+type Config struct {
+	Values
+	// Given holds those that are not left at their defaults, in canonical form.
+	Given    Given
+	Warnings []string
+}
+
+// Defaults returns the settings in force when none is given.
+func Defaults() *Config {
+	c := &Config{Values: Values{Rank: Auto, Size: Auto}, Given: Given{}}
+	for _, s := range Table {
+		if s.Default != "" {
+			_, _ = s.parse(&c.Values, s.Default) // a test checks the table
+		}
+	}
+	return c
+}
+
+// Load reads the settings: an option beats the environment, which beats the
+// file. Beside an error it returns those that were good.
+func Load(options Given, environ []string) (*Config, error) {
+	c, given := Defaults(), Given{}
+	for _, variable := range environ {
+		if name, value, _ := strings.Cut(variable, "="); strings.HasPrefix(strings.ToUpper(name), "HIER_") {
+			c.note(given, name, Entry{value, "environment"})
+		}
+	}
+	for name, entry := range options {
+		c.note(given, name, entry)
+	}
+	var fileErr error
+	if path := clean(given[File].Text); path != "" {
+		var fromFile Given
+		fromFile, fileErr = c.readFile(path)
+		maps.Copy(fromFile, given)
+		given = fromFile
+	}
+	return c, errors.Join(fileErr, c.apply(given))
+}
+
+// note records an entry, unless it is empty or its name is unknown.
+func (c *Config) note(given Given, name string, entry Entry) {
+	if Find(name) == nil {
+		c.Warnings = append(c.Warnings,
+			fmt.Sprintf("%.64q (%s) is not a setting and is ignored; did you mean %s?", name, entry.Source, nearest(name)))
+	} else if clean(entry.Text) != "" {
+		given[name] = entry
+	}
+}
+
+func nearest(name string) string {
+	name = "HIER_" + strings.TrimPrefix(strings.ToUpper(name[:min(len(name), 64)]), "HIER_")
+	return slices.MinFunc(Table, func(a, b Setting) int {
+		return levenshtein.ComputeDistance(name, a.Name) - levenshtein.ComputeDistance(name, b.Name)
+	}).Name
+}
+
+// clean drops the spaces and quotes that `docker --env-file` and the like leave on a value.
+func clean(text string) string {
+	text = strings.TrimSpace(text)
+	if last := len(text) - 1; last > 0 && text[0] == text[last] && strings.ContainsRune(`"'`, rune(text[0])) {
+		return strings.TrimSpace(text[1:last])
+	}
+	return text
+}
+
+// With returns a copy of c in which given overrides what was there.
+func (c *Config) With(given Given) (*Config, error) {
+	changed := &Config{Values: c.Values, Given: maps.Clone(c.Given)}
+	return changed, changed.apply(given)
+}
+
+func (c *Config) apply(given Given) error {
+	var errs []error
+	for _, s := range Table {
+		if entry, ok := given[s.Name]; ok {
+			values := c.Values
+			canonical, err := s.read(&values, entry)
+			if errs = append(errs, err); err == nil {
+				c.Values, c.Given[s.Name] = values, Entry{canonical, entry.Source}
+			}
+		}
+	}
+	return errors.Join(append(errs, c.checkLinear())...)
+}
+
+func (s *Setting) read(v *Values, entry Entry) (string, error) {
+	if len(entry.Text) > maxValue {
+		return "", fmt.Errorf("%s (%s) is %d bytes long: the limit is %d", s.Name, entry.Source, len(entry.Text), maxValue)
+	}
+	canonical, err := s.parse(v, clean(entry.Text))
+	if err != nil {
+		return "", fmt.Errorf("%s=%q (%s): %w", s.Name, entry.Text, entry.Source, err)
+	}
+	return canonical, nil
+}
+
+func (c *Config) checkLinear() error {
+	for kind, choices := range c.Algorithms {
+		for _, choice := range choices {
+			if name := AlgorithmSettings[kind]; c.Linear && choice.algorithm != nil && choice.algorithm != inter.Linear {
+				return fmt.Errorf("%s=%s (%s) cannot run with %s=on (%s): unset one of them",
+					name, c.Given[name].Text, c.Given[name].Source, Linear, c.Given[Linear].Source)
+			}
+		}
+	}
+	return nil
+}
+
+// JobWide returns the entries that other ranks are told of.
+func (g Given) JobWide() Given {
+	shared := Given{}
+	for _, s := range Table {
+		if entry, ok := g[s.Name]; ok && s.Scope == JobWide {
+			shared[s.Name] = entry
+		}
+	}
+	return shared
+}
+
+// Agree merges the job-wide entries of all ranks. One that only some ranks were
+// given applies to all; two values for one setting are an error.
+func Agree(byRank []Given) (Given, error) {
+	agreed, first := Given{}, map[string]int{}
+	for rank, given := range byRank {
+		for _, s := range Table {
+			entry, ok := given[s.Name]
+			if !ok || s.Scope != JobWide {
+				continue
+			}
+			if earlier, seen := agreed[s.Name]; !seen {
+				agreed[s.Name], first[s.Name] = Entry{entry.Text, fmt.Sprintf("%s on rank %d", entry.Source, rank)}, rank
+			} else if earlier.Text != entry.Text {
+				return nil, fault.New(fault.Mismatch, rank,
+					"%s is %q on rank %d but %q on rank %d; give it one value, or give it to only some ranks",
+					s.Name, earlier.Text, first[s.Name], entry.Text, rank)
+			}
+		}
+	}
+	return agreed, nil
+}

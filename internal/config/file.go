@@ -1,0 +1,55 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/hashicorp/go-envparse"
+
+	"github.com/hiercoll/hiercoll/internal/textfile"
+)
+
+const maxFileBytes = 64 << 10
+
+func (c *Config) readFile(path string) (Given, error) {
+	lines, err := textfile.Lines(path, maxFileBytes)
+	if err != nil {
+		return Given{}, fmt.Errorf("%s: %w; give the path of a settings file, or unset it", File, err)
+	}
+	return c.parseLines(path, lines)
+}
+
+// parseLines parses each line alone, so that every entry knows where it stands.
+func (c *Config) parseLines(path string, lines []string) (Given, error) {
+	given := Given{}
+	for i, line := range lines {
+		where := fmt.Sprintf("%s line %d", path, i+1)
+		pairs, err := envparse.Parse(strings.NewReader(line))
+		if err != nil {
+			// The library's message may quote a character of the token.
+			return given, fmt.Errorf("%s: write it as KEY=value, with any quotes closed and any backslash "+
+				"inside single quotes, or start it with # to make it a comment", where)
+		}
+		for name, value := range pairs {
+			if err := c.noteLine(given, strings.ToUpper(name), Entry{value, where}); err != nil {
+				return given, err
+			}
+		}
+	}
+	return given, nil
+}
+
+func (c *Config) noteLine(given Given, name string, entry Entry) error {
+	if name == File {
+		return errors.New(entry.Source + ": a settings file cannot name another; copy the other's lines into it")
+	}
+	if earlier, twice := given[name]; twice {
+		first, _ := Find(name).read(new(Values), earlier)
+		if second, _ := Find(name).read(new(Values), entry); first != second {
+			return fmt.Errorf("%s has one value at %s and another at %s: remove one", name, earlier.Source, entry.Source)
+		}
+	}
+	c.note(given, name, entry)
+	return nil
+}

@@ -1,0 +1,139 @@
+// Package config reads hiercoll's settings. One table drives the parser,
+// `hiercoll env`, the flags of `hiercoll run` and docs/settings.md.
+package config
+
+import (
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+)
+
+// Limits on what the settings may ask for.
+const (
+	MaxRanks   = 16384
+	MaxLeaders = 8
+	MinChunk   = 64
+	MaxChunk   = 1 << 20
+	MaxSmall   = 128 << 10
+)
+
+// Auto is the value of a number that the library is to choose.
+const Auto = -1
+
+// The names of the settings.
+const (
+	Rank          = "HIER_RANK"
+	Size          = "HIER_SIZE"
+	Addr          = "HIER_ADDR"
+	Token         = "HIER_TOKEN"
+	Node          = "HIER_NODE"
+	SHM           = "HIER_SHM"
+	SocketDir     = "HIER_SOCKET_DIR"
+	Net           = "HIER_NET"
+	Iface         = "HIER_IFACE"
+	Leaders       = "HIER_LEADERS"
+	Allreduce     = "HIER_ALLREDUCE"
+	Reduce        = "HIER_REDUCE"
+	Bcast         = "HIER_BCAST"
+	Allgather     = "HIER_ALLGATHER"
+	ReduceScatter = "HIER_REDUCE_SCATTER"
+	Linear        = "HIER_LINEAR"
+	Small         = "HIER_SMALL"
+	Chunk         = "HIER_CHUNK"
+	Timeout       = "HIER_TIMEOUT"
+	Log           = "HIER_LOG"
+	Trace         = "HIER_TRACE"
+	File          = "HIER_CONFIG"
+)
+
+// AlgorithmSettings names the setting that forces each collective's algorithm.
+var AlgorithmSettings = [call.NumDataKinds]string{
+	call.Allreduce: Allreduce, call.Reduce: Reduce, call.Bcast: Bcast,
+	call.Allgather: Allgather, call.ReduceScatter: ReduceScatter,
+}
+
+// Values are the settings, parsed.
+type Values struct {
+	Rank, Size               int // Auto when not given
+	Addr, Token, Node        string
+	SHM, Linear              bool
+	SocketDir, Net, Iface    string
+	Leaders, Small, Chunk    int
+	Algorithms               [call.NumDataKinds]Choices
+	Timeout                  time.Duration
+	Log, TracePath, FilePath string
+}
+
+// A Scope says whom a setting applies to.
+type Scope uint8
+
+// The scopes.
+const (
+	Own     Scope = iota // this rank
+	JobWide              // all ranks, even if given to only some
+	Secret               // all ranks must be given it, since it is never sent or shown
+)
+
+// A Setting is one row of the table.
+type Setting struct {
+	Name    string
+	Scope   Scope
+	Default string
+	// AtInit marks a setting that Dup cannot change.
+	AtInit  bool
+	Meaning string
+	parse   parser
+}
+
+// Table lists every setting.
+var Table = []Setting{
+	{Rank, Own, "", true, "This process's rank, from 0. Launchers give it.",
+		number(0, MaxRanks-1, func(v *Values) *int { return &v.Rank })},
+	{Size, JobWide, "", true, "The number of ranks, 16384 at most. Launchers give it.",
+		number(1, MaxRanks, func(v *Values) *int { return &v.Size })},
+	{Addr, Own, "", true, "Where rank 0 listens: `host:port`, or `@name` for a job on one machine.",
+		address},
+	{Token, Secret, "", true, "The job's secret. It is never sent, logged or shown.",
+		text(func(v *Values) *string { return &v.Token })},
+	{Node, Own, "", true, "A label. Ranks with different labels count as being on different nodes.",
+		text(func(v *Values) *string { return &v.Node })},
+	{SHM, JobWide, "on", false, "`off` maps no segment, so the ranks of a node use the network too.",
+		onOff(func(v *Values) *bool { return &v.SHM })},
+	{SocketDir, JobWide, "", true, "A directory through which containers with separate networks share memory.",
+		text(func(v *Values) *string { return &v.SocketDir })},
+	{Net, JobWide, "auto", false, "The transport between nodes: `auto` or `tcp`.",
+		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp")},
+	{Iface, Own, "", true, "The interface (`eth1`) or subnet (`10.1.0.0/16`) to use. Unset: the one that reaches rank 0.",
+		text(func(v *Values) *string { return &v.Iface })},
+	{Leaders, JobWide, "auto", false, "How many ranks of a node carry network traffic, 1 to 8.",
+		orAuto(number, 1, MaxLeaders, func(v *Values) *int { return &v.Leaders })},
+	algorithmSetting(call.Allreduce),
+	algorithmSetting(call.Reduce),
+	algorithmSetting(call.Bcast),
+	algorithmSetting(call.Allgather),
+	algorithmSetting(call.ReduceScatter),
+	{Linear, JobWide, "off", false, "`on` makes every collective `linear`, for profiling or simulating a program.",
+		onOff(func(v *Values) *bool { return &v.Linear })},
+	{Small, JobWide, "auto", false, "The largest message that rides in the opening exchange, 0 to 128k.",
+		orAuto(byteSize, 0, MaxSmall, func(v *Values) *int { return &v.Small })},
+	{Chunk, JobWide, "auto", false, "The size of the chunks that larger messages are cut into, 64 to 1M.",
+		orAuto(byteSize, MinChunk, MaxChunk, func(v *Values) *int { return &v.Chunk })},
+	{Timeout, JobWide, "10m", false, "How long a call waits for a live but absent rank. `0` is for ever.",
+		duration},
+	{Log, Own, "warn", false, "What is logged to standard error: `off`, `warn`, `info` or `debug`.",
+		oneOf(func(v *Values) *string { return &v.Log }, "off", "warn", "info", "debug")},
+	{Trace, JobWide, "", true, "A file in which all ranks record their calls, for Perfetto.",
+		text(func(v *Values) *string { return &v.TracePath })},
+	{File, Own, "", true, "A file of `KEY=value` lines, 64 KiB at most.",
+		text(func(v *Values) *string { return &v.FilePath })},
+}
+
+// Find returns the setting of a name, or nil.
+func Find(name string) *Setting {
+	for i := range Table {
+		if Table[i].Name == name {
+			return &Table[i]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A parser stores a setting's value and returns its one canonical spelling. Its
+// error says which values are good.
+type parser func(v *Values, text string) (canonical string, err error)
+
+func text(field func(*Values) *string) parser {
+	return func(v *Values, text string) (string, error) {
+		*field(v) = text
+		return text, nil
+	}
+}
+
+func oneOf(field func(*Values) *string, good ...string) parser {
+	return func(v *Values, text string) (string, error) {
+		text = strings.ToLower(text)
+		if !slices.Contains(good, text) {
+			return "", fmt.Errorf("use one of %s", strings.Join(good, ", "))
+		}
+		*field(v) = text
+		return text, nil
+	}
+}
+
+func onOff(field func(*Values) *bool) parser {
+	return func(v *Values, text string) (string, error) {
+		switch strings.ToLower(text) {
+		case "1", "on", "true", "yes":
+			*field(v) = true
+			return "on", nil
+		case "0", "off", "false", "no":
+			*field(v) = false
+			return "off", nil
+		}
+		return "", errors.New("use on or off (also 1/0, true/false, yes/no)")
+	}
+}
+
+func number(least, most int, field func(*Values) *int) parser {
+	return func(v *Values, text string) (string, error) {
+		n, err := strconv.Atoi(text)
+		if err != nil || n < least || n > most {
+			return "", fmt.Errorf("use a whole number from %d to %d", least, most)
+		}
+		*field(v) = n
+		return strconv.Itoa(n), nil
+	}
+}
+
+func byteSize(least, most int, field func(*Values) *int) parser {
+	return func(v *Values, text string) (string, error) {
+		n, err := ParseSize(text)
+		if err != nil || n < least || n > most {
+			return "", fmt.Errorf("use a size such as 64k, from %s to %s", FormatSize(least), FormatSize(most))
+		}
+		*field(v) = n
+		return FormatSize(n), nil
+	}
+}
+
+func orAuto(inner func(int, int, func(*Values) *int) parser, least, most int, field func(*Values) *int) parser {
+	return func(v *Values, text string) (string, error) {
+		if strings.EqualFold(text, "auto") {
+			*field(v) = Auto
+			return "auto", nil
+		}
+		canonical, err := inner(least, most, field)(v, text)
+		if err != nil {
+			return "", fmt.Errorf("%w, or auto", err)
+		}
+		return canonical, nil
+	}
+}
+
+func duration(v *Values, text string) (string, error) {
+	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
+	if err != nil || d < 0 {
+		return "", errors.New("use a time with its unit, such as 30s, 10m or 1h, or 0 to wait for ever")
+	}
+	v.Timeout = d
+	return d.String(), nil
+}
+
+// maxSocketName is what fits in a sockaddr_un.
+const maxSocketName = 107
+
+func address(v *Values, text string) (string, error) {
+	v.Addr = text
+	if strings.HasPrefix(text, "@") && len(text) > 1 && len(text) <= maxSocketName {
+		return text, nil
+	}
+	host, port, err := net.SplitHostPort(text)
+	if n, _ := strconv.Atoi(port); err != nil || host == "" || n < 1 || n > math.MaxUint16 {
+		return "", errors.New("use rank 0's host and a port from 1 to 65535, as in node0:29400 or [fd00::1]:29400")
+	}
+	return text, nil
+}
+
+const sizeUnits = "kmgt"
+
+var sizePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?$`)
+
+// ParseSize reads a number of bytes. Every unit is a power of 1024, so 64k, 64KB and 64KiB are equal.
+func ParseSize(text string) (int, error) {
+	if match := sizePattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text))); match != nil {
+		size, _ := strconv.ParseFloat(match[1], 64) // an overflow gives Inf
+		if unit := match[2]; unit != "" {
+			size = math.Ldexp(size, 10*(1+strings.Index(sizeUnits, unit)))
+		}
+		if size < min(1<<53, math.MaxInt) && size == math.Trunc(size) {
+			return int(size), nil
+		}
+	}
+	return 0, fmt.Errorf("%q is not a whole number of bytes: write it like 4096, 64k, 64KiB or 1M", text)
+}
+
+// FormatSize writes a number of bytes exactly, in the largest unit that divides it.
+func FormatSize(size int) string {
+	unit := ""
+	for _, next := range []string{"k", "M", "G", "T"} {
+		if size == 0 || size%1024 != 0 {
+			break
+		}
+		size, unit = size/1024, next
+	}
+	return strconv.Itoa(size) + unit
+}
+
+// WarnAfter is how long a wait lasts before it is logged, given the timeout.
+func WarnAfter(timeout time.Duration) time.Duration {
+	const usual = 30 * time.Second
+	if timeout == 0 {
+		return usual
+	}
+	return min(usual, timeout/2)
+}

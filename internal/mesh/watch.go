@@ -1,0 +1,217 @@
+package mesh
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wire"
+)
+
+const (
+	// A host that answers no keepalive for lostAfter is lost. Only these links are
+	// judged so: on a busy data link, a slow reader would look the same.
+	lostAfter         = 20 * time.Second
+	keepAliveInterval = 2 * time.Second
+	// A peer that takes no notice for so long is stopped, with a full buffer.
+	noticeTimeout = 200 * time.Millisecond
+	// maxEvents lets readers go on reading while a burst of notices is passed on.
+	maxEvents = 4096
+)
+
+// A notice says that a communicator has broken.
+type notice struct {
+	Group ID
+	Fault *fault.Fault
+}
+
+// A link carries notices to and from one rank. That it ends shows that the rank has.
+type link struct {
+	peer int // in the world
+	conn net.Conn
+	mute bool // a write failed, perhaps half-way
+}
+
+func (l *link) send(n notice) {
+	if !l.mute {
+		_ = l.conn.SetWriteDeadline(time.Now().Add(noticeTimeout))
+		l.mute = wire.Write(l.conn, n) != nil
+	}
+}
+
+// An event is a notice from peer, or else the error that ended its link.
+type event struct {
+	peer   int
+	notice notice
+	err    error
+}
+
+// Connect opens the links to this rank's neighbours that do not exist yet.
+func (g *Group) Connect(ctx context.Context) error {
+	m := g.mesh
+	for _, rank := range g.neighbours() {
+		peer := g.members[rank]
+		if m.isLinked(peer) {
+			continue
+		}
+		conn, err := m.dial(ctx, peer, request{Purpose: forWatching})
+		if err != nil {
+			return g.unreachable(rank, err)
+		}
+		l, stop, err := m.attach(ctx, peer, conn)
+		if err != nil {
+			return g.unreachable(rank, err)
+		}
+		m.running.Go(func() { m.listen(m.ctx, l, stop) })
+	}
+	return nil
+}
+
+func (m *Mesh) isLinked(peer int) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for l := range m.links {
+		if l.peer == peer {
+			return true
+		}
+	}
+	return false
+}
+
+// watch serves a link that another rank opened.
+func (m *Mesh) watch(ctx context.Context, peer int, conn net.Conn) {
+	if l, stop, err := m.attach(ctx, peer, conn); err == nil {
+		m.listen(ctx, l, stop)
+	} else {
+		m.post(event{peer: peer, err: err})
+	}
+}
+
+// attach makes conn a link, and sends it the news so far. stop ends what watches it.
+func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, stop func(), err error) {
+	stop = func() {}
+	switch conn := conn.(type) {
+	case *net.TCPConn:
+		err = errors.Join(sys.SetUserTimeout(conn, lostAfter),
+			conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * keepAliveInterval, Interval: keepAliveInterval}))
+	case *net.UnixConn:
+		err = wire.Within(ctx, conn, func() (err error) {
+			stop, err = watchProcess(conn)
+			return err
+		})
+	}
+	if err != nil {
+		stop()
+		_ = conn.Close()
+		return nil, nil, err
+	}
+	l = &link{peer: peer, conn: conn}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.links[l] = true
+	for _, g := range m.groups {
+		if _, isMember := g.rankOf[peer]; isMember && g.Fault() != nil {
+			l.send(notice{g.id, g.Fault().Remote()})
+		}
+	}
+	return l, stop, nil
+}
+
+// watchProcess swaps pidfds, and ends the link when the peer's process ends. The
+// socket alone would not show that while a forked child holds it open.
+func watchProcess(conn *net.UnixConn) (stop func(), err error) {
+	stop = func() {}
+	var own []sys.FD
+	if pidfd, err := sys.OwnPidfd(); err == nil { // before Linux 5.3, the socket has to do
+		own = append(own, pidfd)
+	}
+	defer sys.CloseAll(own)
+	if err := sys.SendFDs(conn, own...); err != nil {
+		return stop, err
+	}
+	theirs, err := sys.RecvFDs(conn)
+	if len(theirs) > 0 {
+		stop = sys.OnExit(theirs[0], func() { _ = conn.CloseRead() }) // what it last sent is still read
+	}
+	return stop, err
+}
+
+func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
+	err := wire.Within(ctx, l.conn, func() error {
+		for {
+			var n notice
+			if err := wire.Read(l.conn, wire.MaxFrame, &n); err != nil {
+				return err
+			}
+			m.post(event{peer: l.peer, notice: n})
+		}
+	})
+	stop()
+	_ = l.conn.Close()
+	m.mu.Lock()
+	delete(m.links, l)
+	m.mu.Unlock()
+	m.post(event{peer: l.peer, err: err})
+}
+
+func (m *Mesh) post(e event) {
+	select {
+	case m.events <- e:
+	case <-m.ctx.Done():
+	}
+}
+
+// dispatch handles events in order, so a rank's last notice counts before its death does.
+func (m *Mesh) dispatch() {
+	for {
+		select {
+		case e := <-m.events:
+			m.handle(e)
+		case <-m.ctx.Done():
+			return
+		}
+	}
+}
+
+func (m *Mesh) handle(e event) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if e.err == nil {
+		if g := m.groups[e.notice.Group]; g != nil && e.notice.Fault != nil {
+			g.record(e.notice.Fault.Remote())
+		}
+		return
+	}
+	for _, g := range m.groups {
+		if rank, isMember := g.rankOf[e.peer]; isMember {
+			g.record(g.ending(rank, e.err))
+		}
+	}
+}
+
+// ending is the Fault of a member whose link ended with err.
+func (g *Group) ending(rank int, err error) *fault.Fault {
+	switch {
+	case rank == g.rank || IsOwnFailure(err):
+		return fault.From(err, g.rank).At(g.Started.Load())
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
+		return fault.New(fault.Died, rank, "its process (%s) ended without closing the communicator; "+
+			"see its output, or the kernel's log if it was killed", g.describe(rank)).At(math.MaxUint64)
+	}
+	return fault.New(fault.Lost, rank, "its host stopped answering rank %d (%s): %w; check that host and the network",
+		g.rank, g.describe(rank), err)
+}
+
+// LinkFault is the Fault of a member whose data link failed with err.
+func (g *Group) LinkFault(rank int, err error) *fault.Fault {
+	if operation, ok := errors.AsType[*net.OpError](err); ok && operation.Op == "dial" {
+		return g.unreachable(rank, err)
+	}
+	return g.ending(rank, err)
+}

@@ -1,0 +1,152 @@
+package plan
+
+import (
+	"slices"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/host"
+)
+
+const (
+	// autoLeaders is enough cores to fill a 100 Gbit link over TCP.
+	autoLeaders = 4
+	// A node sums in groups only if they average minGroup ranks. Below that the
+	// extra pass moves as many bytes between caches as it saves.
+	minGroup = 3
+)
+
+// A Member is what all ranks know about one rank.
+type Member struct {
+	host.Place
+	Node    int  // equal for ranks that can share memory
+	Crowded bool // its machine has more ranks than CPUs
+}
+
+// A Layout is the hierarchy of a communicator.
+type Layout struct {
+	Nodes []Node
+	// Lanes is how many chunks can cross the network side by side.
+	Lanes int
+	// Order lists the ranks node by node; node i has Order[Starts[i]:Starts[i+1]].
+	Order, Starts []int
+	// NodeOf gives each rank's index in Nodes.
+	NodeOf []int
+	// MostLocal is the number of ranks on the fullest node.
+	MostLocal int
+}
+
+// A Node is ranks that share a segment. Groups and Leaders hold indexes into Ranks.
+type Node struct {
+	Ranks []int
+	// Groups partition the ranks by the cache or memory they share. Each sums its
+	// own inputs first. GroupedBy says what they share, if there are several.
+	Groups    [][]int
+	GroupedBy string
+	// Leaders has the leader of each lane. The first also leads the opening exchange.
+	Leaders []int
+	Crowded bool
+}
+
+// Size is the number of ranks.
+func (l *Layout) Size() int { return len(l.Order) }
+
+// Distributed reports whether there is a step between nodes.
+func (l *Layout) Distributed() bool { return len(l.Nodes) > 1 }
+
+// LeadersOf lists the rank that leads a lane on each node.
+func (l *Layout) LeadersOf(lane int) []int {
+	ranks := make([]int, len(l.Nodes))
+	for i, node := range l.Nodes {
+		ranks[i] = node.Ranks[node.Leaders[lane]]
+	}
+	return ranks
+}
+
+// NewLayout arranges a communicator's ranks. Without shared memory, each is a node of its own.
+func NewLayout(members []Member, settings *config.Values) *Layout {
+	nodes := partition(len(members), func(rank int) int {
+		if settings.SHM {
+			return members[rank].Node
+		}
+		return rank
+	})
+	l := &Layout{NodeOf: make([]int, len(members)), Starts: []int{0}}
+	for i, ranks := range nodes {
+		for _, rank := range ranks {
+			l.NodeOf[rank] = i
+		}
+		l.Order = append(l.Order, ranks...)
+		l.Starts = append(l.Starts, len(l.Order))
+		l.MostLocal = max(l.MostLocal, len(ranks))
+	}
+	switch {
+	case len(nodes) == 1:
+		l.Lanes = 1
+	case settings.Leaders == config.Auto:
+		l.Lanes = min(l.MostLocal, autoLeaders)
+	default:
+		l.Lanes = settings.Leaders
+	}
+	for _, ranks := range nodes {
+		l.Nodes = append(l.Nodes, newNode(members, ranks, l.Lanes))
+	}
+	return l
+}
+
+// Flat is the layout of the linear algorithms: no hierarchy and one lane.
+func Flat(members []Member) *Layout { return NewLayout(members, &config.Values{Leaders: 1}) }
+
+func newNode(members []Member, ranks []int, lanes int) Node {
+	node := Node{Ranks: ranks}
+	places := make([]host.Place, len(ranks))
+	var near, far []int
+	for i, rank := range ranks {
+		places[i] = members[rank].Place
+		node.Crowded = node.Crowded || members[rank].Crowded
+		if places[i].NearNIC {
+			near = append(near, i)
+		} else {
+			far = append(far, i)
+		}
+	}
+	candidates := slices.Concat(near, far)
+	for lane := range lanes {
+		node.Leaders = append(node.Leaders, candidates[lane%len(candidates)])
+	}
+	node.Groups, node.GroupedBy = group(places)
+	return node
+}
+
+// group splits a node's ranks at the finest level that leaves useful groups.
+func group(places []host.Place) (groups [][]int, by string) {
+	for _, level := range []struct {
+		name string
+		key  func(host.Place) host.Place
+	}{
+		{"L3 cache", func(p host.Place) host.Place { return host.Place{NUMA: p.NUMA, L3: p.L3} }},
+		{"NUMA node", func(p host.Place) host.Place { return host.Place{NUMA: p.NUMA} }},
+	} {
+		groups = partition(len(places), func(i int) host.Place { return level.key(places[i]) })
+		if len(groups) > 1 && len(places) >= minGroup*len(groups) {
+			if len(groups) == len(partition(len(places), func(i int) int { return places[i].NUMA })) {
+				return groups, "NUMA node"
+			}
+			return groups, level.name
+		}
+	}
+	return partition(len(places), func(int) bool { return true }), ""
+}
+
+// partition splits 0..n-1 into the classes of equal keys, in order of first appearance.
+func partition[K comparable](n int, key func(int) K) [][]int {
+	var classes [][]int
+	index := map[K]int{}
+	for i := range n {
+		k := key(i)
+		if _, seen := index[k]; !seen {
+			index[k], classes = len(classes), append(classes, nil)
+		}
+		classes[index[k]] = append(classes[index[k]], i)
+	}
+	return classes
+}

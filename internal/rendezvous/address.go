@@ -1,0 +1,113 @@
+package rendezvous
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+)
+
+// A netInterface is one address of this host.
+type netInterface struct {
+	name string
+	ip   netip.Addr
+}
+
+// interfaces lists the addresses of the interfaces that are up, IPv4 first.
+// Link-local IPv6 addresses are left out: they mean nothing without a zone.
+func interfaces() []netInterface {
+	var found []netInterface
+	all, _ := net.Interfaces() // with none known, callers say that none fits
+	for _, iface := range all {
+		addresses, _ := iface.Addrs()
+		for _, address := range addresses {
+			prefix, err := netip.ParsePrefix(address.String())
+			if ip := prefix.Addr(); err == nil && iface.Flags&net.FlagUp != 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
+				found = append(found, netInterface{iface.Name, ip})
+			}
+		}
+	}
+	slices.SortStableFunc(found, func(a, b netInterface) int { return a.ip.BitLen() - b.ip.BitLen() })
+	return found
+}
+
+// chooseInterface returns the address that a name, subnet or address selects, or nil if choice is empty.
+func chooseInterface(choice string) (*netInterface, error) {
+	if choice == "" {
+		return nil, nil
+	}
+	subnet, _ := netip.ParsePrefix(choice) // one that is invalid contains nothing
+	var real []string
+	for _, iface := range interfaces() {
+		if strings.EqualFold(iface.name, choice) || iface.ip.String() == choice || subnet.Contains(iface.ip) {
+			return &iface, nil
+		}
+		real = append(real, fmt.Sprintf("%s (%s)", iface.name, iface.ip))
+	}
+	return nil, fmt.Errorf("%s=%q matches no interface that is up and has an address; this host has %s",
+		config.Iface, choice, strings.Join(real, ", "))
+}
+
+// interfaceOf names the interface that has an address, or is "" if none does.
+func interfaceOf(ip string) string {
+	if iface, _ := chooseInterface(ip); iface != nil {
+		return iface.name
+	}
+	return ""
+}
+
+// localIP is conn's address on this side, or "" if its other end is on this host too.
+func localIP(conn net.Conn) string {
+	local, isTCP := conn.LocalAddr().(*net.TCPAddr)
+	if !isTCP || local.IP.IsLoopback() || local.IP.Equal(conn.RemoteAddr().(*net.TCPAddr).IP) {
+		return ""
+	}
+	return local.AddrPort().Addr().Unmap().String()
+}
+
+// loopbackIP is the address for a job on one host, which may have only IPv6.
+func loopbackIP() string {
+	for _, iface := range interfaces() {
+		if iface.ip.IsLoopback() {
+			return iface.ip.String()
+		}
+	}
+	return "127.0.0.1"
+}
+
+// listenAddress is where rank 0 listens so as to be found at addr. Unless that is
+// plainly loopback it listens everywhere: a host's own name often resolves to
+// loopback there, and to its real address elsewhere.
+func listenAddress(addr string) (address string, exposed bool) {
+	host, port, err := net.SplitHostPort(addr)
+	if ip, _ := netip.ParseAddr(host); err != nil || addr[0] == '@' || ip.IsLoopback() || strings.EqualFold(host, "localhost") {
+		return addr, false
+	}
+	return ":" + port, true
+}
+
+// An invitation is what rank 0 passes through a launcher's store.
+type invitation struct {
+	IPs    []string
+	Port   string
+	Secret string
+}
+
+// addresses lists where to look for rank 0. An address that this host has too,
+// as every host has docker0's, leads there only if this is rank 0's host.
+func (i invitation) addresses() []string {
+	own := interfaces()
+	ips := slices.DeleteFunc(slices.Clone(i.IPs), func(ip string) bool {
+		return slices.ContainsFunc(own, func(iface netInterface) bool { return iface.ip.String() == ip })
+	})
+	if len(ips) == 0 {
+		ips = slices.Clone(i.IPs)
+	}
+	for n, ip := range ips {
+		ips[n] = net.JoinHostPort(ip, i.Port)
+	}
+	return ips
+}

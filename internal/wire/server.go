@@ -1,0 +1,117 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+const (
+	// A connection has handshakeTimeout to prove its key.
+	handshakeTimeout = 10 * time.Second
+	// maxUnproven bounds the connections that have not. One more drops the oldest.
+	maxUnproven = 256
+)
+
+// A Server hands on the connections that prove a key. The others cost it a
+// bounded number of descriptors for a bounded time, and hold up nothing.
+type Server struct {
+	listener net.Listener
+	ctx      context.Context
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
+
+	mu       sync.Mutex
+	unproven []net.Conn
+}
+
+// Listen listens at a TCP or Unix address. Connections queue until Serve.
+func Listen(address string) (*Server, error) {
+	var config net.ListenConfig
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), network(address), address)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{listener: listener}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	return s, nil
+}
+
+// Addr is where s listens.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
+
+// Serve calls handle, in a goroutine of its own, for each connection that proves
+// key. The handler owns the connection, and returns soon after its context ends.
+// failed is told if this process cannot accept connections.
+func Serve[Request any](s *Server, key Key, handle func(context.Context, net.Conn, Request), failed func(error)) {
+	s.running.Go(func() {
+		for {
+			conn, err := s.listener.Accept()
+			if errors.Is(err, net.ErrClosed) {
+				return
+			}
+			if err != nil {
+				if !s.dropOldest(0) {
+					failed(err)
+					_ = Sleep(s.ctx, 50*time.Millisecond)
+				}
+				continue
+			}
+			s.admit(conn)
+			s.running.Go(func() {
+				var request Request
+				_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
+				err := Within(s.ctx, conn, func() error { return challenge(conn, key, &request, func() { s.release(conn) }) })
+				if err != nil {
+					s.release(conn)
+					_ = conn.Close()
+					return
+				}
+				_ = conn.SetDeadline(time.Time{})
+				handle(s.ctx, conn, request)
+			})
+		}
+	})
+}
+
+func (s *Server) admit(conn net.Conn) {
+	// Strangers never get more than a quarter of the descriptors.
+	s.dropOldest(int(min(maxUnproven, sys.OpenFileLimit()/4)) - 1)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unproven = append(s.unproven, conn)
+}
+
+// dropOldest closes the oldest unproven connection if there are more than keep.
+func (s *Server) dropOldest(keep int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.unproven) <= max(0, keep) {
+		return false
+	}
+	_ = s.unproven[0].Close()
+	s.unproven = slices.Delete(s.unproven, 0, 1)
+	return true
+}
+
+func (s *Server) release(conn net.Conn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unproven = slices.DeleteFunc(s.unproven, func(other net.Conn) bool { return other == conn })
+}
+
+// Close stops listening and waits for the handlers.
+func (s *Server) Close() {
+	s.cancel()
+	s.StopListening()
+	s.running.Wait()
+}
+
+// StopListening refuses new connections, and leaves the open ones alone.
+func (s *Server) StopListening() { _ = s.listener.Close() }

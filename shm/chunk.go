@@ -1,0 +1,222 @@
+package shm
+
+import (
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+)
+
+// sliceAlign keeps two ranks' slices out of one cache line, whatever the type.
+const sliceAlign = 64
+
+// A run is elements of a chunk that are next to each other in the caller's buffers too.
+//
+// Chunk k holds the k-th piece of every block, with the blocks in node order. A
+// message with one block is simply cut into pieces.
+type run struct {
+	at, length int // in the chunk
+	inBlock    int // where it starts in its block
+	block      int // an index into layout.Order
+}
+
+func (n *Node) pieceLength(k int) int { return min(n.plan.Piece, int(n.plan.Count)-k*n.plan.Piece) }
+func (n *Node) chunkLength(k int) int { return n.flow.blocks * n.pieceLength(k) }
+
+// runAt returns the run of chunk k that starts at an element and goes to end at most.
+func (n *Node) runAt(k, at, end int) run {
+	if n.flow.blocks == 1 {
+		return run{at: at, length: end - at, inBlock: k*n.plan.Piece + at}
+	}
+	piece := n.pieceLength(k)
+	return run{at: at, length: min(end-at, piece-at%piece), inBlock: k*n.plan.Piece + at%piece, block: at / piece}
+}
+
+// slice is the part of chunk k that the seat-th of so many ranks works on.
+func (n *Node) slice(k, seat, seats int) (from, to int) {
+	length := n.chunkLength(k)
+	if n.flow.blocks > 1 {
+		return length * seat / seats, length * (seat + 1) / seats
+	}
+	units := (length + sliceAlign - 1) / sliceAlign
+	return min(length, units*seat/seats*sliceAlign), min(length, units*(seat+1)/seats*sliceAlign)
+}
+
+func (r run) in(slot []byte, size int) []byte { return slot[r.at*size:][:r.length*size] }
+
+// inBuffer returns a run's part of a buffer that belongs to one of party.
+func (n *Node) inBuffer(buffer []byte, party call.Party, r run) []byte {
+	start, size := r.inBlock, n.plan.Local.InSize
+	if n.flow.blocks > 1 && party != call.Owner {
+		start += n.layout.Order[r.block] * int(n.plan.Count)
+	}
+	return buffer[start*size:][:r.length*size]
+}
+
+// srcOf is a run of a rank's input, wherever this rank can read it.
+func (n *Node) srcOf(rank, k int, r run) []byte {
+	switch {
+	case rank == n.me:
+		return n.inBuffer(n.src, n.plan.Kind.From(), r)
+	case n.shared.srcs:
+		return n.inBuffer(n.shared.srcMapping[n.shared.places[rank].src.offset:], n.plan.Kind.From(), r)
+	}
+	return r.in(n.flow.stage.slot(n.stages[rank], k), n.plan.Local.InSize)
+}
+
+// dstOf is a run of this rank's output, or of a peer's that is shared.
+func (n *Node) dstOf(rank int, r run) []byte {
+	buffer := n.dst
+	if rank != n.me {
+		buffer = n.shared.dstMapping[n.shared.places[rank].dst.offset:]
+	}
+	return n.inBuffer(buffer, n.plan.Kind.To(), r)
+}
+
+// result is where a run of the node's result lies, in the slice of the rank summer.
+func (n *Node) result(k, summer int, r run) []byte {
+	f := &n.flow
+	switch {
+	case f.inCallersDst: // nobody else needs to see it
+		return n.dstOf(n.me, n.runAt(k, r.at, r.at+r.length))
+	case f.overlaid: // on top of an input, whose lines the summer has just fetched
+		return r.in(f.stage.slot(n.stages[(summer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
+	}
+	return r.in(f.result.slot(n.results[k%len(f.lanes)], k/len(f.lanes)), n.plan.Network.InSize)
+}
+
+// among returns the ranks of this node, from..to, that are in party for a run.
+func (n *Node) among(party call.Party, r run) (from, to int) {
+	rank := n.root
+	switch party {
+	case call.Everyone:
+		return 0, len(n.Ranks)
+	case call.Owner:
+		rank = r.block - n.first
+	}
+	if rank < 0 || rank >= len(n.Ranks) {
+		return 0, 0
+	}
+	return rank, rank + 1
+}
+
+func (n *Node) stageChunk(k int) {
+	from, to := n.slice(k, n.seat, len(n.Groups[n.group]))
+	slot := n.flow.stage.slot(n.stages[n.me], k)
+	for _, span := range [2][2]int{{0, from}, {to, n.chunkLength(k)}} {
+		for at := span[0]; at < span[1]; {
+			r := n.runAt(k, at, span[1])
+			n.meter.Copy(r.in(slot, n.plan.Local.InSize), n.srcOf(n.me, k, r))
+			at += r.length
+		}
+	}
+}
+
+func (n *Node) srcsOf(ranks []int, k int, r run) [][]byte {
+	srcs := n.srcs[:0]
+	for _, rank := range ranks {
+		srcs = append(srcs, n.srcOf(rank, k, r))
+	}
+	return srcs
+}
+
+func (n *Node) groupSum(group, k int, r run) []byte {
+	return r.in(n.flow.groupSum.slot(n.groupSums[group], k), n.plan.Partial.OutSize)
+}
+
+func (n *Node) sumGroup(k int) {
+	group := n.Groups[n.group]
+	for at, end := n.slice(k, n.seat, len(group)); at < end; {
+		r := n.runAt(k, at, end)
+		n.meter.Apply(&n.plan.Partial, append(n.dsts[:0], n.groupSum(n.group, k, r)), n.srcsOf(group, k, r))
+		at += r.length
+	}
+}
+
+func (n *Node) sumNode(k int) {
+	if !n.plan.Kind.Reduces() && !n.shared.dsts {
+		n.putChunk(k)
+		return
+	}
+	for at, end := n.slice(k, n.me, len(n.Ranks)); at < end; {
+		r := n.runAt(k, at, end)
+		reducer, addends := n.addends(k, r)
+		n.meter.Apply(reducer, n.outputs(k, r), addends)
+		at += r.length
+	}
+}
+
+// putChunk copies what this rank gives to where the result goes.
+func (n *Node) putChunk(k int) {
+	start := 0
+	if n.flow.blocks > 1 {
+		start = (n.first + n.me) * n.pieceLength(k)
+	}
+	r := n.runAt(k, start, start+n.pieceLength(k))
+	n.meter.Copy(n.result(k, n.me, r), n.srcOf(n.me, k, r))
+}
+
+func (n *Node) addends(k int, r run) (*kernel.Reducer, [][]byte) {
+	if !n.plan.Kind.Reduces() || len(n.Groups) == 1 {
+		from, to := n.among(n.plan.Kind.From(), r)
+		return &n.plan.Local, n.srcsOf(n.everyone[from:to], k, r)
+	}
+	srcs := n.srcs[:0]
+	for group := range n.Groups {
+		srcs = append(srcs, n.groupSum(group, k, r))
+	}
+	return &n.plan.Merge, srcs
+}
+
+// outputs lists where a run that this rank sums goes: straight to every buffer
+// that wants it and is within reach, and to the segment for the rest.
+func (n *Node) outputs(k int, r run) [][]byte {
+	dsts := n.dsts[:0]
+	if n.layout.Distributed() {
+		return append(dsts, n.result(k, n.me, r))
+	}
+	from, to := n.among(n.plan.Kind.To(), r)
+	if n.shared.dsts {
+		for rank := from; rank < to; rank++ {
+			dsts = append(dsts, n.dstOf(rank, r))
+		}
+		return dsts
+	}
+	if from <= n.me && n.me < to {
+		dsts = append(dsts, n.dstOf(n.me, r))
+	}
+	if len(dsts) < to-from {
+		dsts = append(dsts, n.result(k, n.me, r))
+	}
+	return dsts
+}
+
+func (n *Node) takeChunk(k int) {
+	switch {
+	case !n.receives() || n.shared.dsts:
+	case n.layout.Distributed() || !n.plan.Kind.Reduces():
+		n.take(k, 0, 0, n.chunkLength(k))
+	default:
+		// Starting after its own slice, each rank reads from a different one.
+		for i := 1; i < len(n.Ranks); i++ {
+			summer := (n.me + i) % len(n.Ranks)
+			from, to := n.slice(k, summer, len(n.Ranks))
+			n.take(k, summer, from, to)
+		}
+	}
+}
+
+// take copies out what this rank gets of the elements at..end.
+func (n *Node) take(k, summer, at, end int) {
+	if n.plan.Kind.To() == call.Owner {
+		start := (n.first + n.me) * n.pieceLength(k)
+		at, end = max(at, start), min(end, start+n.pieceLength(k))
+	}
+	for at < end {
+		r := n.runAt(k, at, end)
+		if n.plan.Kind.From() == call.Owner && r.block == n.first+n.me {
+			n.finish(n.dstOf(n.me, r), n.srcOf(n.me, k, r)) // nothing to do, if in place
+		} else {
+			n.finish(n.dstOf(n.me, r), n.result(k, summer, r))
+		}
+		at += r.length
+	}
+}

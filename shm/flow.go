@@ -1,0 +1,222 @@
+package shm
+
+// localDepth is the chunks in flight where every rank has a core and no network
+// intervenes. More would only push each other out of the cache.
+const localDepth = 3
+
+// A flow takes a message through the node in chunks. Each rank owns a slice of
+// every chunk, and each chunk passes these phases, every rank at its own pace:
+//
+//	stage   copy the input to the segment, except the slice that this rank sums
+//	group   sum this rank's slice of its group's inputs (only if there are groups)
+//	sum     sum this rank's slice of the node's inputs, or of the groups' sums
+//	cross   the lane's leader completes the chunk with the other nodes (if any)
+//	take    copy the result out
+//
+// A collective that reduces nothing skips the first two, and in place of summing
+// its givers put their data where the result goes. This file says when a phase
+// may run, and chunk.go what it does.
+//
+// Slots are reused in rings, so a phase waits for two things: its input, and the
+// last readers of the slot that it writes. All rings are free when a flow starts,
+// since the opening exchange was a barrier.
+type flow struct {
+	base   uint64 // chunks in all earlier flows
+	chunks int
+	next   [numPhases]int
+	known  [numPhases]uint64 // the whole node was last seen to have come this far
+	lanes  []int             // the next chunk of each lane
+
+	blocks                  int
+	stage, groupSum, result ring
+	overlaid, inCallersDst  bool // where results lie; see Node.result
+}
+
+// A ring is the geometry of the slots in one area.
+type ring struct{ stride, depth int }
+
+func newRing(chunkBytes, maxDepth int) ring {
+	stride := roundUp(chunkBytes, lineBytes)
+	return ring{stride, min(maxDepth, ringBytes/stride)}
+}
+
+func (r ring) slot(area []byte, chunk int) []byte { return area[chunk%r.depth*r.stride:] }
+
+// StartFlow begins moving the data of a call whose opening did not deliver it.
+func (n *Node) StartFlow() {
+	f, p := &n.flow, n.plan
+	f.base += uint64(f.chunks)
+	f.chunks, f.blocks, f.next = p.Chunks(), p.Kind.Blocks(n.layout.Size()), [numPhases]int{}
+	f.lanes = f.lanes[:0]
+	for lane := range n.Leaders {
+		f.lanes = append(f.lanes, lane)
+	}
+
+	depth, elements, alone := f.chunks, f.blocks*p.Piece, len(n.Ranks) == 1
+	if !n.Crowded && !n.layout.Distributed() {
+		depth = min(depth, localDepth)
+	}
+	f.stage = newRing(elements*p.Local.InSize, depth)
+	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
+	f.result = newRing(elements*p.Network.InSize, depth)
+	f.overlaid = p.Kind.Reduces() && !n.FansIn()
+	f.inCallersDst = alone && f.blocks == 1 && !p.Wide && n.dst != nil
+
+	if !p.Kind.Reduces() || alone || n.shared.srcs {
+		f.next[staged] = f.chunks
+	}
+	if !p.Kind.Reduces() || len(n.Groups) == 1 {
+		f.next[grouped] = f.chunks
+	}
+	// A rank whose buffers are used in place stays to the end, as a closing barrier.
+	if inPlace := n.shared.srcs || n.shared.dsts; !inPlace {
+		if n.src == nil {
+			n.pass(summed, f.chunks)
+		}
+		if !n.receives() {
+			n.pass(taken, f.chunks)
+		}
+	}
+}
+
+// Reduce takes the next chunks a phase towards the node's sum, and reports whether any moved.
+func (n *Node) Reduce() (moved bool) {
+	f := &n.flow
+	if k := f.next[staged]; k < f.chunks && n.stageIsFree(k) {
+		n.stageChunk(k)
+		moved = n.pass(staged, k+1)
+	}
+	if k := f.next[grouped]; k < f.chunks && n.inputsAreReady(k) && n.allPassed(summed, k-f.groupSum.depth) {
+		n.sumGroup(k)
+		moved = n.passIfSound(grouped, k+1) || moved
+	}
+	if k := f.next[summed]; k < f.chunks && n.addendsAreReady(k) && n.resultIsFree(k) {
+		n.sumNode(k)
+		moved = n.passIfSound(summed, k+1) || moved
+	}
+	return moved
+}
+
+// Outbound returns a lane's next chunk if the node's part of it is ready to cross the network.
+func (n *Node) Outbound(lane int) (chunk []byte, ready bool) {
+	k := n.flow.lanes[lane]
+	if k >= n.flow.chunks || !n.allPassed(summed, k) || !n.resultIsFree(k) {
+		return nil, false
+	}
+	return n.result(k, 0, run{length: n.chunkLength(k)}), true
+}
+
+// Crossed announces that the chunk from Outbound now holds the final result.
+func (n *Node) Crossed(lane int) {
+	f := &n.flow
+	n.raise(&n.header.crossed[lane].Uint64, f.base+uint64(f.lanes[lane])+1)
+	f.lanes[lane] += len(f.lanes)
+}
+
+// FanOut copies the next chunk out if its result is ready, and reports whether it was.
+func (n *Node) FanOut() (moved bool) {
+	k := n.flow.next[taken]
+	if k == n.flow.chunks {
+		return false
+	}
+	if n.layout.Distributed() && !n.hasCrossed(k) || !n.layout.Distributed() && !n.allPassed(summed, k) {
+		return false
+	}
+	n.takeChunk(k)
+	return n.pass(taken, k+1)
+}
+
+// Flowing reports whether this rank has more to do.
+func (n *Node) Flowing() bool {
+	f := &n.flow
+	for lane, k := range f.lanes {
+		if k < f.chunks && n.Leads(lane) && n.layout.Distributed() {
+			return true
+		}
+	}
+	return f.next[summed] < f.chunks || f.next[taken] < f.chunks
+}
+
+func (n *Node) stageIsFree(k int) bool {
+	previous := k - n.flow.stage.depth
+	return n.allPassed(summed, previous) && (!n.flow.overlaid || n.allPassed(taken, previous))
+}
+
+func (n *Node) inputsAreReady(k int) bool {
+	if len(n.Ranks) == 1 || n.shared.srcs {
+		return true
+	}
+	if len(n.Groups) == 1 {
+		return n.allPassed(staged, k)
+	}
+	return n.passed(n.Groups[n.group], staged, k)
+}
+
+func (n *Node) addendsAreReady(k int) bool {
+	switch {
+	case !n.plan.Kind.Reduces():
+		return true
+	case len(n.Groups) > 1:
+		return n.allPassed(grouped, k)
+	}
+	return n.inputsAreReady(k)
+}
+
+func (n *Node) resultIsFree(k int) bool {
+	f := &n.flow
+	if n.shared.dsts {
+		return true
+	}
+	previous := k - f.result.depth*len(f.lanes)
+	return n.allPassed(taken, previous) && (previous < 0 || !n.layout.Distributed() || n.hasCrossed(previous))
+}
+
+func (n *Node) hasCrossed(k int) bool {
+	lane := k % len(n.flow.lanes)
+	return n.reached(&n.header.crossed[lane].Uint64, n.flow.base+uint64(k)+1, n.Leaders[lane])
+}
+
+// allPassed reports whether the whole node has taken chunk k through a phase. There is none before 0.
+func (n *Node) allPassed(ph phase, k int) bool {
+	f := &n.flow
+	if k < 0 || f.known[ph] > f.base+uint64(k) {
+		return true
+	}
+	if !n.passed(n.everyone, ph, k) {
+		return false
+	}
+	f.known[ph] = f.base + uint64(k) + 1
+	return true
+}
+
+func (n *Node) passed(ranks []int, ph phase, k int) bool {
+	if n.flow.next[ph] <= k {
+		return false
+	}
+	for _, rank := range ranks {
+		if rank != n.me && !n.reached(&n.stations[rank].chunks[ph].Uint64, n.flow.base+uint64(k)+1, rank) {
+			return false
+		}
+	}
+	return true
+}
+
+// pass announces that this rank has taken so many chunks through a phase.
+func (n *Node) pass(ph phase, chunks int) bool {
+	n.flow.next[ph] = chunks
+	n.raise(&n.stations[n.me].chunks[ph].Uint64, n.flow.base+uint64(chunks))
+	return true
+}
+
+// passIfSound is pass, unless a rank whose buffer was just read in place has
+// failed: its owner may have changed it meanwhile. The flow then stops here for
+// good, and the failure's notice ends the call.
+func (n *Node) passIfSound(ph phase, chunks int) bool {
+	if n.shared.srcs {
+		n.stations[n.me].chunks[ph].Add(0) // orders the reads of the buffers before that of quit
+		if n.header.quit.Load() != 0 {
+			return false
+		}
+	}
+	return n.pass(ph, chunks)
+}

@@ -1,0 +1,130 @@
+package shm
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A Node is one rank's side of its node's segment. Ranks are known here by their
+// index in the node; a rank alone on its node has a Node too, on private memory.
+type Node struct {
+	segment
+	*plan.Node
+	layout   *plan.Layout
+	me       int
+	first    int   // where the node's ranks start in layout.Order
+	everyone []int // 0, 1, 2, ...
+	group    int   // which of Groups this rank is in
+	seat     int   // where in that group
+
+	bells  []wait.Bell
+	waiter *wait.Waiter
+	meter  *kernel.Meter
+
+	// The call in progress.
+	round    uint64
+	plan     *plan.Plan
+	dst, src []byte
+	root     int // -1 if on another node
+	shared   sharedBuffers
+	flow     flow
+
+	dsts, srcs [][]byte // arguments for the kernels, kept to save allocating
+}
+
+// NewNode returns rank's side of the zeroed segment in memory. Events has, for
+// each rank of the node that may sleep on sockets, the eventfd that wakes it. The
+// waiter is given its bell.
+func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *wait.Waiter, meter *kernel.Meter) *Node {
+	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], waiter: w, meter: meter}
+	n.Node, n.me = locate(l, rank)
+	n.segment = carve(memory, n.Node, l.Distributed())
+	for i, member := range n.Ranks {
+		n.everyone = append(n.everyone, i)
+		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: events[member]})
+	}
+	for g, group := range n.Groups {
+		if seat := slices.Index(group, n.me); seat >= 0 {
+			n.group, n.seat = g, seat
+		}
+	}
+	if w.Bell.Word == nil {
+		w.Bell = n.bells[n.me]
+	}
+	n.dsts, n.srcs = make([][]byte, 0, len(n.Ranks)+1), make([][]byte, 0, len(n.Ranks))
+	n.shared.places = make([]location, len(n.Ranks))
+	return n
+}
+
+func locate(l *plan.Layout, rank int) (node *plan.Node, index int) {
+	node = &l.Nodes[l.NodeOf[rank]]
+	index, _ = slices.BinarySearch(node.Ranks, rank)
+	return node, index
+}
+
+// Leads reports whether this rank leads a lane.
+func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }
+
+// Begin starts a round. A buffer that the call does not use on this rank is nil.
+func (n *Node) Begin(round uint64, p *plan.Plan, dst, src []byte) {
+	n.round, n.plan, n.dst, n.src, n.root = round, p, dst, src, -1
+	if p.Kind.Rooted() {
+		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {
+			n.root = index
+		}
+	}
+}
+
+// receives is false for a rank that gets nothing. The buffer of a Bcast's root is only read.
+func (n *Node) receives() bool {
+	return len(n.dst) > 0 && (n.plan.Kind != call.Bcast || n.root != n.me)
+}
+
+// End finishes a round, and lets go of the caller's buffers.
+func (n *Node) End(succeeded bool) {
+	if succeeded {
+		n.stations[n.me].completed.Store(n.round)
+	} else {
+		// Peers may be reading this rank's buffer, which its owner is about to get back.
+		n.header.quit.Swap(1)
+	}
+	if n.dst != nil || n.src != nil {
+		n.dst, n.src = nil, nil
+		clear(n.dsts[:min(2, cap(n.dsts))])
+		clear(n.srcs[:cap(n.srcs)])
+	}
+}
+
+// Completed is the last round that a rank finished with, if it is on this node.
+// It may be called from any goroutine.
+func (n *Node) Completed(rank int) (round uint64, known bool) {
+	index, here := slices.BinarySearch(n.Ranks, rank)
+	if !here {
+		return 0, false
+	}
+	return n.stations[index].completed.Load(), true
+}
+
+// raise announces a count, and wakes those who sleep waiting for this rank.
+func (n *Node) raise(flag *atomic.Uint64, count uint64) {
+	flag.Store(count)
+	ringer := wait.LocalRank(n.me)
+	for _, bell := range n.bells {
+		bell.Ring(ringer)
+	}
+}
+
+// reached reports whether a flag of the rank writer has come to count. If not, the waiter is told.
+func (n *Node) reached(flag *atomic.Uint64, count uint64, writer int) bool {
+	if flag.Load() >= count || n.meter.Dry {
+		return true
+	}
+	n.waiter.OnLocal(writer, n.Ranks[writer])
+	return false
+}

@@ -1,0 +1,237 @@
+package shm
+
+import (
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/raw"
+)
+
+// The opening exchange has one of two shapes, fixed by the communicator.
+//
+// Where all ranks are one group on one node, each posts and then reads every
+// other post: one wait (Exchange). Otherwise posts fan in, through the groups'
+// first ranks, to the node's first leader (Gather), who consults the other nodes
+// and posts a verdict for all to read (Announce, AwaitVerdict).
+//
+// No closing barrier is needed. A post is reused two rounds later, and nobody
+// gets past a round's opening until everybody has finished the round before.
+
+// FansIn reports whether the opening exchange goes through the node's first leader.
+func (n *Node) FansIn() bool { return len(n.Groups) > 1 || n.layout.Distributed() }
+
+// postOf is where a rank posts in this round.
+func (n *Node) postOf(rank int) *post {
+	turn := int(n.round & 1)
+	if len(n.Ranks) == 2 && !n.layout.Distributed() {
+		// Each of two ranks writes the post that it last read, whose lines are in its cache.
+		return n.posts[rank^turn][0]
+	}
+	return n.posts[rank][turn]
+}
+
+// Post publishes this rank's signature, with its input if that rides or else with where its buffers lie.
+func (n *Node) Post() {
+	n.shared.reset()
+	if len(n.Ranks) == 1 {
+		return
+	}
+	p, mine := n.plan, n.postOf(n.me)
+	located := false
+	if !p.Rides || p.PrefersInPlace {
+		located = n.shared.locate(n.me, n.dst, n.src) || !p.Rides
+	}
+	if located {
+		raw.As[location](mine.tiny[:])[0] = n.shared.places[n.me]
+		n.shared.withheld, mine.located = true, 1
+	} else {
+		if n.othersNeedInput() {
+			n.meter.Copy(mine.payload(len(n.src)), n.src)
+		}
+		mine.located = 0
+	}
+	mine.signature = p.Signature
+	n.raise(&mine.round, n.round)
+}
+
+// othersNeedInput is false for the rank that is alone in summing a small message.
+func (n *Node) othersNeedInput() bool {
+	if n.FansIn() {
+		return n.me != n.Leaders[0] || len(n.Groups) > 1
+	}
+	return n.plan.Kind != call.Reduce || n.me != n.root
+}
+
+// await waits for a post of the rank writer, and compares its signature with this rank's.
+func (n *Node) await(p *post, writer int) error {
+	for !n.reached(&p.round, n.round, writer) {
+		if err := n.waiter.Idle(); err != nil {
+			return err
+		}
+	}
+	n.waiter.Moved()
+	if p.signature != n.plan.Signature && !n.meter.Dry {
+		return fault.Disagreement(n.Ranks[n.me], n.plan.Signature, n.Ranks[writer], p.signature)
+	}
+	return nil
+}
+
+func (n *Node) awaitPosts(ranks []int) error {
+	for _, rank := range ranks {
+		if rank != n.me {
+			if err := n.await(n.postOf(rank), rank); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Exchange is the opening that does not fan in. It reports whether it delivered the data too.
+func (n *Node) Exchange() (delivered bool, err error) {
+	if err := n.awaitPosts(n.everyone); err != nil {
+		return false, err
+	}
+	p := n.plan
+	if !p.Rides || p.PrefersInPlace {
+		if n.readLocations(); n.shared.withheld {
+			return false, nil
+		}
+	}
+	switch {
+	case !n.receives():
+	case p.Kind.Reduces():
+		offset := 0
+		if p.Kind.To() == call.Owner {
+			offset = n.me * len(n.dst)
+		}
+		n.meter.Apply(&p.Local, append(n.dsts[:0], n.dst), n.inputs(n.everyone, offset, len(n.dst)))
+	default:
+		n.collect(n.dst)
+	}
+	return true, nil
+}
+
+// input is the input that a rank posted.
+func (n *Node) input(rank, bytes int) []byte {
+	if rank == n.me {
+		return n.src
+	}
+	return n.postOf(rank).payload(bytes)
+}
+
+func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
+	srcs := n.srcs[:0]
+	for _, rank := range ranks {
+		srcs = append(srcs, n.input(rank, len(n.src))[offset:offset+bytes])
+	}
+	return srcs
+}
+
+// collect copies the inputs of a collective that reduces nothing to their places in vector.
+func (n *Node) collect(vector []byte) {
+	block := int(n.plan.Count) * n.plan.Local.InSize
+	if n.plan.Kind.From() == call.Root {
+		if n.root >= 0 {
+			n.meter.Copy(vector, n.input(n.root, block))
+		}
+		return
+	}
+	for rank := range n.Ranks {
+		n.meter.Copy(vector[(n.first+rank)*block:], n.input(rank, block))
+	}
+}
+
+// riding is the number of elements that ride in this opening.
+func (n *Node) riding() int {
+	if !n.plan.Rides || n.plan.Kind >= call.NumDataKinds {
+		return 0
+	}
+	return int(n.plan.Count) * n.plan.Kind.Blocks(n.layout.Size())
+}
+
+// Gather plays this rank's part in the fan-in. On the first leader it returns the
+// node's share of what rides, to be completed in place before Announce.
+func (n *Node) Gather() (vector []byte, err error) {
+	p, count := n.plan, n.riding()
+	sums := count > 0 && p.Kind.Reduces()
+	if group := n.Groups[n.group]; len(n.Groups) > 1 && n.seat == 0 {
+		if err := n.awaitPosts(group); err != nil {
+			return nil, err
+		}
+		mine := n.groupPosts[n.group]
+		if sums {
+			n.meter.Apply(&p.Partial, append(n.dsts[:0], mine.payload(count*p.Partial.OutSize)), n.inputs(group, 0, len(n.src)))
+		}
+		mine.signature = p.Signature
+		n.raise(&mine.round, n.round)
+	}
+	if !n.Leads(0) {
+		return nil, nil
+	}
+	if err := n.awaitNode(); err != nil || count == 0 {
+		return nil, err
+	}
+	vector = n.verdict.payload(count * p.Network.InSize)
+	switch {
+	case !sums:
+		n.collect(vector)
+	case len(n.Groups) == 1:
+		n.meter.Apply(&p.Local, append(n.dsts[:0], vector), n.inputs(n.everyone, 0, len(n.src)))
+	default:
+		srcs := n.srcs[:0]
+		for _, groupPost := range n.groupPosts {
+			srcs = append(srcs, groupPost.payload(count*p.Partial.OutSize))
+		}
+		n.meter.Apply(&p.Merge, append(n.dsts[:0], vector), srcs)
+	}
+	return vector, nil
+}
+
+func (n *Node) awaitNode() error {
+	if len(n.Groups) == 1 {
+		return n.awaitPosts(n.everyone)
+	}
+	for g, group := range n.Groups {
+		if err := n.await(n.groupPosts[g], group[0]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Announce is the first leader's verdict that all ranks agree.
+func (n *Node) Announce() {
+	n.verdict.signature = n.plan.Signature
+	n.raise(&n.verdict.round, n.round)
+}
+
+// AwaitVerdict ends the opening that fans in. It reports whether it delivered the data too.
+func (n *Node) AwaitVerdict() (delivered bool, err error) {
+	if err := n.await(n.verdict, n.Leaders[0]); err != nil {
+		return false, err
+	}
+	p := n.plan
+	if !p.Rides {
+		n.readLocations()
+		return false, nil
+	}
+	if !n.receives() {
+		return true, nil
+	}
+	vector, block := n.verdict.payload(n.riding()*p.Finish.InSize), int(p.Count)*p.Finish.InSize
+	switch {
+	case p.Kind.From() == call.Owner: // it was gathered node by node
+		for i, rank := range n.layout.Order {
+			n.meter.Copy(n.dst[rank*block:], vector[i*block:][:block])
+		}
+	case p.Kind.To() == call.Owner:
+		n.finish(n.dst, vector[n.Ranks[n.me]*block:][:block])
+	default:
+		n.finish(n.dst, vector)
+	}
+	return true, nil
+}
+
+func (n *Node) finish(dst, result []byte) {
+	n.meter.Apply(&n.plan.Finish, append(n.dsts[:0], dst), append(n.srcs[:0], result))
+}

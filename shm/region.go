@@ -1,0 +1,90 @@
+package shm
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/edsrzf/mmap-go"
+
+	"github.com/hiercoll/hiercoll/internal/raw"
+)
+
+// A region is the memory of one Alloc: a part for each rank of a node, all of it
+// mapped by each of them.
+type region struct {
+	id      uint64    // random, and the same on those ranks; 0 if the memory is private
+	mapping mmap.MMap // nil if the memory is private
+	own     []byte
+}
+
+// regions holds this process's regions in order of address. Readers take no
+// lock: a writer replaces the whole list.
+var regions struct {
+	writing sync.Mutex
+	sorted  atomic.Pointer[[]*region]
+}
+
+// A location says where a rank's buffers lie, in terms that its peers can follow.
+type location struct{ src, dst place }
+
+type place struct {
+	region uint64 // 0 for ordinary memory
+	offset uint64
+}
+
+// PartBytes is the room that a rank's buffer of some bytes takes in a region.
+func PartBytes(bytes int) int { return roundUp(bytes, pageBytes) }
+
+// Register makes own, which is not empty, known as memory from Alloc. It lies in
+// mapping, which the node's ranks know as id, or is private if mapping is nil.
+func Register(id uint64, mapping mmap.MMap, own []byte) {
+	regions.writing.Lock()
+	defer regions.writing.Unlock()
+	sorted, index := search(own)
+	sorted = slices.Concat(sorted[:index], []*region{{id, mapping, own}}, sorted[index:])
+	regions.sorted.Store(&sorted)
+}
+
+// Release undoes the Register of the memory that starts where buffer does, and unmaps it.
+func Release(buffer []byte) (found bool, err error) {
+	regions.writing.Lock()
+	defer regions.writing.Unlock()
+	sorted, index := search(buffer)
+	if index == 0 || raw.Address(sorted[index-1].own) != raw.Address(buffer) {
+		return false, nil
+	}
+	rest := slices.Concat(sorted[:index-1], sorted[index:])
+	regions.sorted.Store(&rest)
+	if mapping := sorted[index-1].mapping; mapping != nil {
+		err = mapping.Unmap()
+	}
+	return true, err
+}
+
+// search returns the regions, and how many start at or before buffer.
+func search(buffer []byte) (sorted []*region, index int) {
+	if list := regions.sorted.Load(); list != nil {
+		sorted = *list
+	}
+	index, _ = slices.BinarySearchFunc(sorted, raw.Address(buffer), func(r *region, address uintptr) int {
+		if raw.Address(r.own) <= address {
+			return -1
+		}
+		return 1
+	})
+	return sorted, index
+}
+
+// find returns the shared mapping that holds buffer, if one does.
+func find(buffer []byte) ([]byte, place) {
+	sorted, index := search(buffer)
+	if index == 0 {
+		return nil, place{}
+	}
+	r := sorted[index-1]
+	if r.mapping == nil || raw.Address(buffer)-raw.Address(r.own)+uintptr(len(buffer)) > uintptr(len(r.own)) {
+		return nil, place{}
+	}
+	return r.mapping, place{r.id, uint64(raw.Address(buffer) - raw.Address(r.mapping))}
+}

@@ -1,0 +1,159 @@
+// Package shm moves data between the ranks of one node, through shared memory.
+//
+// Every call opens with a round of posts that carry the ranks' signatures, and
+// small messages with them (opening.go). Larger messages follow as a flow of
+// chunks (flow.go), staged in the segment or read straight from the ranks' own
+// buffers where those are shared too (region.go).
+//
+// The package is the engine of package hier and may change in any release.
+package shm
+
+import (
+	"sync/atomic"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/raw"
+)
+
+const (
+	// lineBytes keeps writers apart: processors fetch 64-byte lines in pairs.
+	lineBytes = 128
+	// pageBytes is a multiple of every page size in use.
+	pageBytes = 64 << 10
+	// ringBytes is the room for the chunks in flight at one stage.
+	ringBytes = config.MaxChunk
+)
+
+// A flag is a count that one rank writes and that only grows. The writer stores
+// it after the data that it announces, and readers load it before that data.
+type flag struct {
+	atomic.Uint64
+	_ [lineBytes - 8]byte
+}
+
+// A word is for what is not a count.
+type word struct {
+	atomic.Uint32
+	_ [lineBytes - 4]byte
+}
+
+// A phase is something that each rank does to every chunk of a flow.
+type phase int
+
+const (
+	staged  phase = iota // its input is where others can read it
+	grouped              // its slice of its group's sum is ready
+	summed               // its slice of the node's sum is ready
+	taken                // it has copied the result out
+	numPhases
+)
+
+// A station is the flags of one rank.
+type station struct {
+	bell      word            // see wait.Bell
+	completed flag            // the last round that the rank has finished with
+	chunks    [numPhases]flag // how many chunks, over all flows, are past each phase
+}
+
+// A header starts the segment. The stations follow it.
+type header struct {
+	// quit is set by any rank that fails inside a call, before it returns.
+	quit    word
+	crossed [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
+}
+
+// A post is one message of the opening exchange. Its writer fills it in and then
+// stores round. Where the payload is tiny, all of it is one cache line or two.
+type post struct {
+	round     atomic.Uint64
+	signature call.Signature
+	located   uint64 // non-zero: tiny holds a location, and no payload rides
+	tiny      [plan.TinyBytes]byte
+	small     [config.MaxSmall]byte
+}
+
+func (p *post) payload(bytes int) []byte {
+	if bytes <= len(p.tiny) {
+		return p.tiny[:bytes]
+	}
+	return p.small[:bytes]
+}
+
+// A segment is a node's shared memory. After the header and stations, each rank
+// has a run of pages that it reserves itself, so they lie on its NUMA node:
+//
+//	every rank       two posts, used in turn; a ring of its staged inputs
+//	a group's first  the group's post; a ring of the group's sums
+//	a lane's leader  a ring of the node's results; for lane 0, the verdict post
+type segment struct {
+	header     *header
+	stations   []station
+	posts      [][2]*post
+	stages     [][]byte
+	groupPosts []*post
+	groupSums  [][]byte
+	verdict    *post
+	results    [][]byte // by lane
+
+	// pages[i] to pages[i+1] are rank i's to reserve.
+	pages []int
+}
+
+// carve divides memory into a segment. With nil memory it only measures.
+func carve(memory []byte, node *plan.Node, distributed bool) segment {
+	ranks, used := len(node.Ranks), 0
+	take := func(bytes int) []byte {
+		if used += bytes; memory == nil {
+			return nil
+		}
+		return memory[used-bytes : used : used]
+	}
+	takePost := func() *post { return first(raw.As[post](take(raw.SizeOf[post]()))) }
+	s := segment{
+		header:   first(raw.As[header](take(raw.SizeOf[header]()))),
+		stations: raw.As[station](take(ranks * raw.SizeOf[station]())),
+		posts:    make([][2]*post, ranks), stages: make([][]byte, ranks),
+		groupPosts: make([]*post, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
+		results: make([][]byte, len(node.Leaders)),
+		pages:   []int{0},
+	}
+	for rank := range ranks {
+		if ranks > 1 {
+			s.posts[rank], s.stages[rank] = [2]*post{takePost(), takePost()}, take(ringBytes)
+		}
+		for g, group := range node.Groups {
+			if group[0] == rank && len(node.Groups) > 1 {
+				s.groupPosts[g], s.groupSums[g] = takePost(), take(ringBytes)
+			}
+		}
+		for lane, leader := range node.Leaders {
+			if leader != rank || ranks == 1 && !distributed {
+				continue
+			}
+			if s.results[lane] = take(ringBytes); lane == 0 {
+				s.verdict = takePost()
+			}
+		}
+		used = roundUp(used, pageBytes)
+		s.pages = append(s.pages, used)
+	}
+	return s
+}
+
+// Extent returns the size of a node's segment, and the part whose pages one of its ranks reserves.
+func Extent(l *plan.Layout, rank int) (size, ownOffset, ownLength int) {
+	node, me := locate(l, rank)
+	pages := carve(nil, node, l.Distributed()).pages
+	return pages[len(node.Ranks)], pages[me], pages[me+1] - pages[me]
+}
+
+func first[T any](s []T) *T {
+	if len(s) == 0 {
+		return nil
+	}
+	return &s[0]
+}
+
+func roundUp(n, multiple int) int { return (n + multiple - 1) / multiple * multiple }

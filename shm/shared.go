@@ -1,0 +1,65 @@
+package shm
+
+import "github.com/hiercoll/hiercoll/internal/raw"
+
+// sharedBuffers is what a rank knows of where its peers' buffers lie.
+//
+// Buffers are used in place only if all ranks' lie in the same region. Every
+// rank then has that region mapped, since its own buffer is in it, and every
+// rank reaches the same verdict from the posts without another exchange.
+type sharedBuffers struct {
+	places                 []location // by rank
+	srcMapping, dstMapping []byte
+	// withheld says that some rank posted its location instead of its input.
+	withheld bool
+	// srcs and dsts say that all ranks' inputs, and outputs, can be used in place.
+	srcs, dsts bool
+}
+
+func (s *sharedBuffers) reset() { s.withheld, s.srcs, s.dsts = false, false, false }
+
+// locate finds this rank's buffers, and reports whether both are shared. A rank
+// that lacks one stands the other in for it, to show that it maps that region.
+func (s *sharedBuffers) locate(me int, dst, src []byte) bool {
+	if dst == nil {
+		dst = src
+	} else if src == nil {
+		src = dst
+	}
+	s.srcMapping, s.places[me].src = find(src)
+	s.dstMapping, s.places[me].dst = find(dst)
+	return s.srcMapping != nil && s.dstMapping != nil
+}
+
+// readLocations decides from the posts which buffers are used in place.
+func (n *Node) readLocations() {
+	s := &n.shared
+	mine := s.places[n.me]
+	srcs, dsts := s.withheld && mine.src.region != 0, s.withheld && mine.dst.region != 0
+	for rank := range n.Ranks {
+		if rank == n.me || n.meter.Dry { // in a dry run, all ranks do as this one does
+			s.places[rank] = mine
+			continue
+		}
+		theirs := n.postOf(rank)
+		if theirs.located == 0 {
+			srcs, dsts = false, false
+			continue
+		}
+		s.withheld, s.places[rank] = true, raw.As[location](theirs.tiny[:])[0]
+		srcs = srcs && s.places[rank].src.region == mine.src.region
+		dsts = dsts && s.places[rank].dst.region == mine.dst.region
+	}
+	// Results from other nodes arrive in the segment, and a copy needs both of its ends.
+	dsts = dsts && !n.layout.Distributed()
+	if !n.plan.Kind.Reduces() {
+		srcs, dsts = srcs && dsts, srcs && dsts
+	}
+	s.srcs, s.dsts = srcs, dsts
+}
+
+// InPlace reports whether this call reads the ranks' inputs where they lie, and
+// whether this rank's own input is memory from Alloc.
+func (n *Node) InPlace() (all, own bool) {
+	return n.shared.srcs, n.shared.withheld && n.shared.places[n.me].src.region != 0
+}
