@@ -44,8 +44,11 @@ func (p Problem) news(c cube, corner, width int) Span {
 
 // owedTo is what a guest gets at the end.
 func (p Problem) owedTo(guest int) Span {
-	if p.Kind.From() == call.Root && guest == p.Root {
+	switch {
+	case p.Kind.From() == call.Root && guest == p.Root:
 		return Span{}
+	case p.Kind.To() == call.Owner: // blocks ride in rank order, so a node's may lie anywhere
+		return p.whole()
 	}
 	return p.heldBy(p.Kind.To(), guest)
 }

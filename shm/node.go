@@ -47,7 +47,11 @@ func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *
 	n.segment = carve(memory, n.Node, l.Distributed())
 	for i, member := range n.Ranks {
 		n.everyone = append(n.everyone, i)
-		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: events[member]})
+		event, polls := events[member]
+		if !polls {
+			event = sys.NoFD
+		}
+		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: event})
 	}
 	for g, group := range n.Groups {
 		if seat := slices.Index(group, n.me); seat >= 0 {
@@ -67,6 +71,9 @@ func locate(l *plan.Layout, rank int) (node *plan.Node, index int) {
 	index, _ = slices.BinarySearch(node.Ranks, rank)
 	return node, index
 }
+
+// Index is this rank's place in Ranks.
+func (n *Node) Index() int { return n.me }
 
 // Leads reports whether this rank leads a lane.
 func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }

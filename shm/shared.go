@@ -58,8 +58,5 @@ func (n *Node) readLocations() {
 	s.srcs, s.dsts = srcs, dsts
 }
 
-// InPlace reports whether this call reads the ranks' inputs where they lie, and
-// whether this rank's own input is memory from Alloc.
-func (n *Node) InPlace() (all, own bool) {
-	return n.shared.srcs, n.shared.withheld && n.shared.places[n.me].src.region != 0
-}
+// InPlace reports whether this call reads the ranks' inputs where they lie.
+func (n *Node) InPlace() bool { return n.shared.srcs }

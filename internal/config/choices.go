@@ -32,6 +32,11 @@ func (c Choices) For(bytes int) *inter.Algorithm {
 	return nil
 }
 
+// UsesLinear reports whether any call may run a linear algorithm.
+func (v *Values) UsesLinear() bool {
+	return v.Linear || slices.ContainsFunc(slices.Concat(v.Algorithms[:]...), func(c choice) bool { return c.algorithm == inter.Linear })
+}
+
 func (c choice) everySize() bool { return c.from == 0 && c.to == unbounded }
 
 func (c choice) String() string {

@@ -98,6 +98,17 @@ func (c *Config) With(given Given) (*Config, error) {
 	return changed, changed.apply(given)
 }
 
+// ForDup is With, for the options of a communicator that is made from another.
+func (c *Config) ForDup(o *Options) (*Config, error) {
+	for _, s := range Table {
+		if _, given := o.Given[s.Name]; given && s.AtInit {
+			return nil, fmt.Errorf("%s cannot change after Init: give it there", s.Name)
+		}
+	}
+	changed, err := c.With(o.Given)
+	return changed, errors.Join(o.Err, err)
+}
+
 func (c *Config) apply(given Given) error {
 	var errs []error
 	for _, s := range Table {

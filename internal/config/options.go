@@ -1,8 +1,13 @@
 package config
 
 import (
+	"errors"
+	"fmt"
+	"strings"
+
 	"go.uber.org/zap"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/host"
 )
 
@@ -10,6 +15,8 @@ import (
 type Options struct {
 	Given  Given
 	Logger *zap.Logger
+	// Err says which options name nothing.
+	Err error
 
 	// The rest is for hiercoll's own tools and tests.
 
@@ -19,5 +26,23 @@ type Options struct {
 
 // Set returns the option that gives a setting a value.
 func Set(name, text string) func(*Options) {
-	return func(o *Options) { o.Given[name] = Entry{text, "option"} }
+	return func(o *Options) {
+		if s := Find(strings.ToUpper(strings.TrimSpace(name))); s == nil {
+			o.Err = errors.Join(o.Err, fmt.Errorf("%.64q is not a setting; did you mean %s?", name, nearest(name)))
+		} else if clean(text) != "" {
+			o.Given[s.Name] = Entry{text, "option"}
+		}
+	}
+}
+
+// SetAlgorithm returns the option that forces the algorithm of a collective.
+func SetAlgorithm(collective, choice string) func(*Options) {
+	kind, err := call.ParseKind(collective)
+	if err == nil && kind >= call.NumDataKinds {
+		err = fmt.Errorf("%v is the opening exchange alone, so it has no algorithm to choose", kind)
+	}
+	if err != nil {
+		return func(o *Options) { o.Err = errors.Join(o.Err, err) }
+	}
+	return Set(AlgorithmSettings[kind], choice)
 }

@@ -99,9 +99,6 @@ func simplest(v variant) variant {
 	return v
 }
 
-// Copies reports whether a lone source needs neither converting nor dividing.
-func (r *Reducer) Copies() bool { return r.copies }
-
 // Apply folds srcs, in order, into each of dsts. All hold the same number of
 // elements. A destination may be one of the sources, but may not overlap one in
 // any other way.

@@ -49,6 +49,9 @@ func log2Size(t Type) int { return bits.TrailingZeros(uint(typeSizes[t])) }
 // Size is the number of bytes in one element.
 func (t Type) Size() int { return typeSizes[t] }
 
+// Count is the number of elements in so many bytes.
+func (t Type) Count(bytes int) int { return bytes >> log2Size(t) }
+
 // IsInteger reports whether t is a signed or unsigned integer type.
 func (t Type) IsInteger() bool { return t <= Uint64 }
 

@@ -103,7 +103,19 @@ func (g *Group) Fault() *fault.Fault { return g.fault.Load() }
 func (g *Group) Publish(f *fault.Fault) {
 	g.mesh.mu.Lock()
 	defer g.mesh.mu.Unlock()
-	g.record(f)
+	if g.owner != nil {
+		g.record(f)
+	}
+}
+
+// PublishOwn is Publish, for the first round that this rank has not finished.
+func (g *Group) PublishOwn(f *fault.Fault) {
+	g.mesh.mu.Lock()
+	defer g.mesh.mu.Unlock()
+	if g.owner != nil {
+		completed, _ := g.owner.Completed(g.rank)
+		g.record(f.At(completed + 1))
+	}
 }
 
 // record keeps f if it is news, and passes it on. The caller holds the mesh's lock.

@@ -32,8 +32,8 @@ type Peer struct {
 	Addr string // its TCP listener
 	Host string // for display only: names say nothing of who shares a machine
 	PID  int
-	// Process is equal for ranks that are goroutines of one process.
-	Process string
+	// Process is equal for ranks that are goroutines of one process, and Machine for those under one kernel.
+	Process, Machine string
 }
 
 // A Job is what a rank learns first at start-up.

@@ -15,10 +15,7 @@ func As[T any](b []byte) []T {
 }
 
 // SizeOf returns the number of bytes in a T.
-func SizeOf[T any]() int {
-	var zero T
-	return int(unsafe.Sizeof(zero))
-}
+func SizeOf[T any]() int { return int(unsafe.Sizeof(*(*T)(nil))) }
 
 // Address returns where b starts, for comparing only.
 func Address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

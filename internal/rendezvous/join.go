@@ -48,10 +48,9 @@ type welcome struct {
 }
 
 type card struct {
-	Peer    mesh.Peer
-	Machine string
-	CPUs    string
-	Fault   *fault.Fault
+	Peer  mesh.Peer
+	CPUs  string
+	Fault *fault.Fault
 }
 
 type table struct {
@@ -209,7 +208,7 @@ func (a *attendee) settle(ctx context.Context, world *World, w welcome, ip strin
 }
 
 func (a *attendee) describe(addr, nic string) card {
-	c := card{Machine: host.BootID(), Peer: mesh.Peer{Addr: addr, Host: a.hostname, PID: os.Getpid(), Process: process}}
+	c := card{Peer: mesh.Peer{Addr: addr, Host: a.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID()}}
 	c.Peer.Place = host.Unpinned
 	if machine, err := topo.Read("/"); err != nil {
 		a.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
@@ -226,18 +225,18 @@ func (a *attendee) describe(addr, nic string) card {
 func tabulate(cards []card) table {
 	ranks, cpus := map[string]int{}, map[string]map[int]bool{}
 	for _, c := range cards {
-		if ranks[c.Machine]++; cpus[c.Machine] == nil {
-			cpus[c.Machine] = map[int]bool{}
+		if ranks[c.Peer.Machine]++; cpus[c.Peer.Machine] == nil {
+			cpus[c.Peer.Machine] = map[int]bool{}
 		}
 		own, _ := cpulist.Parse(c.CPUs) // a rank that does not know counts as bringing none
 		for _, cpu := range own {
-			cpus[c.Machine][cpu] = true
+			cpus[c.Peer.Machine][cpu] = true
 		}
 	}
 	t := table{Peers: make([]mesh.Peer, len(cards))}
 	for rank, c := range cards {
 		t.Peers[rank] = c.Peer
-		t.Peers[rank].Crowded = ranks[c.Machine] > len(cpus[c.Machine])
+		t.Peers[rank].Crowded = ranks[c.Peer.Machine] > len(cpus[c.Peer.Machine])
 	}
 	return t
 }

@@ -39,11 +39,14 @@ func Reserve(file *os.File, offset, length int) error {
 	return nil
 }
 
-// LockFile waits for an exclusive lock on file, which closing it releases.
-func LockFile(file *os.File) error {
-	for {
-		if err := unix.Flock(int(file.Fd()), unix.LOCK_EX); !errors.Is(err, unix.EINTR) {
-			return os.NewSyscallError("flock", err)
-		}
+// WithLock runs use under an exclusive lock on file.
+func WithLock(file *os.File, use func() error) error {
+	err := error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		err = unix.Flock(int(file.Fd()), unix.LOCK_EX)
 	}
+	if err != nil {
+		return os.NewSyscallError("flock", err)
+	}
+	return errors.Join(use(), os.NewSyscallError("flock", unix.Flock(int(file.Fd()), unix.LOCK_UN)))
 }

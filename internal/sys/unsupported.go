@@ -37,7 +37,7 @@ func SendFDs(*net.UnixConn, ...FD) error               { return errUnsupported }
 func RecvFDs(*net.UnixConn) ([]FD, error)              { return nil, errUnsupported }
 func NewMemfd(string, int) (FD, error)                 { return NoFD, errUnsupported }
 func Reserve(*os.File, int, int) error                 { return errUnsupported }
-func LockFile(*os.File) error                          { return errUnsupported }
+func WithLock(*os.File, func() error) error            { return errUnsupported }
 func OwnPidfd() (FD, error)                            { return NoFD, errUnsupported }
 func OnExit(FD, func()) func()                         { return func() {} }
 func Affinity() ([]int, error)                         { return nil, errUnsupported }

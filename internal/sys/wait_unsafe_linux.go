@@ -41,7 +41,10 @@ func Poll(fds []PollFD, limit time.Duration) {
 // NewEvent returns an eventfd.
 func NewEvent() (FD, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	return FD(fd), os.NewSyscallError("eventfd", err)
+	if err != nil {
+		return NoFD, os.NewSyscallError("eventfd", err)
+	}
+	return FD(fd), nil
 }
 
 // Signal makes an eventfd readable.

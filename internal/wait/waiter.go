@@ -83,6 +83,15 @@ func (w *Waiter) end() {
 
 func (w *Waiter) forget() { w.ringers, w.awaited, w.sockets = 0, w.awaited[:0], w.sockets[:0] }
 
+// Turn is Moved or Idle, for a loop that may keep moving for long and must be stoppable meanwhile.
+func (w *Waiter) Turn(moved bool) error {
+	if !moved {
+		return w.Idle()
+	}
+	w.Moved()
+	return w.Monitor.Check()
+}
+
 // Idle lets a little time pass, or returns the error that ends the call.
 func (w *Waiter) Idle() error {
 	w.idling = true

@@ -1,0 +1,70 @@
+package hier
+
+import (
+	"strconv"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+)
+
+// An Option changes a setting for [Init] or [Comm.Dup]. An option beats the
+// environment, which beats the settings file. Unless it says otherwise, an option
+// that some ranks give applies to all, and two different values are an error.
+type Option func(*config.Options)
+
+// WithSetting gives any setting a value, written as in the environment:
+//
+//	hier.WithSetting("HIER_CHUNK", "256k")
+//
+// `hiercoll env` lists the settings.
+func WithSetting(name, value string) Option { return config.Set(name, value) }
+
+// WithLogger sends this rank's log to logger, whose own level replaces HIER_LOG.
+func WithLogger(logger *zap.Logger) Option {
+	return func(o *config.Options) { o.Logger = logger }
+}
+
+// WithRank starts this rank without a launcher. Rank 0 listens at addr, a host:port.
+func WithRank(rank, size int, addr string) Option {
+	return func(o *config.Options) {
+		config.Set(config.Rank, strconv.Itoa(rank))(o)
+		config.Set(config.Size, strconv.Itoa(size))(o)
+		config.Set(config.Addr, addr)(o)
+	}
+}
+
+// WithToken sets the job's secret. It is never sent, so every rank must give it.
+func WithToken(secret string) Option { return config.Set(config.Token, secret) }
+
+// WithNode labels this rank's node. Ranks with different labels use the network.
+func WithNode(label string) Option { return config.Set(config.Node, label) }
+
+// WithInterface names the network interface, subnet or RDMA port that this rank uses.
+func WithInterface(name string) Option { return config.Set(config.Iface, name) }
+
+// WithSharedMemory turns shared memory on or off. Off, the ranks of a node use the network too.
+func WithSharedMemory(on bool) Option { return config.Set(config.SHM, strconv.FormatBool(on)) }
+
+// WithLeaders sets how many ranks of each node carry network traffic.
+func WithLeaders(n int) Option { return config.Set(config.Leaders, strconv.Itoa(n)) }
+
+// WithTimeout sets how long a call waits for a live but absent rank. Zero is for ever.
+func WithTimeout(d time.Duration) Option { return config.Set(config.Timeout, d.String()) }
+
+// WithAlgorithm forces the algorithm of a collective, for all sizes or by size:
+//
+//	hier.WithAlgorithm("allreduce", "ring")
+//	hier.WithAlgorithm("bcast", "binomial:0-64k,chain")
+func WithAlgorithm(collective, choice string) Option { return config.SetAlgorithm(collective, choice) }
+
+func gather(opts []Option) *config.Options {
+	options := &config.Options{Given: config.Given{}}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(options)
+		}
+	}
+	return options
+}
