@@ -141,7 +141,7 @@ func (s step) run(ctx context.Context, c *hier.Comm, memory arenas) error {
 	dst = dst[:dstLength]
 	s.Filler(rank)(src)
 	input := bytes.Clone(src)
-	if err := untyped.Call(ctx, c, s.Signature, dst, src); err != nil {
+	if err := untyped.Bind(ctx, c, s.Signature, dst, src)(); err != nil {
 		return err
 	}
 	switch wrong := s.Wrong(rank, dst); {
@@ -218,7 +218,7 @@ func compareWithExplanation(ctx context.Context, c *hier.Comm, s call.Signature,
 	}
 	dst, src := untyped.InPlace(s, c.Rank(), whole)
 	before := c.Stats()
-	if err := untyped.Call(ctx, c, s, dst, src); err != nil {
+	if err := untyped.Bind(ctx, c, s, dst, src)(); err != nil {
 		return err
 	}
 	after := c.Stats()

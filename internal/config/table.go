@@ -3,6 +3,7 @@
 package config
 
 import (
+	"strings"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
@@ -126,6 +127,11 @@ var Table = []Setting{
 		text(func(v *Values) *string { return &v.TracePath })},
 	{File, Own, "", true, "A file of `KEY=value` lines, 64 KiB at most.",
 		text(func(v *Values) *string { return &v.FilePath })},
+}
+
+// Flag is the name of the setting's command-line flag.
+func (s *Setting) Flag() string {
+	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(s.Name, "HIER_")), "_", "-")
 }
 
 // Find returns the setting of a name, or nil.

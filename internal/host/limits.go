@@ -5,11 +5,26 @@ import (
 	"math"
 	"os"
 	"path"
+	"runtime"
 	"strings"
 )
 
 // BootID tells this machine from others, whatever they are named.
 func BootID() string { return strings.TrimSpace(read("/proc/sys/kernel/random/boot_id")) }
+
+// CPUName is the processor's model, for people.
+func CPUName() string {
+	info := read("/proc/cpuinfo")
+	field := func(name string) string {
+		_, rest, _ := strings.Cut(info, "\n"+name+"\t")
+		line, _, _ := strings.Cut(rest, "\n")
+		return strings.Trim(line, "\t: ")
+	}
+	if field("model name") == "" {
+		return runtime.GOARCH
+	}
+	return fmt.Sprintf("%s (family %s, model %s)", field("model name"), field("cpu family"), field("model"))
+}
 
 func read(path string) string {
 	data, _ := os.ReadFile(path) // a missing file sets no limit

@@ -10,42 +10,50 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 
-// A netInterface is one address of this host.
-type netInterface struct {
-	name string
-	ip   netip.Addr
+// An Interface is one address of this host.
+type Interface struct {
+	Name string
+	IP   netip.Addr
+}
+
+func (i Interface) String() string { return fmt.Sprintf("%s (%s)", i.Name, i.IP) }
+
+// Interfaces lists this host's addresses, and checks that a choice of one is good.
+func Interfaces(choice string) ([]Interface, error) {
+	_, err := chooseInterface(choice)
+	return interfaces(), err
 }
 
 // interfaces lists the addresses of the interfaces that are up, IPv4 first.
 // Link-local IPv6 addresses are left out: they mean nothing without a zone.
-func interfaces() []netInterface {
-	var found []netInterface
+func interfaces() []Interface {
+	var found []Interface
 	all, _ := net.Interfaces() // with none known, callers say that none fits
 	for _, iface := range all {
 		addresses, _ := iface.Addrs()
 		for _, address := range addresses {
 			prefix, err := netip.ParsePrefix(address.String())
 			if ip := prefix.Addr(); err == nil && iface.Flags&net.FlagUp != 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
-				found = append(found, netInterface{iface.Name, ip})
+				found = append(found, Interface{iface.Name, ip})
 			}
 		}
 	}
-	slices.SortStableFunc(found, func(a, b netInterface) int { return a.ip.BitLen() - b.ip.BitLen() })
+	slices.SortStableFunc(found, func(a, b Interface) int { return a.IP.BitLen() - b.IP.BitLen() })
 	return found
 }
 
 // chooseInterface returns the address that a name, subnet or address selects, or nil if choice is empty.
-func chooseInterface(choice string) (*netInterface, error) {
+func chooseInterface(choice string) (*Interface, error) {
 	if choice == "" {
 		return nil, nil
 	}
 	subnet, _ := netip.ParsePrefix(choice) // one that is invalid contains nothing
 	var real []string
 	for _, iface := range interfaces() {
-		if strings.EqualFold(iface.name, choice) || iface.ip.String() == choice || subnet.Contains(iface.ip) {
+		if strings.EqualFold(iface.Name, choice) || iface.IP.String() == choice || subnet.Contains(iface.IP) {
 			return &iface, nil
 		}
-		real = append(real, fmt.Sprintf("%s (%s)", iface.name, iface.ip))
+		real = append(real, iface.String())
 	}
 	return nil, fmt.Errorf("%s=%q matches no interface that is up and has an address; this host has %s",
 		config.Iface, choice, strings.Join(real, ", "))
@@ -54,7 +62,7 @@ func chooseInterface(choice string) (*netInterface, error) {
 // interfaceOf names the interface that has an address, or is "" if none does.
 func interfaceOf(ip string) string {
 	if iface, _ := chooseInterface(ip); iface != nil {
-		return iface.name
+		return iface.Name
 	}
 	return ""
 }
@@ -71,8 +79,8 @@ func localIP(conn net.Conn) string {
 // loopbackIP is the address for a job on one host, which may have only IPv6.
 func loopbackIP() string {
 	for _, iface := range interfaces() {
-		if iface.ip.IsLoopback() {
-			return iface.ip.String()
+		if iface.IP.IsLoopback() {
+			return iface.IP.String()
 		}
 	}
 	return "127.0.0.1"
@@ -101,7 +109,7 @@ type invitation struct {
 func (i invitation) addresses() []string {
 	own := interfaces()
 	ips := slices.DeleteFunc(slices.Clone(i.IPs), func(ip string) bool {
-		return slices.ContainsFunc(own, func(iface netInterface) bool { return iface.ip.String() == ip })
+		return slices.ContainsFunc(own, func(iface Interface) bool { return iface.IP.String() == ip })
 	})
 	if len(ips) == 0 {
 		ips = slices.Clone(i.IPs)

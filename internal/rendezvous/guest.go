@@ -48,7 +48,7 @@ func (a *attendee) share(ctx context.Context, mine invitation) (roots invitation
 	return roots, err
 }
 
-func (a *attendee) findRoot(ctx context.Context, _ *netInterface) (meeting, error) {
+func (a *attendee) findRoot(ctx context.Context, _ *Interface) (meeting, error) {
 	addresses, key := []string{a.Addr}, a.doorKey("")
 	if a.Addr == "" {
 		i, err := a.share(ctx, invitation{})

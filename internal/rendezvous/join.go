@@ -149,7 +149,7 @@ func (a *attendee) alone() *World {
 	return &World{Launcher: a.Launcher, Config: a.config, Mesh: m, Group: m.NewGroup(mesh.ID{}), ID: rand.Text()}
 }
 
-func (a *attendee) attend(ctx context.Context, h hello, iface *netInterface) (*World, error) {
+func (a *attendee) attend(ctx context.Context, h hello, iface *Interface) (*World, error) {
 	open := a.findRoot
 	if a.Rank == 0 {
 		open = a.becomeRoot
@@ -166,7 +166,7 @@ func (a *attendee) attend(ctx context.Context, h hello, iface *netInterface) (*W
 
 	ip := m.ownIP()
 	if iface != nil {
-		ip = iface.ip.String()
+		ip = iface.IP.String()
 	} else if ip == "" {
 		ip = w.RootIP
 	}

@@ -46,7 +46,7 @@ type root struct {
 	arrived int
 }
 
-func (a *attendee) becomeRoot(ctx context.Context, iface *netInterface) (meeting, error) {
+func (a *attendee) becomeRoot(ctx context.Context, iface *Interface) (meeting, error) {
 	r := &root{attendee: a, news: make(chan news), visits: make([]*visit, a.Size)}
 	key, err := r.listen(ctx, iface)
 	if err != nil {
@@ -64,7 +64,7 @@ func (a *attendee) becomeRoot(ctx context.Context, iface *netInterface) (meeting
 	return r, nil
 }
 
-func (r *root) listen(ctx context.Context, iface *netInterface) (key wire.Key, err error) {
+func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Key, err error) {
 	if r.Addr != "" {
 		address, exposed := listenAddress(r.Addr)
 		if r.server, err = wire.Listen(address); errors.Is(err, syscall.EADDRINUSE) {
@@ -91,7 +91,7 @@ func (r *root) listen(ctx context.Context, iface *netInterface) (key wire.Key, e
 	mine.IPs = nil
 	for _, candidate := range interfaces() {
 		if iface == nil || candidate == *iface {
-			mine.IPs = append(mine.IPs, candidate.ip.String())
+			mine.IPs = append(mine.IPs, candidate.IP.String())
 		}
 	}
 	mine, err = r.share(ctx, mine)

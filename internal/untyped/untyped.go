@@ -10,12 +10,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/raw"
 )
 
-// Call makes the call of a signature, whose Count is ignored. Bcast works on dst.
-func Call(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) error {
+// Bind returns a function that makes the call of a signature, whose Count is ignored. Bcast works on dst.
+func Bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) func() error {
 	return byType[s.Type](ctx, c, s, dst, src)
 }
 
-var byType = [kernel.NumTypes]func(context.Context, *hier.Comm, call.Signature, []byte, []byte) error{
+var byType = [kernel.NumTypes]func(context.Context, *hier.Comm, call.Signature, []byte, []byte) func() error{
 	kernel.Int8: typed[int8], kernel.Int16: typed[int16], kernel.Int32: typed[int32], kernel.Int64: typed[int64],
 	kernel.Uint8: typed[uint8], kernel.Uint16: typed[uint16], kernel.Uint32: typed[uint32], kernel.Uint64: typed[uint64],
 	kernel.Float16: typed[hier.Float16], kernel.BFloat16: typed[hier.BFloat16],
@@ -23,21 +23,21 @@ var byType = [kernel.NumTypes]func(context.Context, *hier.Comm, call.Signature, 
 	kernel.Complex64: typed[complex64], kernel.Complex128: typed[complex128],
 }
 
-func typed[T hier.Number](ctx context.Context, c *hier.Comm, s call.Signature, dstBytes, srcBytes []byte) error {
+func typed[T hier.Number](ctx context.Context, c *hier.Comm, s call.Signature, dstBytes, srcBytes []byte) func() error {
 	dst, src, op := raw.As[T](dstBytes), raw.As[T](srcBytes), hier.Op(s.Op)
 	switch s.Kind {
 	case call.Allreduce:
-		return hier.Allreduce(ctx, c, dst, src, op)
+		return func() error { return hier.Allreduce(ctx, c, dst, src, op) }
 	case call.Reduce:
-		return hier.Reduce(ctx, c, dst, src, op, int(s.Root))
+		return func() error { return hier.Reduce(ctx, c, dst, src, op, int(s.Root)) }
 	case call.Bcast:
-		return hier.Bcast(ctx, c, dst, int(s.Root))
+		return func() error { return hier.Bcast(ctx, c, dst, int(s.Root)) }
 	case call.Allgather:
-		return hier.Allgather(ctx, c, dst, src)
+		return func() error { return hier.Allgather(ctx, c, dst, src) }
 	case call.ReduceScatter:
-		return hier.ReduceScatter(ctx, c, dst, src, op)
+		return func() error { return hier.ReduceScatter(ctx, c, dst, src, op) }
 	}
-	return hier.Barrier(ctx, c)
+	return func() error { return hier.Barrier(ctx, c) }
 }
 
 // InPlace returns the output and input of a rank's call that works in place on

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/doctor"
+	"github.com/hiercoll/hiercoll/internal/launcher"
+)
+
+func doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check this machine, or a job's machines and the network between them",
+		Example: `  hiercoll doctor
+  hiercoll doctor -H a:4,b:4
+  srun -N 4 hiercoll doctor`,
+		Args: cobra.NoArgs,
+	}
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	isRank := addRankFlag(cmd)
+	p := addPlacement(cmd.Flags(), "n")
+	p.settings = addSettingFlags(cmd.Flags())
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if p.isGiven() && !*isRank {
+			j, err := p.job(cmd, 0)
+			if err != nil {
+				return err
+			}
+			return startSelf(cmd, j)
+		}
+		settings, err := p.settings.load()
+		alone := []doctor.Section{{Title: doctor.Hostname(), Findings: doctor.Machine(settings, err, 1, 1)}}
+		if !launcher.Present(os.Getenv) {
+			return printFindings(cmd, alone, *asJSON)
+		}
+		c, err := hier.Init(cmd.Context(), p.settings.option())
+		if err != nil {
+			alone[0].Findings = append(alone[0].Findings, doctor.Finding{Check: "start-up", Verdict: doctor.Fail, Text: err.Error()})
+			return printFindings(cmd, alone, *asJSON)
+		}
+		defer c.Close()
+		sections, err := doctor.Job(cmd.Context(), c, settings)
+		if err != nil || c.Rank() != 0 {
+			return err
+		}
+		return printFindings(cmd, sections, *asJSON)
+	}
+	return cmd
+}
+
+func printFindings(cmd *cobra.Command, sections []doctor.Section, asJSON bool) (err error) {
+	var text strings.Builder
+	for _, section := range sections {
+		fmt.Fprintln(&text, printable(section.Title))
+		for _, f := range section.Findings {
+			fmt.Fprintf(&text, "  %-4s  %-13s  %s\n", f.Verdict, f.Check, printable(f.Text))
+			if f.Mend != "" {
+				fmt.Fprintf(&text, "%23s%s\n", "mend: ", f.Mend)
+			}
+		}
+	}
+	if asJSON {
+		err = printJSON(cmd.OutOrStdout(), sections)
+	} else {
+		_, err = fmt.Fprint(cmd.OutOrStdout(), text.String())
+	}
+	for _, section := range sections {
+		if err == nil && slices.ContainsFunc(section.Findings, func(f doctor.Finding) bool { return f.Verdict == doctor.Fail }) {
+			return exitStatus(1)
+		}
+	}
+	return err
+}

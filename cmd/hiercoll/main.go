@@ -1,0 +1,46 @@
+// Command hiercoll starts, measures and explains jobs that use package hier.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hiercoll/hiercoll/internal/launch"
+)
+
+// An exitStatus ends the program with nothing more to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+func main() {
+	root := &cobra.Command{
+		Use:   "hiercoll",
+		Short: "Start, measure and explain jobs that use hiercoll's collectives",
+
+		SilenceUsage: true, SilenceErrors: true,
+	}
+	if build, ok := debug.ReadBuildInfo(); ok {
+		root.Version = build.Main.Version
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
+	})
+	root.AddCommand(runCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), doctorCommand(), &cobra.Command{
+		Use: launch.AgentCommand, Hidden: true,
+		RunE: func(*cobra.Command, []string) error { return launch.Agent(os.Stdin, os.Stdout) },
+	})
+	root.SetArgs(respellNP(os.Args[1:]))
+
+	err := root.Execute()
+	status, hasStatus := errors.AsType[exitStatus](err)
+	if err != nil && !hasStatus {
+		fmt.Fprintln(os.Stderr, "hiercoll:", err)
+		status = 1
+	}
+	os.Exit(int(status))
+}

@@ -1,0 +1,64 @@
+package main
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+func runCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "run [flags] PROGRAM [ARGS...]",
+		Short: "Start a program as the ranks of a job",
+		Long: `Start a program as the ranks of a job. A Go package is built first, once.
+
+Output passes through in whole lines, and rank 0 gets the input. When a rank
+fails, the others have two seconds to report; then all are stopped, and the exit
+status is that rank's.`,
+		Example: `  hiercoll run -n 4 ./examples/allreduce
+  hiercoll run --layout 2x4 --allreduce ring ./train --epochs 3
+  hiercoll run -H a:4,b:4 --max-restarts 2 ./train`,
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false)
+	p := addPlacement(flags, "n")
+	restarts := flags.Int("max-restarts", 0, "how often to rerun a job that fails")
+	tag := flags.Bool("tag", false, "start each line of output with its rank")
+	p.settings = addSettingFlags(flags)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return errors.New("name the program to run, as in: hiercoll run -n 4 ./train")
+		}
+		if *restarts < 0 {
+			return errors.New("--max-restarts is negative: use 0 or more")
+		}
+		j, err := p.job(cmd, 0)
+		if err != nil {
+			return err
+		}
+		j.Program, j.Args, j.MaxRestarts, j.Tag = args[0], args[1:], *restarts, *tag
+		return start(cmd, j)
+	}
+	return cmd
+}
+
+// respellNP turns mpirun's -np into --ranks, and leaves the program's own arguments alone.
+func respellNP(args []string) []string {
+	args = slices.Clone(args)
+	for i := 1; i < len(args) && args[i] != "--"; i++ {
+		name, value, hasValue := strings.Cut(args[i], "=")
+		if name == "-np" || name == "--np" {
+			args[i] = strings.TrimSuffix("--ranks="+value, "=")
+		}
+		switch {
+		case args[0] != "run":
+		case !strings.HasPrefix(name, "-"):
+			return args
+		case !hasValue && name != "--tag" && (len(name) == 2 || strings.HasPrefix(args[i], "--")):
+			i++ // the flag's value
+		}
+	}
+	return args
+}

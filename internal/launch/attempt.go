@@ -1,0 +1,186 @@
+package launch
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"syscall"
+	"time"
+)
+
+const (
+	// reportTime is how long ranks have to say what they saw, once one has failed.
+	reportTime = 2 * time.Second
+	// stopTime is how long they have to obey a signal.
+	stopTime = 2 * time.Second
+
+	statusNotFound = 127
+	statusSignal   = 128
+)
+
+// noRank is the Rank of an event that is about a whole host.
+const noRank = -1
+
+// An event is news from the ranks of one host.
+type event struct {
+	Rank   int
+	Lines  []byte  `json:",omitempty"`
+	Stderr bool    `json:",omitempty"`
+	Exit   *ending `json:",omitempty"`
+	// Port is an agent's first news: a free port on its host.
+	Port int `json:",omitempty"`
+	// Done is a host's last news.
+	Done bool `json:",omitempty"`
+
+	host int
+}
+
+// An ending is how a rank, or the way to a host, ended.
+type ending struct {
+	Status int
+	Signal bool
+	Text   string
+}
+
+// A site is the ranks of one host.
+type site interface {
+	start(order)
+	signal(syscall.Signal)
+}
+
+// An attempt is one run of a job.
+type attempt struct {
+	*Job
+	signals <-chan os.Signal
+	events  chan event
+	sites   []site
+
+	failures  []ending // of ranks that were not told to stop
+	interrupt syscall.Signal
+	sent      syscall.Signal
+	next      <-chan time.Time
+}
+
+func (a *attempt) run(program program) (status int) {
+	if len(a.Hosts) == 0 {
+		a.sites = []site{&localSite{events: a.events, stdin: a.Stdin}}
+		a.sites[0].start(a.orders(program, "@hiercoll-"+rand.Text())[0])
+	}
+	for index := range a.Hosts {
+		a.sites = append(a.sites, dial(a.Job, index, a.events))
+	}
+	port, ready := 0, 0
+	for running := len(a.sites); running > 0; {
+		select {
+		case e := <-a.events:
+			switch {
+			case e.Done:
+				running--
+			case e.Exit != nil:
+				a.ended(e)
+			case e.Port == 0:
+				a.print(e)
+			default:
+				if e.host == 0 {
+					port = e.Port
+				}
+				if ready++; ready == len(a.sites) && a.next == nil {
+					a.startRemote(program, port)
+				}
+			}
+		case received := <-a.signals:
+			a.interrupted(received.(syscall.Signal))
+		case <-a.next:
+			a.stop(syscall.SIGTERM)
+		}
+	}
+	return a.status()
+}
+
+func (a *attempt) startRemote(program program, port int) {
+	addr := cmp.Or(a.Addr, net.JoinHostPort(reachableName(a.Hosts), strconv.Itoa(port)))
+	for index, o := range a.orders(program, addr) {
+		a.sites[index].start(o)
+	}
+}
+
+func (a *attempt) print(e event) {
+	out, text := a.Stdout, e.Lines
+	if e.Stderr {
+		out = a.Stderr
+	}
+	if a.Tag && e.Rank != noRank {
+		text = nil
+		for line := range bytes.Lines(e.Lines) {
+			text = fmt.Appendf(text, "[%d] %s", e.Rank, line)
+		}
+	}
+	_, _ = out.Write(text) // a closed pipe arrives as SIGPIPE
+}
+
+func (a *attempt) ended(e event) {
+	if e.Exit.Status == 0 || a.sent != 0 {
+		return
+	}
+	failure := *e.Exit
+	if e.Rank != noRank {
+		failure.Text = fmt.Sprintf("rank %d %s", e.Rank, failure.Text)
+	}
+	a.failures = append(a.failures, failure)
+	if e.Rank == noRank {
+		a.stop(syscall.SIGTERM)
+	} else if a.next == nil {
+		a.next = time.After(reportTime)
+	}
+}
+
+func (a *attempt) interrupted(received syscall.Signal) {
+	if a.interrupt == 0 {
+		a.interrupt = received
+	} else if received == syscall.SIGPIPE {
+		return
+	}
+	if received == syscall.SIGPIPE {
+		received = syscall.SIGTERM
+	}
+	a.stop(received)
+}
+
+// stop sends a signal to all ranks: the one given the first time, and SIGKILL after that.
+func (a *attempt) stop(signal syscall.Signal) {
+	if a.sent != 0 {
+		signal = syscall.SIGKILL
+	}
+	a.sent, a.next = signal, time.After(stopTime)
+	for _, s := range a.sites {
+		s.signal(signal)
+	}
+}
+
+// status is that of the rank that failed first. The ranks that then report its
+// failure can end sooner than it does, so a signal or an unusual status comes first.
+func (a *attempt) status() int {
+	if a.interrupt != 0 {
+		return statusSignal + int(a.interrupt)
+	}
+	if len(a.failures) == 0 {
+		return 0
+	}
+	ordinary := func(e ending) int {
+		switch {
+		case e.Signal:
+			return 0
+		case e.Status != 1:
+			return 1
+		}
+		return 2
+	}
+	first := slices.MinFunc(a.failures, func(x, y ending) int { return ordinary(x) - ordinary(y) })
+	a.say("%s", first.Text)
+	return first.Status
+}

@@ -1,0 +1,109 @@
+// Package launch starts the ranks of a job, here or over ssh, and sees that they all end.
+package launch
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strconv"
+	"syscall"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+// The ways to bind ranks to cores.
+const (
+	BindAuto = "auto" // where each rank can have a CPU of its own
+	BindCore = "core" // always; ranks share CPUs if they must
+	BindNone = "none"
+)
+
+// A Job is what to start, and where.
+type Job struct {
+	Program string
+	Args    []string
+	Env     []string // NAME=value, on top of each host's environment
+	Bind    string
+
+	// NodeOf gives each rank's node. With Hosts, that is an index into them.
+	// Without, all ranks run here, and several nodes are simulated.
+	NodeOf []int
+	Hosts  []string
+	// SSH is the command that reaches a host, and Agent the path of hiercoll there.
+	SSH   []string
+	Agent string
+	// Addr is where rank 0 listens, if the user chose that.
+	Addr string
+
+	MaxRestarts    int
+	Tag            bool // each line starts with its rank
+	Stdin          *os.File
+	Stdout, Stderr io.Writer
+}
+
+// An order is one host's share of a job.
+type order struct {
+	Program string
+	Binary  []byte // the program itself, if it was built for this run
+	Args    []string
+	Env     []string
+	Dir     string
+	Bind    string
+	Ranks   []int
+	Labels  []string // for each of Ranks, its simulated node, if any
+}
+
+// Run runs the job, and returns the status to exit with. An error says that it could not start.
+func (j *Job) Run(ctx context.Context) (status int, err error) {
+	if err := sys.Supported(); err != nil {
+		return 1, err
+	}
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGPIPE)
+	defer signal.Stop(signals)
+	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, j.Stderr)
+	if err != nil {
+		return statusNotFound, err
+	}
+	defer program.remove()
+
+	for restarts := 0; ; restarts++ {
+		a := &attempt{Job: j, signals: signals, events: make(chan event)}
+		if status = a.run(program); status == 0 || a.interrupt != 0 || restarts == j.MaxRestarts {
+			return status, nil
+		}
+		j.say("restart %d of %d", restarts+1, j.MaxRestarts)
+	}
+}
+
+func (j *Job) say(format string, args ...any) {
+	_, _ = fmt.Fprintf(j.Stderr, "hiercoll: "+format+"\n", args...)
+}
+
+// orders divides the job among its hosts. The token is new, so no rank of an earlier attempt can join.
+func (j *Job) orders(program program, addr string) []order {
+	dir, _ := os.Getwd() // without it, remote ranks start at home
+	common := order{Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: slices.Concat(j.Env, []string{
+		config.Size + "=" + strconv.Itoa(len(j.NodeOf)), config.Addr + "=" + addr, config.Token + "=" + rand.Text(),
+	})}
+	orders := slices.Repeat([]order{common}, max(1, len(j.Hosts)))
+	simulated := len(j.Hosts) == 0 && slices.Max(j.NodeOf) > 0
+	// Node by node, so that the ranks of a simulated node get neighbouring cores.
+	ranks := make([]int, len(j.NodeOf))
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	slices.SortStableFunc(ranks, func(a, b int) int { return j.NodeOf[a] - j.NodeOf[b] })
+	for _, rank := range ranks {
+		o := &orders[min(j.NodeOf[rank], len(orders)-1)]
+		if o.Ranks = append(o.Ranks, rank); simulated {
+			o.Labels = append(o.Labels, "node"+strconv.Itoa(j.NodeOf[rank]))
+		}
+	}
+	return orders
+}

@@ -1,0 +1,9 @@
+package test
+
+import (
+	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestMain(m *testing.M) { testkit.Main(m) }
