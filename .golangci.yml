@@ -12,10 +12,15 @@ linters:
         - (net.Conn).Close
         - (net.Listener).Close
         - (*net.TCPConn).Close
+        - (*net.conn).Close
         - (*os.File).Close
         - (*github.com/hiercoll/hiercoll/hier.Comm).Close
         - os.Remove
         - os.RemoveAll
+    staticcheck:
+      checks: [all, -QF1008] # naming an embedded field can be clearer
+    gocritic:
+      disabled-checks: [dupSubExpr] # x != x is the test for NaN
     revive:
       rules:
         - name: exported

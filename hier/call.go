@@ -29,10 +29,10 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 	if c.Size() == 0 {
 		return invalid(kind.String(), "the communicator is nil: get one from Init, and note that Split gives none for a negative colour")
 	}
-	switch state := c.gate.enter(); {
-	case state == closed:
+	switch c.gate.enter() {
+	case closed:
 		return closedError(kind)
-	case state == calling:
+	case calling:
 		f := fault.New(fault.Invalid, c.rank, "two goroutines called the communicator at once; give each its own, from Dup")
 		c.group.Publish(f.At(c.group.Started.Load() + 1))
 		return callError(kind, f)

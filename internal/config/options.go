@@ -1,6 +1,7 @@
 package config
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -22,6 +23,16 @@ type Options struct {
 
 	// Places stands in for where each rank runs.
 	Places []host.Place
+	// Store, with the rank and size in Given, stands in for a launcher.
+	Store Store
+}
+
+// A Store is a launcher's own way to pass a value from rank 0 to the others.
+type Store interface {
+	// Share publishes value if this is rank 0, and returns rank 0's value.
+	Share(ctx context.Context, value string) (string, error)
+	// Shared is what an earlier Share returned, if the store can be used only once.
+	Shared() string
 }
 
 // Set returns the option that gives a setting a value.

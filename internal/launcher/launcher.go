@@ -21,17 +21,9 @@ type Launch struct {
 	Rank, Size int
 	// Rank 0 listens at Addr, or else wherever it says through Store.
 	Addr  string
-	Store Store
+	Store config.Store
 	// Job tells this job from others that use the same address. It is not secret.
 	Job string
-}
-
-// A Store is a launcher's own way to pass a value from rank 0 to the others.
-type Store interface {
-	// Share publishes value if this is rank 0, and returns rank 0's value.
-	Share(ctx context.Context, value string) (string, error)
-	// Shared is what an earlier Share returned, if the store can be used only once.
-	Shared() string
 }
 
 // An environment looks up variables, and keeps the first error in reading them.

@@ -106,7 +106,9 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, unfit 
 	limited, cancel := a.limit(ctx, unfit != nil)
 	defer cancel()
 
-	a.Launch, err = launcher.Detect(limited, &c.Values, os.Getenv)
+	if a.Launch, err = (launcher.Launch{Launcher: "its host program", Rank: c.Rank, Size: c.Size, Store: options.Store}), nil; a.Store == nil {
+		a.Launch, err = launcher.Detect(limited, &c.Values, os.Getenv)
+	}
 	if unfit != nil && (err != nil || a.Size == 1) {
 		return nil, fault.New(fault.Invalid, fault.NoRank, "%w", unfit)
 	} else if err != nil {
