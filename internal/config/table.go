@@ -30,6 +30,7 @@ const (
 	Node          = "HIER_NODE"
 	SHM           = "HIER_SHM"
 	SocketDir     = "HIER_SOCKET_DIR"
+	GPUIPC        = "HIER_GPU_IPC"
 	Net           = "HIER_NET"
 	Iface         = "HIER_IFACE"
 	Leaders       = "HIER_LEADERS"
@@ -58,6 +59,7 @@ type Values struct {
 	Rank, Size               int // Auto when not given
 	Addr, Token, Node        string
 	SHM, Linear              bool
+	GPUIPC                   bool
 	SocketDir, Net, Iface    string
 	Leaders, Small, Chunk    int
 	Algorithms               [call.NumDataKinds]Choices
@@ -102,6 +104,8 @@ var Table = []Setting{
 		onOff(func(v *Values) *bool { return &v.SHM })},
 	{SocketDir, JobWide, "", true, "A directory through which containers with separate networks share memory.",
 		text(func(v *Values) *string { return &v.SocketDir })},
+	{GPUIPC, JobWide, "on", false, "`off` stages GPU memory through the host, in place of CUDA IPC.",
+		onOff(func(v *Values) *bool { return &v.GPUIPC })},
 	{Net, JobWide, "auto", false, "The transport between nodes: `auto` or `tcp`.",
 		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp")},
 	{Iface, Own, "", true, "The interface (`eth1`) or subnet (`10.1.0.0/16`) to use. Unset: the one that reaches rank 0.",
