@@ -19,6 +19,10 @@ import "github.com/hiercoll/hiercoll/internal/wait"
 //
 // A send may finish before its receive has begun, or only afterwards. An error
 // is a *LinkError, or else a failure of this rank.
+//
+// Ranks whose calls differ expect different lengths. So that they can find that
+// out, the signature that starts a message arrives whatever length is expected.
+// Package transporttest checks all this.
 type Transport interface {
 	Send(w *wait.Waiter, to int, data []byte) (int, error)
 	Recv(w *wait.Waiter, from int, into []byte) (int, error)

@@ -1,0 +1,16 @@
+package tcp_test
+
+import (
+	"testing"
+
+	"github.com/hiercoll/hiercoll/inter/tcp"
+	"github.com/hiercoll/hiercoll/internal/transporttest"
+)
+
+func TestContract(t *testing.T) {
+	transporttest.Run(t, func(_ testing.TB, ranks []*transporttest.Rank) {
+		for _, r := range ranks {
+			r.Transport = tcp.New(r.Group, 0)
+		}
+	})
+}
