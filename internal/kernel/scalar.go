@@ -99,7 +99,7 @@ func multiplyComplex[T float](_ *Reducer, dsts, srcs [][]byte, from, to int) {
 		for _, src := range srcs[1:] {
 			next := [2]T(raw.As[T](src)[i:])
 			// The conversions forbid fused multiply-adds, which only some processors have.
-			acc = [2]T{T(acc[0]*next[0]) - T(acc[1]*next[1]), T(acc[0]*next[1]) + T(acc[1]*next[0])}
+			acc = [2]T{T(acc[0]*next[0]) - T(acc[1]*next[1]), T(acc[0]*next[1]) + T(acc[1]*next[0])} //nolint:unconvert // see above
 		}
 		finish(acc[:], 0)
 		store(dsts, i, acc[:])

@@ -1,0 +1,32 @@
+package main
+
+// A course is one layout on one kind of link.
+type course struct {
+	name   string
+	layout string
+	// rate is that of the links between test hosts: "none" for no limit, or "" for one node.
+	rate  string
+	sizes []int
+	// busy puts a process that never sleeps on each core.
+	busy bool
+	// againstFloor measures hiercoll against the link's own limit, in so many calls, and not against the peers.
+	againstFloor int
+}
+
+const kib, mib = 1 << 10, 1 << 20
+
+var (
+	upTo25M  = []int{8, kib, 16 * kib, 256 * kib, mib, 4 * mib, 25 * mib}
+	upTo160M = append(upTo25M[:len(upTo25M):len(upTo25M)], 160_000_000)
+)
+
+var courses = []course{
+	{name: "1x2", layout: "2", sizes: upTo160M},
+	{name: "1x8", layout: "8", sizes: upTo25M},
+	{name: "2x1", layout: "2x1", rate: "none", sizes: upTo25M},
+	{name: "2x2", layout: "2x2", rate: "10gbit", sizes: upTo25M},
+	{name: "2x2-busy", layout: "2x2", rate: "10gbit", sizes: []int{8, 16 * kib}, busy: true},
+	{name: "4,4", layout: "4,4", rate: "1gbit", sizes: []int{25 * mib}, againstFloor: 5},
+	{name: "3,1,2", layout: "3,1,2", rate: "1gbit", sizes: []int{25 * mib}, againstFloor: 5},
+	{name: "6x4", layout: "6x4", rate: "1gbit", sizes: []int{160_000_000}, againstFloor: 3},
+}

@@ -1,0 +1,130 @@
+package main
+
+import (
+	"crypto/rand"
+	"fmt"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/internal/bench"
+)
+
+// A contender is one way to run the course.
+type contender struct {
+	name    string
+	ours    bool
+	command []string
+}
+
+func (r *race) tool(elements ...string) string {
+	return filepath.Join(r.tools, filepath.Join(elements...))
+}
+
+func (r *race) hosts() string {
+	var hosts []string
+	for node, ranks := range r.ranksByNode {
+		hosts = append(hosts, fmt.Sprintf("node%d:%d", node, ranks))
+	}
+	return strings.Join(hosts, ",")
+}
+
+func (r *race) crowded() bool { return r.ranks > runtime.NumCPU() }
+
+func (r *race) warmups() string {
+	if r.againstFloor > 0 {
+		return "1"
+	}
+	return "5"
+}
+
+// placement is the flags with which hiercoll starts ranks on the course.
+func (r *race) placement() []string {
+	if r.rate == "" {
+		return []string{"--ranks", strconv.Itoa(r.ranks)}
+	}
+	return []string{"--ssh", "on", "-H", r.hosts()}
+}
+
+func (r *race) contenders() []contender {
+	var sizes []string
+	for _, size := range r.sizes {
+		sizes = append(sizes, strconv.Itoa(size))
+	}
+	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place", "--json", "-",
+		"-w", r.warmups(), "-n", strconv.Itoa(r.againstFloor), "--sizes", strings.Join(sizes, ",")}, r.placement())
+	all := []contender{{"hiercoll", true, ours}}
+	if r.againstFloor > 0 {
+		return all
+	}
+	if r.rate == "" && !r.crowded() {
+		all = append(all, contender{"hiercoll, Alloc", true, append(slices.Clone(ours), "--alloc")})
+	}
+	args := []string{r.collective, r.datatype, r.warmups()}
+	for _, size := range r.sizes {
+		args = append(args, fmt.Sprintf("%d:%d", size, bench.Iterations(size)))
+	}
+	for _, peer := range slices.Concat(r.openMPI(), r.mpich(), r.gloo()) {
+		if r.only == nil || r.only.MatchString(peer.name) {
+			all = append(all, contender{peer.name, false, slices.Concat(peer.command, args)})
+		}
+	}
+	return all
+}
+
+func (r *race) openMPI() []contender {
+	start := []string{r.tool("openmpi", "bin", "mpirun"), "--allow-run-as-root", "-n", strconv.Itoa(r.ranks)}
+	add := func(words string) { start = append(start, strings.Fields(words)...) }
+	if r.rate != "" {
+		add("--mca plm_ssh_agent on --mca plm_ssh_no_tree_spawn 1 -H " + r.hosts())
+	}
+	if r.crowded() {
+		add("--oversubscribe --mca mpi_yield_when_idle 1")
+	}
+	if r.crowded() || r.rate != "" {
+		add("--bind-to none")
+	}
+	variant := func(name, words string) contender {
+		return contender{name: name, command: slices.Concat(start, strings.Fields(words), []string{r.tool("openmpi-bench")})}
+	}
+	const ob1 = "--mca pml ob1 --mca btl self,sm,tcp "
+	variants := []contender{variant("Open MPI", ob1)}
+	if r.rate != "" { // on one node HAN steps aside, and between nodes coll/sm does
+		variants = append(variants, variant("Open MPI HAN", ob1+"--mca coll_han_priority 100"), variant("Open MPI flat", ob1+"--mca coll ^han"))
+	} else {
+		variants = append(variants, variant("Open MPI coll/sm", ob1+"--mca coll_sm_priority 100"))
+	}
+	if !r.crowded() { // UCX spins without yielding
+		variants = append(variants, variant("UCC",
+			"--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"))
+	}
+	return variants
+}
+
+func (r *race) mpich() []contender {
+	ranks := strconv.Itoa(r.ranks)
+	switch {
+	case r.crowded(): // both spin without yielding
+		return nil
+	case r.rate != "":
+		return []contender{{name: "MPICH", command: []string{r.tool("mpich", "bin", "mpiexec"),
+			"-launcher", "rsh", "-launcher-exec", "/run/netlab/on", "-hosts", r.hosts(), "-n", ranks, r.tool("mpich-bench")}}}
+	}
+	return []contender{
+		{name: "MPICH", command: []string{r.tool("mpich", "bin", "mpiexec"), "-bind-to", "core", "-n", ranks, r.tool("mpich-bench")}},
+		{name: "Intel MPI", command: []string{"env", "I_MPI_ROOT=" + r.tool("intelmpi"), "I_MPI_FABRICS=shm",
+			r.tool("intelmpi", "bin", "mpiexec.hydra"), "-n", ranks, r.tool("intelmpi-bench")}},
+	}
+}
+
+func (r *race) gloo() []contender {
+	iface := "eth0"
+	if r.rate == "" {
+		iface = "lo"
+	}
+	return []contender{{name: "Gloo", command: slices.Concat([]string{r.tool("hiercoll"), "run"}, r.placement(), []string{
+		"-x", "GLOO_SOCKET_IFNAME=" + iface, "-x", "GLOO_STORE=" + r.tool("store-"+rand.Text()), r.tool("pytorch", "bin", "python"), r.tool("gloo.py"),
+	})}}
+}

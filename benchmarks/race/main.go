@@ -1,0 +1,79 @@
+// Command race times hiercoll and its peers in turns, and prints Markdown tables.
+// benchmarks/run installs the peers and starts it; docs/performance.md has the method.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/host"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+)
+
+type settings struct {
+	tools, plots         string
+	collective, datatype string
+	rounds               int
+	only                 *regexp.Regexp
+}
+
+func main() {
+	log.SetFlags(0)
+	var s settings
+	var sizes []int
+	flag.StringVar(&s.tools, "tools", "", "the folder that benchmarks/run has filled")
+	flag.StringVar(&s.plots, "plots", "", "a folder for a plot of each case")
+	flag.StringVar(&s.collective, "collective", "allreduce", "allreduce, reduce, bcast, allgather, reducescatter or barrier")
+	flag.StringVar(&s.datatype, "type", "float32", "float32, float64 or bfloat16")
+	flag.IntVar(&s.rounds, "rounds", 5, "turns for each contender")
+	flag.Func("peers", "race only the peers whose names match this regular expression", func(text string) (err error) {
+		s.only, err = regexp.Compile(text)
+		return err
+	})
+	flag.Func("sizes", "these sizes, with commas, in place of each case's own", func(list string) error {
+		for text := range strings.SplitSeq(list, ",") {
+			size, err := config.ParseSize(text)
+			if sizes = append(sizes, size); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	var names []string
+	for _, c := range courses {
+		names = append(names, c.name)
+	}
+	flag.Usage = func() {
+		log.Printf("usage: benchmarks/run [flags] [CASE...]\ncases (default: all): %s", strings.Join(names, " "))
+		flag.PrintDefaults()
+	}
+	flag.Parse()
+	chosen := names
+	if flag.NArg() > 0 {
+		chosen = flag.Args()
+	}
+	if s.rounds < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
+		slices.ContainsFunc(chosen, func(name string) bool { return !slices.Contains(names, name) }) {
+		flag.Usage()
+		log.Fatal("race: a case, the type or the number of rounds is not one of those above")
+	}
+	if s.collective == "barrier" {
+		sizes = []int{0}
+	}
+
+	fmt.Printf("%s, %s kernels; median of %d rounds\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
+	for _, name := range chosen {
+		c := courses[slices.Index(names, name)]
+		if sizes != nil {
+			c.sizes = sizes
+		}
+		if err := newRace(s, c).run(); err != nil {
+			log.Fatalf("race: %s: %v", name, err)
+		}
+	}
+}

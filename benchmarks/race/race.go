@@ -1,0 +1,155 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/bench"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+// turnLimit ends a contender that hangs.
+const turnLimit = 5 * time.Minute
+
+const wireFloor = "wire floor"
+
+type race struct {
+	settings
+	course
+	ranks       int
+	ranksByNode []int
+	results
+}
+
+func newRace(s settings, c course) *race {
+	nodeOf, _ := plan.ParseSpec(c.layout) // the layouts are constants
+	r := &race{settings: s, course: c, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
+	for _, node := range nodeOf {
+		r.ranksByNode[node]++
+	}
+	return r
+}
+
+func (r *race) run() error {
+	if r.busy {
+		stop, err := occupyCores()
+		defer stop()
+		if err != nil {
+			return err
+		}
+	}
+	for range r.rounds {
+		for _, c := range r.contenders() {
+			times, err := r.turn(c)
+			if err != nil && c.ours {
+				return err
+			} else if err != nil {
+				log.Printf("%s failed, and misses this round: %v", c.name, err)
+			}
+			r.add(c.name, c.ours, times)
+		}
+		if r.againstFloor > 0 {
+			times, err := r.floor()
+			if err != nil {
+				return err
+			}
+			r.add(wireFloor, false, times)
+		}
+	}
+	return r.report()
+}
+
+// execute runs a command, on the first test host if the course has any.
+func (r *race) execute(command ...string) ([]byte, error) {
+	if r.rate != "" {
+		command = slices.Concat([]string{r.tool("netlab"), strconv.Itoa(len(r.ranksByNode)), r.rate}, command)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), turnLimit)
+	defer cancel()
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
+	cmd.Stderr, cmd.WaitDelay = &stderr, time.Second
+	output, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("%q: %w\n%.2000s", command, err, &stderr)
+	}
+	return output, nil
+}
+
+// turn returns a contender's time at each size.
+func (r *race) turn(c contender) (times []float64, err error) {
+	output, err := r.execute(c.command...)
+	if err != nil {
+		return nil, err
+	}
+	var report bench.Report
+	if c.ours {
+		err = json.Unmarshal(output, &report)
+	}
+	for _, row := range report.Rows {
+		times = append(times, row.InPlace.Microseconds)
+	}
+	for line := range strings.Lines(string(output)) {
+		var size, time float64
+		if _, err := fmt.Sscanf(line, "time %g %g", &size, &time); err == nil {
+			times = append(times, time)
+		}
+	}
+	if len(times) != len(r.sizes) {
+		return nil, errors.Join(fmt.Errorf("%d times for %d sizes in:\n%s", len(times), len(r.sizes), output), err)
+	}
+	return times, nil
+}
+
+// floor is the time that the least traffic of an Allreduce takes, at the rate that iperf3 gets.
+func (r *race) floor() (times []float64, err error) {
+	output, err := r.execute("bash", "-c", `on node1 iperf3 -s -1 >/dev/null &
+		until on node1 ss -Hltn | grep -q 5201; do sleep 0.05; done; iperf3 -c node1 -t 2 -J`)
+	if err != nil {
+		return nil, err
+	}
+	var iperf struct {
+		End struct {
+			Received struct {
+				Rate float64 `json:"bits_per_second"`
+			} `json:"sum_received"`
+		}
+	}
+	if err := json.Unmarshal(output, &iperf); err != nil {
+		return nil, err
+	}
+	nodes := float64(len(r.ranksByNode))
+	for _, size := range r.sizes {
+		times = append(times, 2*(nodes-1)/nodes*8*float64(size)/iperf.End.Received.Rate*1e6)
+	}
+	return times, nil
+}
+
+func occupyCores() (stop func(), err error) {
+	var loops []*exec.Cmd
+	stop = func() {
+		for _, loop := range loops {
+			_, _ = loop.Process.Kill(), loop.Wait() // it never ends well
+		}
+	}
+	cpus, err := sys.Affinity()
+	for _, cpu := range cpus {
+		// In this session, since the kernel may share a core fairly between sessions first.
+		loop := exec.Command("setpriv", "--pdeathsig", "KILL", "taskset", "-c", strconv.Itoa(cpu), "sh", "-c", "while :; do :; done")
+		if err := loop.Start(); err != nil {
+			return stop, err
+		}
+		loops = append(loops, loop)
+	}
+	return stop, err
+}
