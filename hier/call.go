@@ -27,8 +27,16 @@ func (c *Comm) call(ctx context.Context, kind call.Kind, body func() error) erro
 // enter begins a call. Unless it fails, leave must follow.
 func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 	if c.Size() == 0 {
-		return invalid(kind.String(), "the communicator is nil: get one from Init, and note that Split gives none for a negative colour")
+		return nilError(kind)
 	}
+	if previous := c.newest.Load(); previous != nil {
+		c.awaitTurn(ctx, previous)
+	}
+	return c.admit(ctx, kind)
+}
+
+// admit is enter, for a call whose turn has come.
+func (c *Comm) admit(ctx context.Context, kind call.Kind) error {
 	switch c.gate.enter() {
 	case closed:
 		return closedError(kind)

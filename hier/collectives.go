@@ -37,8 +37,10 @@ func Barrier(ctx context.Context, c *Comm) error {
 	if err := c.enter(ctx, call.Barrier); err != nil {
 		return err
 	}
-	return c.leave(call.Barrier, c.exchange(call.Signature{Kind: call.Barrier}, nil, nil))
+	return c.leave(call.Barrier, c.barrier())
 }
+
+func (c *Comm) barrier() error { return c.exchange(call.Signature{Kind: call.Barrier}, nil, nil) }
 
 func (c *Comm) collective(ctx context.Context, kind call.Kind, t kernel.Type, op Op, root int, dst, src []byte) error {
 	if err := c.enter(ctx, kind); err != nil {

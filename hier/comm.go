@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -29,6 +30,7 @@ type Comm struct {
 	members              []plan.Member
 
 	gate    gate
+	newest  atomic.Pointer[Request] // nil if every request has ended
 	monitor monitor
 	engine
 	observer

@@ -44,6 +44,10 @@ func closedError(kind call.Kind) error {
 	return fmt.Errorf("hier: %v: %w; call Close only after its last use, and note that closing the world closes all", kind, ErrClosed)
 }
 
+func nilError(kind call.Kind) error {
+	return invalid(kind.String(), "the communicator is nil: get one from Init, and note that Split gives none for a negative colour")
+}
+
 // invalid is the error of a bad argument that concerns no other rank.
 func invalid(name, format string, args ...any) error {
 	return fmt.Errorf("hier: %s: %w", name, fault.New(fault.Invalid, fault.NoRank, format, args...))

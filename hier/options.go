@@ -53,6 +53,10 @@ func WithLeaders(n int) Option { return config.Set(config.Leaders, strconv.Itoa(
 // WithTimeout sets how long a call waits for a live but absent rank. Zero is for ever.
 func WithTimeout(d time.Duration) Option { return config.Set(config.Timeout, d.String()) }
 
+// WithReproducible makes the bits of a sum depend only on the ranks' inputs and
+// their number: not on the layout, the transport or the length of the message.
+func WithReproducible(on bool) Option { return config.Set(config.Reproducible, strconv.FormatBool(on)) }
+
 // WithAlgorithm forces the algorithm of a collective, for all sizes or by size:
 //
 //	hier.WithAlgorithm("allreduce", "ring")

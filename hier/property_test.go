@@ -54,13 +54,16 @@ func drawWorld(t *rapid.T) world {
 		}
 	}
 	maybe(config.SHM, "off")
+	maybe(config.Reproducible, "on")
 	maybe(config.Leaders, "1", "2", "3", "8")
 	for kind, name := range config.AlgorithmSettings {
 		var names []string
 		for _, a := range inter.Algorithms(call.Kind(kind)) {
 			names = append(names, a.Name)
 		}
-		maybe(name, names...)
+		if w.Settings[config.Reproducible] == "" {
+			maybe(name, names...)
+		}
 	}
 	if rapid.Bool().Draw(t, "pinned") {
 		for rank := range w.Size {
@@ -82,7 +85,7 @@ func (w world) options() []hier.Option {
 // A step is one call, and where each rank's buffers lie.
 type step struct {
 	oracle.Case
-	InPlace bool
+	InPlace, Started bool
 	// Shared has a bit for each rank whose buffers come from Alloc.
 	SharedDst, SharedSrc uint64
 	Offset               int
@@ -106,6 +109,7 @@ func drawCase(t *rapid.T, w world) oracle.Case {
 func drawStep(t *rapid.T, w world) step {
 	who := rapid.OneOf(rapid.Just(uint64(0)), rapid.Just(^uint64(0)), rapid.Uint64())
 	s := step{Case: drawCase(t, w), InPlace: rapid.Bool().Draw(t, "in place"), Offset: rapid.IntRange(0, 9).Draw(t, "offset")}
+	s.Started = rapid.IntRange(0, 5).Draw(t, "started") == 5
 	if s.SharedDst = who.Draw(t, "shared dst"); rapid.Bool().Draw(t, "alike") {
 		s.SharedSrc = s.SharedDst
 	} else {
@@ -141,7 +145,11 @@ func (s step) run(ctx context.Context, c *hier.Comm, memory arenas) error {
 	dst = dst[:dstLength]
 	s.Filler(rank)(src)
 	input := bytes.Clone(src)
-	if err := untyped.Bind(ctx, c, s.Signature, dst, src)(); err != nil {
+	run := untyped.Bind(ctx, c, s.Signature, dst, src)
+	if s.Started && rank%2 == 0 { // the others make the same call, and block
+		run = untyped.Start(ctx, c, s.Signature, dst, src).Wait
+	}
+	if err := run(); err != nil {
 		return err
 	}
 	switch wrong := s.Wrong(rank, dst); {

@@ -87,6 +87,9 @@ func (s *scene) levels(p *plan.Plan, layout *plan.Layout) Choice {
 	case !s.settings.SHM:
 		reasons = append(reasons, config.SHM+" is off, so each rank counts as a node")
 	}
+	if s.settings.Reproducible && s.settings.SHM && layout.Distributed() {
+		reasons = append(reasons, config.Reproducible+" is on, so each subtree of the sum that lies on one node counts as a node")
+	}
 	if layout.Distributed() {
 		names, reasons = append(names, "network"), append(reasons, fmt.Sprintf("there are %d nodes", len(layout.Nodes)))
 	}

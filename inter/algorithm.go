@@ -26,10 +26,10 @@ var (
 func Algorithms(kind call.Kind) []*Algorithm {
 	return [call.NumKinds][]*Algorithm{
 		call.Allreduce:     {Linear, ReduceBcast, RecursiveDoubling, Rabenseifner, Ring, Pairwise},
-		call.Reduce:        {Linear, Binomial, Chain},
+		call.Reduce:        {Linear, Binomial, Chain, Pairwise},
 		call.Bcast:         {Linear, Binomial, Chain, ScatterAllgather},
 		call.Allgather:     {Linear, RecursiveDoubling, Ring},
-		call.ReduceScatter: {Linear, Ring},
+		call.ReduceScatter: {Linear, Ring, Pairwise},
 	}[kind]
 }
 

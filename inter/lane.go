@@ -32,12 +32,14 @@ type Lane struct {
 	received []byte // all of in
 	outbox   []byte
 	inbox    []byte
-	held     [][]byte // the span to reduce into, then what Hold has kept
+	held     [][]byte // what Hold has kept, by node
+	holding  int
+	pair     [2][]byte
 }
 
 // NewLane returns the lane of the given leaders. A dry meter needs no transport.
 func NewLane(transport Transport, leaders []int, meter *kernel.Meter) *Lane {
-	return &Lane{transport: transport, leaders: leaders, meter: meter, held: make([][]byte, 1, 2)}
+	return &Lane{transport: transport, leaders: leaders, meter: meter}
 }
 
 // Close closes the lane's transport.
@@ -97,8 +99,8 @@ func (l *Lane) begin(step *Step) {
 		l.in = l.inbox
 	case step.Use != Store:
 		// Growing leaves what is held where it was, in the old array.
-		l.inbox = grown(l.inbox, len(l.held)*len(l.in))
-		l.in = l.inbox[(len(l.held)-1)*len(l.in):]
+		l.inbox = grown(l.inbox, (l.holding+1)*len(l.in))
+		l.in = l.inbox[l.holding*len(l.in):]
 	}
 	l.received = l.in
 	if len(l.out) > 0 {
@@ -148,14 +150,19 @@ func (l *Lane) finish(step *Step) {
 	}
 	target := l.bytes(step.Recv)
 	payload := l.received[len(l.received)-len(target):]
-	if step.Use == Store {
+	l.pair = [2][]byte{target, payload}
+	switch {
+	case step.Use == Store:
 		l.meter.Copy(target, payload)
-		return
+	case step.Use == Combine && l.holding == 0:
+		l.meter.Apply(l.reducer, l.pair[:1], l.pair[:])
+	default:
+		l.held = slices.Grow(l.held[:0], len(l.leaders))[:len(l.leaders)]
+		l.held[step.From], l.held[l.problem.Me] = payload, target
+		if l.holding++; step.Use == Combine {
+			l.meter.Apply(l.reducer, l.pair[:1], l.held)
+			l.holding, l.held[l.problem.Me] = 0, nil
+		}
 	}
-	l.held = append(l.held, payload)
-	if step.Use == Combine {
-		l.held[0] = target
-		l.meter.Apply(l.reducer, l.held[:1], l.held)
-		l.held[0], l.held = nil, l.held[:1]
-	}
+	l.pair[0] = nil
 }

@@ -30,7 +30,7 @@ type Use uint8
 const (
 	Store   Use = iota // they replace the buffer's
 	Combine            // they are reduced into the buffer's
-	Hold               // they are kept, and the next Combine reduces all in one pass
+	Hold               // they are kept, and the next Combine reduces one from every node, in order of node
 )
 
 // nobody stands for the peer of a Step that only sends or only receives.

@@ -10,6 +10,7 @@ import (
 	"github.com/agnivade/levenshtein"
 
 	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
@@ -120,7 +121,7 @@ func (c *Config) apply(given Given) error {
 			}
 		}
 	}
-	return errors.Join(append(errs, c.checkLinear())...)
+	return errors.Join(append(errs, c.checkConflicts())...)
 }
 
 func (s *Setting) read(v *Values, entry Entry) (string, error) {
@@ -134,12 +135,23 @@ func (s *Setting) read(v *Values, entry Entry) (string, error) {
 	return canonical, nil
 }
 
-func (c *Config) checkLinear() error {
+// checkConflicts refuses a forced algorithm that another setting rules out.
+func (c *Config) checkConflicts() error {
+	conflict := func(a, b, advice string) error {
+		return fmt.Errorf("%s=%s (%s) cannot run with %s=on (%s): unset one of them%s",
+			a, c.Given[a].Text, c.Given[a].Source, b, c.Given[b].Source, advice)
+	}
+	if c.Linear && c.Reproducible {
+		return conflict(Linear, Reproducible, "")
+	}
 	for kind, choices := range c.Algorithms {
 		for _, choice := range choices {
-			if name := AlgorithmSettings[kind]; c.Linear && choice.algorithm != nil && choice.algorithm != inter.Linear {
-				return fmt.Errorf("%s=%s (%s) cannot run with %s=on (%s): unset one of them",
-					name, c.Given[name].Text, c.Given[name].Source, Linear, c.Given[Linear].Source)
+			switch a := choice.algorithm; {
+			case a == nil:
+			case c.Linear && a != inter.Linear:
+				return conflict(AlgorithmSettings[kind], Linear, "")
+			case c.Reproducible && call.Kind(kind).Reduces() && a != inter.Pairwise:
+				return conflict(AlgorithmSettings[kind], Reproducible, ", or use pairwise, which alone can keep the order of the sum")
 			}
 		}
 	}

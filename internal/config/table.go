@@ -40,6 +40,7 @@ const (
 	Allgather     = "HIER_ALLGATHER"
 	ReduceScatter = "HIER_REDUCE_SCATTER"
 	Linear        = "HIER_LINEAR"
+	Reproducible  = "HIER_REPRODUCIBLE"
 	Small         = "HIER_SMALL"
 	Chunk         = "HIER_CHUNK"
 	Timeout       = "HIER_TIMEOUT"
@@ -63,6 +64,7 @@ type Values struct {
 	SocketDir, Net, Iface    string
 	Leaders, Small, Chunk    int
 	Algorithms               [call.NumDataKinds]Choices
+	Reproducible             bool
 	Timeout                  time.Duration
 	Log, TracePath, FilePath string
 }
@@ -119,6 +121,8 @@ var Table = []Setting{
 	algorithmSetting(call.ReduceScatter),
 	{Linear, JobWide, "off", false, "`on` makes every collective `linear`, for profiling or simulating a program.",
 		onOff(func(v *Values) *bool { return &v.Linear })},
+	{Reproducible, JobWide, "off", false, "`on` gives sums whose bits depend only on the inputs and the number of ranks.",
+		onOff(func(v *Values) *bool { return &v.Reproducible })},
 	{Small, JobWide, "auto", false, "The largest message that rides in the opening exchange, 0 to 128k.",
 		orAuto(byteSize, 0, MaxSmall, func(v *Values) *int { return &v.Small })},
 	{Chunk, JobWide, "auto", false, "The size of the chunks that larger messages are cut into, 64 to 1M.",

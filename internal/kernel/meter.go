@@ -11,6 +11,8 @@ type Meter struct {
 	BytesCopied int64 // by copies that combine nothing
 	BytesSent   int64 // over the network
 	Messages    int64 // sent over the network
+
+	climber climber
 }
 
 // Apply is r.Apply, counted.
@@ -22,8 +24,12 @@ func (m *Meter) Apply(r *Reducer, dsts, srcs [][]byte) {
 		return
 	}
 	m.Operations += int64(len(srcs)-1) * int64(len(srcs[0])>>r.inShift)
-	if !m.Dry {
+	switch {
+	case m.Dry:
+	case r.shape.isFold(len(srcs)):
 		r.Apply(dsts, srcs)
+	default:
+		m.climber.apply(&r.shape, dsts, srcs)
 	}
 }
 

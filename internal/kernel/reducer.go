@@ -62,6 +62,7 @@ type Reducer struct {
 	divisor float64
 	vector  vectorKernel
 	scalar  scalarFunc
+	shape   shape
 }
 
 // New returns the Reducer that folds sources of type in into destinations of

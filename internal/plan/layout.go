@@ -64,12 +64,14 @@ func (l *Layout) LeadersOf(lane int) []int {
 
 // NewLayout arranges a communicator's ranks. Without shared memory, each is a node of its own.
 func NewLayout(members []Member, settings *config.Values) *Layout {
-	nodes := partition(len(members), func(rank int) int {
-		if settings.SHM {
-			return members[rank].Node
-		}
-		return rank
-	})
+	key := func(rank int) int { return members[rank].Node }
+	if !settings.SHM {
+		key = func(rank int) int { return rank }
+	} else if settings.Reproducible {
+		first := subtrees(members)
+		key = func(rank int) int { return first[rank] }
+	}
+	nodes := partition(len(members), key)
 	l := &Layout{NodeOf: make([]int, len(members)), Starts: []int{0}}
 	for i, ranks := range nodes {
 		for _, rank := range ranks {
@@ -88,7 +90,7 @@ func NewLayout(members []Member, settings *config.Values) *Layout {
 		l.Lanes = settings.Leaders
 	}
 	for _, ranks := range nodes {
-		l.Nodes = append(l.Nodes, newNode(members, ranks, l.Lanes))
+		l.Nodes = append(l.Nodes, newNode(members, ranks, l.Lanes, !settings.Reproducible))
 	}
 	return l
 }
@@ -96,7 +98,7 @@ func NewLayout(members []Member, settings *config.Values) *Layout {
 // Flat is the layout of the linear algorithms: no hierarchy and one lane.
 func Flat(members []Member) *Layout { return NewLayout(members, &config.Values{Leaders: 1}) }
 
-func newNode(members []Member, ranks []int, lanes int) Node {
+func newNode(members []Member, ranks []int, lanes int, mayGroup bool) Node {
 	node := Node{Ranks: ranks}
 	places := make([]host.Place, len(ranks))
 	var near, far []int
@@ -112,6 +114,9 @@ func newNode(members []Member, ranks []int, lanes int) Node {
 	candidates := slices.Concat(near, far)
 	for lane := range lanes {
 		node.Leaders = append(node.Leaders, candidates[lane%len(candidates)])
+	}
+	if !mayGroup {
+		clear(places)
 	}
 	node.Groups, node.GroupedBy = group(places)
 	return node

@@ -82,8 +82,12 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 	default:
 		p.chooseDistributed(l, settings)
 	}
-	p.Wide = p.needsWide(nodes, p.Algorithm)
-	p.chooseReducers(l.Size(), nodes)
+	ordered := settings.Reproducible && p.Kind.Reduces() && p.Op.Rounds() && !p.Type.IsInteger()
+	if ordered && nodes > 1 {
+		p.keepOrder(l)
+	}
+	p.Wide = p.needsWide(nodes, p.Algorithm) || ordered && nodes > 1 && p.Type.IsHalf()
+	p.chooseReducers(l, nodes, ordered)
 	p.choosePiece(l, settings, nodes)
 }
 
@@ -149,7 +153,8 @@ func (p *Plan) needsWide(nodes int, a *inter.Algorithm) bool {
 	return p.Op != kernel.Sum && p.Type == kernel.Float16 || nodes > 2 && a != inter.Pairwise
 }
 
-func (p *Plan) chooseReducers(size, nodes int) {
+func (p *Plan) chooseReducers(l *Layout, nodes int, ordered bool) {
+	size := l.Size()
 	partial, wire := p.Type, p.Type
 	if p.Type.IsHalf() && p.Kind.Reduces() && p.Op.Rounds() {
 		partial = kernel.Float32
@@ -166,6 +171,10 @@ func (p *Plan) chooseReducers(size, nodes int) {
 	p.Local = kernel.New(p.Op, p.Type, wire, localDivisor)
 	p.Network = kernel.New(p.Op, wire, wire, 1)
 	p.Finish = kernel.New(p.Op, wire, p.Type, finalDivisor)
+	if ordered {
+		p.Local = kernel.NewTree(p.Op, p.Type, wire, localDivisor, nil)
+		p.Network = kernel.NewTree(p.Op, wire, wire, 1, l.Starts)
+	}
 }
 
 func (p *Plan) choosePiece(l *Layout, settings *config.Values, nodes int) {

@@ -12,18 +12,25 @@ import (
 
 // Bind returns a function that makes the call of a signature, whose Count is ignored. Bcast works on dst.
 func Bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) func() error {
-	return byType[s.Type](ctx, c, s, dst, src)
+	return byType[s.Type].bind(ctx, c, s, dst, src)
 }
 
-var byType = [kernel.NumTypes]func(context.Context, *hier.Comm, call.Signature, []byte, []byte) func() error{
-	kernel.Int8: typed[int8], kernel.Int16: typed[int16], kernel.Int32: typed[int32], kernel.Int64: typed[int64],
-	kernel.Uint8: typed[uint8], kernel.Uint16: typed[uint16], kernel.Uint32: typed[uint32], kernel.Uint64: typed[uint64],
-	kernel.Float16: typed[hier.Float16], kernel.BFloat16: typed[hier.BFloat16],
-	kernel.Float32: typed[float32], kernel.Float64: typed[float64],
-	kernel.Complex64: typed[complex64], kernel.Complex128: typed[complex128],
+type caller interface {
+	bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) func() error
+	start(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) *hier.Request
 }
 
-func typed[T hier.Number](ctx context.Context, c *hier.Comm, s call.Signature, dstBytes, srcBytes []byte) func() error {
+type typed[T hier.Number] struct{}
+
+var byType = [kernel.NumTypes]caller{
+	kernel.Int8: typed[int8]{}, kernel.Int16: typed[int16]{}, kernel.Int32: typed[int32]{}, kernel.Int64: typed[int64]{},
+	kernel.Uint8: typed[uint8]{}, kernel.Uint16: typed[uint16]{}, kernel.Uint32: typed[uint32]{}, kernel.Uint64: typed[uint64]{},
+	kernel.Float16: typed[hier.Float16]{}, kernel.BFloat16: typed[hier.BFloat16]{},
+	kernel.Float32: typed[float32]{}, kernel.Float64: typed[float64]{},
+	kernel.Complex64: typed[complex64]{}, kernel.Complex128: typed[complex128]{},
+}
+
+func (typed[T]) bind(ctx context.Context, c *hier.Comm, s call.Signature, dstBytes, srcBytes []byte) func() error {
 	dst, src, op := raw.As[T](dstBytes), raw.As[T](srcBytes), hier.Op(s.Op)
 	switch s.Kind {
 	case call.Allreduce:
@@ -38,6 +45,28 @@ func typed[T hier.Number](ctx context.Context, c *hier.Comm, s call.Signature, d
 		return func() error { return hier.ReduceScatter(ctx, c, dst, src, op) }
 	}
 	return func() error { return hier.Barrier(ctx, c) }
+}
+
+// Start is Bind's call, started at once and not waited for.
+func Start(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) *hier.Request {
+	return byType[s.Type].start(ctx, c, s, dst, src)
+}
+
+func (typed[T]) start(ctx context.Context, c *hier.Comm, s call.Signature, dstBytes, srcBytes []byte) *hier.Request {
+	dst, src, op := raw.As[T](dstBytes), raw.As[T](srcBytes), hier.Op(s.Op)
+	switch s.Kind {
+	case call.Allreduce:
+		return hier.StartAllreduce(ctx, c, dst, src, op)
+	case call.Reduce:
+		return hier.StartReduce(ctx, c, dst, src, op, int(s.Root))
+	case call.Bcast:
+		return hier.StartBcast(ctx, c, dst, int(s.Root))
+	case call.Allgather:
+		return hier.StartAllgather(ctx, c, dst, src)
+	case call.ReduceScatter:
+		return hier.StartReduceScatter(ctx, c, dst, src, op)
+	}
+	return hier.StartBarrier(ctx, c)
 }
 
 // InPlace returns the output and input of a rank's call that works in place on

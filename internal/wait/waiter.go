@@ -31,6 +31,8 @@ type Waiter struct {
 	Habit   Habit
 	// Goroutines is set when some peers are goroutines of this process.
 	Goroutines bool
+	// Background is set while the program computes beside this wait, and needs the core more.
+	Background bool
 
 	ringers Ringer
 	awaited []int
@@ -115,7 +117,7 @@ func (w *Waiter) giveWay() error {
 	if w.began == 0 {
 		w.began, w.lastSeen = start, start
 	}
-	if w.armed == 0 && !w.slept && w.Habit.yields(start, start-w.began) {
+	if w.armed == 0 && !w.slept && !w.Background && w.Habit.yields(start, start-w.began) {
 		if w.Goroutines {
 			runtime.Gosched()
 			start = now()
