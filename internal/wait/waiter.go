@@ -142,9 +142,11 @@ func (w *Waiter) sleep() error {
 	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
 		return err
 	}
-	if state&pollBit == 0 {
+	switch {
+	case w.Background && ranOtherGoroutines():
+	case state&pollBit == 0:
 		sys.FutexWait(w.Bell.Word, state, nap)
-	} else {
+	default:
 		w.OnSocket(w.Bell.Event, sys.Readable)
 		sys.Poll(w.sockets, nap)
 		if w.sockets[len(w.sockets)-1].Revents != 0 {
@@ -159,4 +161,12 @@ func (w *Waiter) sleep() error {
 	w.idle += min(woke-w.lastSeen, time.Second)
 	w.lastSeen, w.slept = woke, true
 	return nil
+}
+
+// ranOtherGoroutines offers this thread to goroutines that have none. One that
+// sleeps in a system call keeps its place until the runtime notices, for up to 10 ms.
+func ranOtherGoroutines() bool {
+	start := now()
+	runtime.Gosched()
+	return now()-start > sliceTime
 }

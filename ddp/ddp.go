@@ -1,0 +1,156 @@
+// Package ddp keeps a model's replicas in step, for data-parallel training.
+//
+// Register the parameters once with [New]. In each step, add each sample's
+// gradient to [Model.Grad], call [Model.Ready] as the backward pass finishes with
+// a parameter, and then [Model.Finish]. Gradients travel in buckets, each of
+// which starts as soon as it is ready, while the backward pass goes on.
+package ddp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/hiercoll/hiercoll/hier"
+)
+
+// defaultBucketBytes is large enough that latency does not count, and small enough to start early.
+const defaultBucketBytes = 4 << 20
+
+// An Option changes how gradients travel. All ranks must give the same.
+type Option func(*options)
+
+type options struct {
+	bucketBytes int
+	bfloat16    bool
+}
+
+// WithBucketBytes sets the size at which a bucket is full. The default is 4 MiB. No parameter is divided.
+func WithBucketBytes(bytes int) Option { return func(o *options) { o.bucketBytes = bytes } }
+
+// WithBFloat16 sends gradients as bfloat16, which halves the traffic and keeps 8 bits of precision.
+func WithBFloat16() Option { return func(o *options) { o.bfloat16 = true } }
+
+// A Model is one rank's gradients. One goroutine may use it at a time.
+type Model struct {
+	comm    *hier.Comm
+	memory  []float32
+	narrow  []hier.BFloat16 // nil unless gradients travel as bfloat16
+	grads   [][]float32
+	buckets []bucket
+
+	bucketOf []int
+	ready    []bool
+	started  int // buckets
+}
+
+// New registers a model's parameters, in the order of the forward pass, and
+// overwrites them with rank 0's. Every rank must call it, with the same shapes.
+//
+// The model has a communicator of its own, so c stays free for other calls.
+func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) (*Model, error) {
+	o := options{bucketBytes: defaultBucketBytes}
+	for _, opt := range opts {
+		opt(&o)
+	}
+	comm, err := c.Dup(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("ddp: %w", err)
+	}
+	m := &Model{comm: comm}
+	if err := m.setUp(ctx, params, o); err != nil {
+		return nil, errors.Join(fmt.Errorf("ddp: %w", err), m.Close())
+	}
+	return m, nil
+}
+
+func (m *Model) setUp(ctx context.Context, params [][]float32, o options) (err error) {
+	if o.bucketBytes < 1 {
+		return m.misuse("a bucket of %d bytes holds nothing: give a positive size", o.bucketBytes)
+	}
+	total := 0
+	for i, param := range params {
+		if err := hier.Bcast(ctx, m.comm, param, 0); err != nil {
+			return fmt.Errorf("parameter %d: %w", i, err)
+		}
+		total += len(param)
+	}
+	if m.memory, err = hier.Alloc[float32](ctx, m.comm, total); err != nil {
+		return err
+	}
+	if o.bfloat16 {
+		if m.narrow, err = hier.Alloc[hier.BFloat16](ctx, m.comm, total); err != nil {
+			return err
+		}
+	}
+	m.fillBuckets(params, o.bucketBytes)
+	return nil
+}
+
+// misuse breaks the model on all ranks, which would otherwise wait for this one.
+func (m *Model) misuse(format string, args ...any) error {
+	err := fmt.Errorf("%w: %s", hier.ErrInvalid, fmt.Sprintf(format, args...))
+	m.comm.Abort(err)
+	return err
+}
+
+// Grad is the gradient of a parameter, which has its length. It is the same slice
+// until Close. Between Ready and the end of Finish it must not be touched.
+func (m *Model) Grad(param int) []float32 { return m.grads[param] }
+
+// ZeroGrad clears the gradients, for the next step.
+func (m *Model) ZeroGrad() { clear(m.memory) }
+
+// Ready says that a parameter's gradient is final for this step. To accumulate
+// over several batches, call it only in the last. The context must last until Finish returns.
+//
+// Ranks may call it in different orders, and need not call it for a parameter
+// that they did not use.
+func (m *Model) Ready(ctx context.Context, param int) error {
+	switch {
+	case param < 0 || param >= len(m.ready):
+		return fmt.Errorf("ddp: Ready: %w", m.misuse("there is no parameter %d: the model has %d, or is closed", param, len(m.ready)))
+	case m.ready[param]:
+		return fmt.Errorf("ddp: Ready: %w", m.misuse("parameter %d is ready twice in one step: call Ready only in the last batch before Finish", param))
+	}
+	m.ready[param] = true
+	m.buckets[m.bucketOf[param]].waiting--
+	// Buckets start in one order on all ranks, whatever order they fill in.
+	for m.started < len(m.buckets) && m.buckets[m.started].waiting == 0 {
+		m.startNext(ctx)
+	}
+	return nil
+}
+
+// Finish ends a step in which this rank added up the gradients of so many
+// samples, which may be none. Each gradient is then the mean over all ranks'
+// samples, whose number it returns.
+func (m *Model) Finish(ctx context.Context, samples int) (total int, err error) {
+	if samples < 0 {
+		err = m.misuse("%d is not a number of samples: give 0 or more", samples)
+	}
+	for m.started < len(m.buckets) {
+		m.startNext(ctx)
+	}
+	count := []int{samples}
+	if countErr := hier.Allreduce(ctx, m.comm, count, count, hier.Sum); err == nil {
+		err = countErr // it ran after every bucket, and keeps the first failure
+	}
+	m.started = 0
+	clear(m.ready)
+	for i := range m.buckets {
+		m.buckets[i].waiting = m.buckets[i].params
+	}
+	if err != nil {
+		return 0, fmt.Errorf("ddp: Finish: %w", err)
+	}
+	m.average(count[0])
+	return count[0], nil
+}
+
+// Close releases the model, and its gradients with it.
+func (m *Model) Close() error {
+	err := errors.Join(m.comm.Close(), hier.Free(m.memory), hier.Free(m.narrow))
+	*m = Model{comm: m.comm}
+	return err
+}

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/hiercoll/hiercoll/hier"
+)
+
+// A state is what a checkpoint holds.
+type state struct {
+	Recipe           recipe
+	Step             int
+	Params, Velocity network
+}
+
+func newState(r recipe) *state {
+	return &state{Recipe: r, Params: newNetwork(r.Inputs, r.Hidden), Velocity: zeros(r.Inputs, r.Hidden)}
+}
+
+// resume takes the state from a checkpoint, if there is one. Only rank 0 needs the file.
+func (st *state) resume(ctx context.Context, c *hier.Comm, path string) error {
+	if path == "" {
+		return nil
+	}
+	if c.Rank() == 0 {
+		if err := st.read(path); errors.Is(err, os.ErrNotExist) {
+			if err := st.save(path); err != nil { // so that a bad path costs no training
+				return err
+			}
+		} else if err != nil {
+			return fmt.Errorf("cannot resume from %s: %w; remove it, or name another file", path, err)
+		}
+	}
+	step := []int{st.Step}
+	err := hier.Bcast(ctx, c, step, 0)
+	st.Step = step[0]
+	for _, velocity := range st.Velocity { // ddp.New sends the weights
+		if err == nil {
+			err = hier.Bcast(ctx, c, velocity, 0)
+		}
+	}
+	return err
+}
+
+func (st *state) read(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var saved state
+	if err := gob.NewDecoder(file).Decode(&saved); err != nil {
+		return fmt.Errorf("it is not a checkpoint (%w)", err)
+	}
+	sameLength := func(a, b []float32) bool { return len(a) == len(b) }
+	if saved.Recipe != st.Recipe || saved.Step < 0 ||
+		!slices.EqualFunc(slices.Concat(saved.Params, saved.Velocity), slices.Concat(st.Params, st.Velocity), sameLength) {
+		return fmt.Errorf("it was trained with %+v, not %+v", saved.Recipe, st.Recipe)
+	}
+	*st = saved
+	fmt.Printf("resuming after step %d\n", st.Step)
+	return nil
+}
+
+// save replaces the checkpoint in one step, so that a crash leaves the old one or the new.
+func (st *state) save(path string) error {
+	file, err := os.Create(path + ".partial")
+	if err != nil {
+		return fmt.Errorf("%w; give --checkpoint a file in a folder that exists", err)
+	}
+	if err := errors.Join(gob.NewEncoder(file).Encode(st), file.Sync(), file.Close()); err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+	return os.Rename(file.Name(), path)
+}
