@@ -39,15 +39,21 @@ func doctorCommand() *cobra.Command {
 		if !launcher.Present(os.Getenv) {
 			return printFindings(cmd, alone, *asJSON)
 		}
+		failed := func(check string, err error) error { // the error names its mend
+			alone[0].Findings = append(alone[0].Findings, doctor.Finding{Check: check, Verdict: doctor.Fail, Text: err.Error()})
+			return printFindings(cmd, alone, *asJSON)
+		}
 		c, err := hier.Init(cmd.Context(), p.settings.option())
 		if err != nil {
-			alone[0].Findings = append(alone[0].Findings, doctor.Finding{Check: "start-up", Verdict: doctor.Fail, Text: err.Error()})
-			return printFindings(cmd, alone, *asJSON)
+			return failed("start-up", err)
 		}
 		defer c.Close()
 		sections, err := doctor.Job(cmd.Context(), c, settings)
-		if err != nil || c.Rank() != 0 {
+		switch {
+		case c.Rank() != 0:
 			return err
+		case err != nil:
+			return failed("reach", err)
 		}
 		return printFindings(cmd, sections, *asJSON)
 	}

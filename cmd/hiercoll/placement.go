@@ -35,7 +35,7 @@ func addPlacement(flags *pflag.FlagSet, shorthand string) *placement {
 	flags.StringVarP(&p.hosts, "hosts", "H", "", "start ranks over ssh: a:4,b:4")
 	flags.StringVar(&p.hostfile, "hostfile", "", "a file of hosts, one a line: a:4 or a slots=4")
 	flags.StringVar(&p.bind, "bind", launch.BindAuto, "bind each rank to its share of the cores: auto (where there are enough), core or none")
-	flags.StringVar(&p.ssh, "ssh", "ssh", "the command that reaches a host, with its options")
+	flags.StringVar(&p.ssh, "ssh", "ssh", "the shell command that reaches a host, with its options")
 	flags.StringVar(&p.agent, "agent", "", "the path of hiercoll on the hosts (default: its path here)")
 	flags.StringArrayVarP(&p.exported, "export", "x", nil, "give the ranks a variable: NAME or NAME=value")
 	return p
@@ -48,13 +48,13 @@ func (p *placement) isGiven() bool {
 // job describes the job, with so many ranks if no flag says.
 func (p *placement) job(cmd *cobra.Command, defaultRanks int) (*launch.Job, error) {
 	j := &launch.Job{
-		Bind: strings.ToLower(strings.TrimSpace(p.bind)), SSH: strings.Fields(p.ssh),
+		Bind: strings.ToLower(strings.TrimSpace(p.bind)), SSH: strings.TrimSpace(p.ssh),
 		Stdin: os.Stdin, Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(),
 	}
 	if !slices.Contains([]string{launch.BindAuto, launch.BindCore, launch.BindNone}, j.Bind) {
 		return nil, fmt.Errorf("--bind %q: use auto, core or none", p.bind)
 	}
-	if len(j.SSH) == 0 {
+	if j.SSH == "" {
 		return nil, errors.New("--ssh is empty: name a command, such as ssh")
 	}
 	self, err := os.Executable()
@@ -110,7 +110,7 @@ func (p *placement) environ(j *launch.Job) error {
 	}
 	forwarded := p.settings.given()
 	if len(j.Hosts) > 0 { // they have neither this environment nor, perhaps, the settings file
-		forwarded, j.Addr = settings.Given, settings.Addr
+		forwarded, j.Addr, j.LoginTimeout = settings.Given, settings.Addr, settings.Timeout
 		delete(forwarded, config.File)
 		for _, warning := range settings.Warnings {
 			_, _ = fmt.Fprintln(j.Stderr, "hiercoll:", warning)

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/hiercoll/hiercoll/internal/launch"
 )
 
 func runCommand() *cobra.Command {
@@ -14,9 +16,9 @@ func runCommand() *cobra.Command {
 		Short: "Start a program as the ranks of a job",
 		Long: `Start a program as the ranks of a job. A Go package is built first, once.
 
-Output passes through in whole lines, and rank 0 gets the input. When a rank
-fails, the others have two seconds to report; then all are stopped, and the exit
-status is that rank's.`,
+Output passes through in whole lines. Rank 0 gets the input, unless hosts are
+named. When a rank fails, the others have two seconds to report; then all are
+stopped, and the exit status is that rank's.`,
 		Example: `  hiercoll run -n 4 ./examples/allreduce
   hiercoll run --layout 2x4 --allreduce ring ./train --epochs 3
   hiercoll run -H a:4,b:4 --max-restarts 2 ./train`,
@@ -26,8 +28,14 @@ status is that rank's.`,
 	p := addPlacement(flags, "n")
 	restarts := flags.Int("max-restarts", 0, "how often to rerun a job that fails")
 	tag := flags.Bool("tag", false, "start each line of output with its rank")
+	sweeps := flags.Bool(launch.SweepFlag, false, "")
+	_ = flags.MarkHidden(launch.SweepFlag) // it exists
 	p.settings = addSettingFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *sweeps {
+			launch.Sweep(cmd.InOrStdin())
+			return nil
+		}
 		if len(args) == 0 {
 			return errors.New("name the program to run, as in: hiercoll run -n 4 ./train")
 		}

@@ -9,12 +9,15 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/bench"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/host"
 )
 
 // A Section is the findings about one node, or about the job.
 type Section struct {
 	Title    string    `json:"title"`
 	Findings []Finding `json:"findings"`
+	// Kernel is equal for nodes that are containers of one machine.
+	Kernel string `json:"kernel,omitempty"`
 }
 
 // Job checks every node of a job, and the ways between them. Rank 0 gets the findings.
@@ -24,7 +27,10 @@ func Job(ctx context.Context, c *hier.Comm, settings *config.Config) (sections [
 		return nil, err
 	}
 	if leaders != nil {
-		own := Section{fmt.Sprintf("%s (%d ranks)", Hostname(), c.LocalSize()), Machine(settings, nil, c.Size(), c.LocalSize())}
+		own := Section{fmt.Sprintf("%s (%d ranks)", Hostname(), c.LocalSize()), Machine(settings, nil, c.Size(), c.LocalSize()), host.BootID()}
+		if settings.Node != "" {
+			own.Kernel += "/" + settings.Node // these are apart on purpose
+		}
 		if sections, err = gather(ctx, leaders, own); err != nil {
 			return nil, err
 		}
@@ -32,11 +38,23 @@ func Job(ctx context.Context, c *hier.Comm, settings *config.Config) (sections [
 	// The others wait here, so that they take no CPU from the leaders.
 	job := Section{Title: "job", Findings: checkNetwork(ctx, leaders)}
 	sum, err := checkSum(ctx, c)
-	job.Findings = append(job.Findings, sum)
-	if len(job.Findings) > 1 && job.Findings[0].Verdict == Fail {
-		err = nil // the finding has the cause
+	job.Findings = slices.Concat(job.Findings, checkContainers(sections), []Finding{sum})
+	if c.Rank() == 0 {
+		err = nil // the finding has it
 	}
 	return append(sections, job), err
+}
+
+func checkContainers(nodes []Section) []Finding {
+	first := map[string]string{}
+	for _, node := range nodes {
+		if other, seen := first[node.Kernel]; seen {
+			return []Finding{{"containers", Warn, fmt.Sprintf("%s and %s run under one kernel, but share no memory", other, node.Title),
+				"run them as one user, and set " + config.SocketDir + " to a folder that both have"}}
+		}
+		first[node.Kernel] = node.Title
+	}
+	return nil
 }
 
 func gather(ctx context.Context, c *hier.Comm, own Section) ([]Section, error) {
@@ -100,7 +118,7 @@ func checkNetwork(ctx context.Context, leaders *hier.Comm) []Finding {
 func checkSum(ctx context.Context, c *hier.Comm) (Finding, error) {
 	values := slices.Repeat([]int{c.Rank() + 1}, 1<<17)
 	if err := hier.Allreduce(ctx, c, values, values, hier.Sum); err != nil {
-		return Finding{"allreduce", Fail, err.Error(), ""}, err
+		return Finding{"allreduce", Fail, err.Error(), "see the output of the rank that is named"}, err
 	}
 	right := []int{0}
 	if want := c.Size() * (c.Size() + 1) / 2; slices.Min(values) == want && slices.Max(values) == want {

@@ -42,7 +42,7 @@ const (
 // Machine checks this machine, for a job of size ranks of which local run here.
 func Machine(settings *config.Config, settingsErr error, size, local int) []Finding {
 	if err := sys.Supported(); err != nil {
-		return []Finding{{"system", Fail, err.Error(), ""}}
+		return []Finding{{"system", Fail, err.Error(), "run the job on Linux"}}
 	}
 	return []Finding{
 		checkSettings(settings, settingsErr), checkSharedMemory(settings, local), checkDeathNotice(),
@@ -76,7 +76,7 @@ func checkSharedMemory(settings *config.Config, local int) Finding {
 	}
 	memory, err := shm.Map(fd, rankBytes, 0, rankBytes)
 	if err != nil {
-		return Finding{check, Fail, err.Error(), ""}
+		return Finding{check, Fail, err.Error(), "free some memory and raise `ulimit -v`, or set HIER_SHM=off"}
 	}
 	_ = memory.Unmap() // it was only a trial
 	return Finding{check, OK, fmt.Sprintf("a sealed memfd can be mapped, with %d MiB available; /dev/shm is not used", available>>20), ""}

@@ -1,13 +1,14 @@
 package launch
 
 import (
+	"encoding/gob"
 	"encoding/json"
 	"fmt"
 	"io"
 	"net"
 	"os"
-	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 )
 
@@ -17,38 +18,43 @@ func Agent(in io.Reader, out io.Writer) error {
 		text, _ := json.Marshal(e)                         // plain data cannot fail
 		_, _ = fmt.Fprintf(out, "%s%s\n", eventMark, text) // if the launcher is gone, the input ends too
 	}
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
-	port, err := freePort()
+	sweeper, err := startSweeper()
 	if err != nil {
 		return err
 	}
-	report(event{Port: port})
+	if err := runShare(in, report, sweeper); err != nil {
+		host, _ := os.Hostname() // it is only shown
+		report(event{Rank: noRank, Exit: &ending{Status: 1, Text: fmt.Sprintf("on %s: %v", host, err)}})
+	}
+	sweeper.finish()
+	report(event{Done: true})
+	return nil
+}
 
-	commands := make(chan command)
-	go func() {
-		for decoder := json.NewDecoder(in); ; {
-			var c command
-			if decoder.Decode(&c) != nil {
-				commands <- command{Signal: syscall.SIGKILL}
-				return
-			}
-			commands <- c
-		}
-	}()
-	first := <-commands
+func runShare(in io.Reader, report func(event), sweeper *sweeper) error {
+	signals := make(chan os.Signal, 1)
+	notifyStop(signals)
+	port, err := freePort("")
+	if err != nil {
+		return err
+	}
+	report(event{Port: port, IP: loginIP()})
+
+	commands := readCommands(in)
+	var first command
+	select {
+	case first = <-commands:
+	case received := <-signals:
+		return fmt.Errorf("the agent was ended by a signal (%v)", received)
+	}
 	if first.Start == nil {
 		return nil
 	}
-	p, err := first.Start.settle()
-	defer p.remove()
-	if err != nil {
-		report(event{Rank: noRank, Exit: &ending{Status: 1, Text: err.Error()}})
-		return nil
+	if err := first.Start.settle(sweeper); err != nil {
+		return err
 	}
-
 	events := make(chan event)
-	ranks := &localSite{events: events}
+	ranks := &localSite{events: events, sweeper: sweeper}
 	for ranks.start(*first.Start); ; {
 		select {
 		case e := <-events:
@@ -64,8 +70,23 @@ func Agent(in io.Reader, out io.Writer) error {
 	}
 }
 
-func freePort() (int, error) {
-	listener, err := net.Listen("tcp", ":0")
+func readCommands(in io.Reader) <-chan command {
+	commands := make(chan command)
+	go func() {
+		for decoder := gob.NewDecoder(in); ; {
+			var c command
+			if decoder.Decode(&c) != nil {
+				commands <- command{Signal: syscall.SIGKILL}
+				return
+			}
+			commands <- c
+		}
+	}()
+	return commands
+}
+
+func freePort(ip string) (int, error) {
+	listener, err := net.Listen("tcp", net.JoinHostPort(ip, "0"))
 	if err != nil {
 		return 0, err
 	}
@@ -73,18 +94,30 @@ func freePort() (int, error) {
 	return listener.Addr().(*net.TCPAddr).Port, nil
 }
 
+// loginIP is the address at which ssh reached this host, if other hosts can use it too.
+func loginIP() string {
+	fields := strings.Fields(os.Getenv("SSH_CONNECTION")) // the client's address and port, then the server's
+	if len(fields) != 4 || !net.ParseIP(fields[2]).IsGlobalUnicast() {
+		return ""
+	}
+	if _, err := freePort(fields[2]); err != nil { // the variable was inherited from another host
+		return ""
+	}
+	return fields[2]
+}
+
 // settle goes to the order's folder, and unpacks its program.
-func (o *order) settle() (p program, err error) {
+func (o *order) settle(sweeper *sweeper) error {
 	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
-		host, _ := os.Hostname() // it is only shown
-		return p, fmt.Errorf("on %s: %w; start the job from a folder that every host has", host, err)
+		return fmt.Errorf("%w; start the job from a folder that every host has", err)
 	}
 	if o.Binary == nil {
-		return p, nil
+		return nil
 	}
-	if p.dir, err = os.MkdirTemp("", "hiercoll-"); err != nil {
-		return p, err
+	dir, err := sweeper.tempDir()
+	if err != nil {
+		return err
 	}
-	o.Program = filepath.Join(p.dir, filepath.Base(o.Program))
-	return p, os.WriteFile(o.Program, o.Binary, 0o700)
+	o.Program = filepath.Join(dir, filepath.Base(o.Program))
+	return os.WriteFile(o.Program, o.Binary, 0o700)
 }

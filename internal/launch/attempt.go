@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -32,8 +33,9 @@ type event struct {
 	Lines  []byte  `json:",omitempty"`
 	Stderr bool    `json:",omitempty"`
 	Exit   *ending `json:",omitempty"`
-	// Port is an agent's first news: a free port on its host.
-	Port int `json:",omitempty"`
+	// An agent's first news is a free port on its host, and the address at which ssh reached it, if known.
+	Port int    `json:",omitempty"`
+	IP   string `json:",omitempty"`
 	// Done is a host's last news.
 	Done bool `json:",omitempty"`
 
@@ -56,6 +58,7 @@ type site interface {
 // An attempt is one run of a job.
 type attempt struct {
 	*Job
+	sweeper *sweeper
 	signals <-chan os.Signal
 	events  chan event
 	sites   []site
@@ -68,14 +71,14 @@ type attempt struct {
 
 func (a *attempt) run(program program) (status int) {
 	if len(a.Hosts) == 0 {
-		a.sites = []site{&localSite{events: a.events, stdin: a.Stdin}}
-		a.sites[0].start(a.orders(program, "@hiercoll-"+rand.Text())[0])
+		a.sites = []site{&localSite{events: a.events, sweeper: a.sweeper, stdin: a.Stdin}}
+		a.sites[0].start(a.orders(program, localAddress())[0])
 	}
 	for index := range a.Hosts {
-		a.sites = append(a.sites, dial(a.Job, index, a.events))
+		a.sites = append(a.sites, dial(a, index))
 	}
-	port, ready := 0, 0
-	for running := len(a.sites); running > 0; {
+	var first event
+	for running, ready := len(a.sites), 0; running > 0; {
 		select {
 		case e := <-a.events:
 			switch {
@@ -87,14 +90,15 @@ func (a *attempt) run(program program) (status int) {
 				a.print(e)
 			default:
 				if e.host == 0 {
-					port = e.Port
+					first = e
 				}
 				if ready++; ready == len(a.sites) && a.next == nil {
-					a.startRemote(program, port)
+					a.startRemote(program, first)
 				}
 			}
 		case received := <-a.signals:
-			a.interrupted(received.(syscall.Signal))
+			a.interrupt = cmp.Or(a.interrupt, received.(syscall.Signal))
+			a.stop(received.(syscall.Signal))
 		case <-a.next:
 			a.stop(syscall.SIGTERM)
 		}
@@ -102,9 +106,14 @@ func (a *attempt) run(program program) (status int) {
 	return a.status()
 }
 
-func (a *attempt) startRemote(program program, port int) {
-	addr := cmp.Or(a.Addr, net.JoinHostPort(reachableName(a.Hosts), strconv.Itoa(port)))
-	for index, o := range a.orders(program, addr) {
+func localAddress() string { return "@hiercoll-" + rand.Text() }
+
+func (a *attempt) startRemote(program program, first event) {
+	addr := localAddress()
+	if len(a.Hosts) > 1 { // the first one's name may be an alias that only this machine's ssh knows
+		addr = net.JoinHostPort(cmp.Or(first.IP, reachableName(a.Hosts[0])), strconv.Itoa(first.Port))
+	}
+	for index, o := range a.orders(program, cmp.Or(a.Addr, addr)) {
 		a.sites[index].start(o)
 	}
 }
@@ -120,7 +129,10 @@ func (a *attempt) print(e event) {
 			text = fmt.Appendf(text, "[%d] %s", e.Rank, line)
 		}
 	}
-	_, _ = out.Write(text) // a closed pipe arrives as SIGPIPE
+	if _, err := out.Write(text); errors.Is(err, syscall.EPIPE) && a.interrupt == 0 {
+		a.interrupt = syscall.SIGPIPE
+		a.stop(syscall.SIGTERM)
+	}
 }
 
 func (a *attempt) ended(e event) {
@@ -137,18 +149,6 @@ func (a *attempt) ended(e event) {
 	} else if a.next == nil {
 		a.next = time.After(reportTime)
 	}
-}
-
-func (a *attempt) interrupted(received syscall.Signal) {
-	if a.interrupt == 0 {
-		a.interrupt = received
-	} else if received == syscall.SIGPIPE {
-		return
-	}
-	if received == syscall.SIGPIPE {
-		received = syscall.SIGTERM
-	}
-	a.stop(received)
 }
 
 // stop sends a signal to all ranks: the one given the first time, and SIGKILL after that.

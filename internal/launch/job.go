@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -34,9 +35,11 @@ type Job struct {
 	// Without, all ranks run here, and several nodes are simulated.
 	NodeOf []int
 	Hosts  []string
-	// SSH is the command that reaches a host, and Agent the path of hiercoll there.
-	SSH   []string
+	// SSH is the shell command that reaches a host, and Agent the path of hiercoll there.
+	SSH   string
 	Agent string
+	// LoginTimeout is how long a host may take to answer. Zero is for ever.
+	LoginTimeout time.Duration
 	// Addr is where rank 0 listens, if the user chose that.
 	Addr string
 
@@ -63,17 +66,65 @@ func (j *Job) Run(ctx context.Context) (status int, err error) {
 	if err := sys.Supported(); err != nil {
 		return 1, err
 	}
-	signals := make(chan os.Signal, 8)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGPIPE)
-	defer signal.Stop(signals)
-	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, j.Stderr)
+	signals, interrupts := make(chan os.Signal, 8), make(chan os.Signal, 1)
+	for _, channel := range []chan os.Signal{signals, interrupts} {
+		notifyStop(channel)
+		defer signal.Stop(channel)
+	}
+	sweeper, err := startSweeper()
+	if err != nil {
+		return 1, err
+	}
+	defer sweeper.finish()
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type outcome struct {
+		status int
+		err    error
+	}
+	ended := make(chan outcome, 1)
+	go func() {
+		status, err := j.attempts(ctx, sweeper, signals)
+		ended <- outcome{status, err}
+	}()
+	select {
+	case o := <-ended:
+		return o.status, o.err
+	case received := <-interrupts:
+		cancel()
+		select {
+		case <-ended:
+		case <-time.After(2*stopTime + 2*lingerTime): // nobody reads the output; the sweeper ends the ranks
+		}
+		return statusSignal + int(received.(syscall.Signal)), nil
+	}
+}
+
+// notifyStop passes on the signals that end a job. Under nohup, a hang-up does not.
+func notifyStop(channel chan<- os.Signal) {
+	signal.Notify(channel, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
+	if !ignoresHangUp {
+		signal.Notify(channel, syscall.SIGHUP)
+	}
+	// SIGPIPE does not say which pipe broke; the write's error does. Ranks would inherit Ignore.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+}
+
+var ignoresHangUp = signal.Ignored(syscall.SIGHUP)
+
+func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.Signal) (status int, err error) {
+	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, sweeper, j.Stderr)
 	if err != nil {
 		return statusNotFound, err
 	}
-	defer program.remove()
-
+	if len(j.Hosts) == 0 {
+		if j.Stdin, err = relayTerminal(j.Stdin); err != nil {
+			return 1, err
+		}
+	}
 	for restarts := 0; ; restarts++ {
-		a := &attempt{Job: j, signals: signals, events: make(chan event)}
+		a := &attempt{Job: j, sweeper: sweeper, signals: signals, events: make(chan event)}
 		if status = a.run(program); status == 0 || a.interrupt != 0 || restarts == j.MaxRestarts {
 			return status, nil
 		}

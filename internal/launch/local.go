@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"sync"
@@ -20,8 +21,9 @@ import (
 
 // A localSite is ranks that are children of this process. Each leads a process group.
 type localSite struct {
-	events chan<- event
-	stdin  *os.File // for rank 0
+	events  chan<- event
+	sweeper *sweeper
+	stdin   *os.File // for rank 0
 
 	mu      sync.Mutex
 	leaders map[int]bool
@@ -30,6 +32,7 @@ type localSite struct {
 
 func (s *localSite) start(o order) {
 	s.leaders = map[int]bool{}
+	debug.SetMaxThreads(2 * config.MaxRanks) // each rank keeps one
 	go func() {
 		var ranks sync.WaitGroup
 		shares, err := coreShares(o.Bind, len(o.Ranks))
@@ -91,6 +94,7 @@ func (s *localSite) runRank(o order, index int, cpus []int) {
 	defer s.mu.Unlock()
 	sys.SignalGroup(cmd.Process.Pid, syscall.SIGKILL)
 	delete(s.leaders, cmd.Process.Pid)
+	s.sweeper.note(chore{Group: cmd.Process.Pid})
 }
 
 func mend(err error) string {
@@ -120,6 +124,7 @@ func (s *localSite) spawn(cmd *exec.Cmd, cpus []int) error {
 		return err
 	}
 	s.leaders[cmd.Process.Pid] = true
+	s.sweeper.note(chore{Group: cmd.Process.Pid, Alive: true})
 	return nil
 }
 

@@ -40,7 +40,7 @@ func capture(cmd *exec.Cmd, emit func(lines []byte, stderr bool)) (o *output, er
 		for i, pipe := range o.pipes {
 			readers.Go(func() {
 				defer pipe.Close()
-				eachLines(patientReader{pipe, &o.exited}, func(lines []byte) { emit(lines, i == 1) })
+				eachLines(&patientReader{pipe: pipe, exited: &o.exited}, func(lines []byte) { emit(lines, i == 1) })
 			})
 		}
 		readers.Wait()
@@ -61,15 +61,19 @@ func (o *output) wait() {
 	<-o.drained
 }
 
-// A patientReader counts only time spent reading against the deadline, so a slow terminal loses nothing.
+// A patientReader ends lingerTime after its process. Only time spent reading
+// counts, so a slow terminal loses nothing.
 type patientReader struct {
 	pipe   *os.File
 	exited *atomic.Bool
+	spent  time.Duration
 }
 
-func (r patientReader) Read(b []byte) (int, error) {
+func (r *patientReader) Read(b []byte) (int, error) {
 	if r.exited.Load() {
-		_ = r.pipe.SetReadDeadline(time.Now().Add(lingerTime))
+		began := time.Now()
+		_ = r.pipe.SetReadDeadline(began.Add(lingerTime - r.spent))
+		defer func() { r.spent += time.Since(began) }()
 	}
 	return r.pipe.Read(b)
 }

@@ -14,20 +14,12 @@ import (
 
 // A program is what every rank runs.
 type program struct {
-	path string
-	// If it was built for this run, it lies in dir, and remote hosts are sent binary.
-	dir    string
-	binary []byte
-}
-
-func (p program) remove() {
-	if p.dir != "" {
-		_ = os.RemoveAll(p.dir) // it is temporary anyway
-	}
+	path   string
+	binary []byte // for remote hosts, if it was built for this run
 }
 
 // resolve finds a program, or builds it if it is a Go package.
-func resolve(ctx context.Context, name string, remote bool, stderr io.Writer) (program, error) {
+func resolve(ctx context.Context, name string, remote bool, sweeper *sweeper, stderr io.Writer) (program, error) {
 	_, lookErr := exec.LookPath(name)
 	info, statErr := os.Stat(name)
 	first, _, isPath := strings.Cut(name, "/")
@@ -35,9 +27,9 @@ func resolve(ctx context.Context, name string, remote bool, stderr io.Writer) (p
 	case lookErr == nil:
 		return program{path: name}, nil
 	case statErr == nil && info.IsDir():
-		return build(ctx, name, ".", remote, stderr)
+		return build(ctx, name, ".", remote, sweeper, stderr)
 	case statErr == nil && strings.HasSuffix(name, ".go"), statErr != nil && isPath && strings.Contains(strings.Trim(first, "."), "."):
-		return build(ctx, ".", name, remote, stderr)
+		return build(ctx, ".", name, remote, sweeper, stderr)
 	case remote && statErr != nil:
 		return program{path: name}, nil // the hosts may have it
 	case statErr == nil && !isPath:
@@ -48,16 +40,18 @@ func resolve(ctx context.Context, name string, remote bool, stderr io.Writer) (p
 	return program{}, fmt.Errorf("there is no program %q: give an executable's name or path, or the folder of a Go package", name)
 }
 
-func build(ctx context.Context, dir, target string, remote bool, stderr io.Writer) (p program, err error) {
-	if p.dir, err = os.MkdirTemp("", "hiercoll-"); err != nil {
+func build(ctx context.Context, dir, target string, remote bool, sweeper *sweeper, stderr io.Writer) (p program, err error) {
+	temp, err := sweeper.tempDir()
+	if err != nil {
 		return p, err
 	}
 	// Given a folder to write to, go names the binary, and refuses a package that is not main.
-	cmd := exec.CommandContext(ctx, "go", "build", "-o", p.dir+string(filepath.Separator), target)
+	cmd := exec.CommandContext(ctx, "go", "build", "-o", temp+string(filepath.Separator), target)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, stderr, stderr
+	cmd.Env = append(os.Environ(), "GOTMPDIR="+temp) // an interrupted build leaves its files
 	err = cmd.Run()
-	if built, _ := os.ReadDir(p.dir); err == nil && len(built) == 1 {
-		p.path = filepath.Join(p.dir, built[0].Name())
+	if built, _ := os.ReadDir(temp); err == nil && len(built) == 1 {
+		p.path = filepath.Join(temp, built[0].Name())
 	} else if err == nil {
 		err = fmt.Errorf("it holds %d programs", len(built))
 	}
@@ -65,7 +59,6 @@ func build(ctx context.Context, dir, target string, remote bool, stderr io.Write
 		p.binary, err = os.ReadFile(p.path)
 	}
 	if err != nil {
-		p.remove()
 		return p, fmt.Errorf("cannot build %q as a Go program: %w; give one main package, or an executable", filepath.Join(dir, target), err)
 	}
 	return p, nil

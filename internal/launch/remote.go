@@ -2,76 +2,86 @@ package launch
 
 import (
 	"bytes"
+	"context"
+	"encoding/gob"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
-	"runtime"
-	"slices"
+	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // AgentCommand is the hidden command that runs a host's share of a job.
 //
-// The launcher writes commands to its input as JSON: so arguments need no quoting,
-// and the token is on no command line. The end of the input ends the ranks.
+// The launcher writes commands to its input: so arguments need no quoting, and
+// the token is on no command line. The end of the input ends the ranks.
 const AgentCommand = "agent"
 
 // eventMark starts an agent's lines, and tells them from what a login script prints.
 const eventMark = "hiercoll-event-1 "
 
+// openSSHOptions refuse a terminal, which would echo the token, and notice a lost host in 30 s.
+const openSSHOptions = " -T -x -o ServerAliveInterval=10"
+
 type command struct {
-	Start  *order         `json:",omitempty"`
-	Signal syscall.Signal `json:",omitempty"`
+	Start  *order
+	Signal syscall.Signal
 }
 
 // A remoteSite is ranks under an agent.
 type remoteSite struct {
+	index    int
+	events   chan<- event
 	commands chan command
-	abandon  chan struct{}
-	once     sync.Once
+	// answered gets a value at the agent's first news, and finished is set at its last.
+	answered chan struct{}
+	finished bool
+	partial  []byte
+
+	abandoned context.Context
+	abandon   context.CancelFunc
 }
 
-func dial(j *Job, index int, events chan<- event) site {
-	s := &remoteSite{commands: make(chan command, 2), abandon: make(chan struct{})}
+func dial(a *attempt, index int) site {
+	j, events := a.Job, a.events
+	s := &remoteSite{index: index, events: events, commands: make(chan command, 3), answered: make(chan struct{}, 1)}
+	s.abandoned, s.abandon = context.WithCancel(context.Background())
 	host := j.Hosts[index]
-	words := slices.Concat(j.SSH, []string{host, shellQuote(j.Agent) + " " + AgentCommand})
-	if host == "localhost" {
-		words = []string{j.Agent, AgentCommand}
-	}
 	go func() {
-		runtime.LockOSThread() // ssh dies with this thread
-		if err := s.serve(exec.Command(words[0], words[1:]...), index, events); err != nil {
+		if err := s.serve(a, host); err != nil {
 			events <- event{Rank: noRank, Exit: &ending{Status: 1, Signal: true, Text: fmt.Sprintf(
-				"lost or could not reach host %s: %v; check that `%s %s` logs in without a prompt, and that hiercoll is at %s there (see --agent)",
-				host, err, strings.Join(j.SSH, " "), host, j.Agent)}}
+				"lost or could not reach host %s: %v; check that `%s %s` logs in without a prompt, "+
+					"and that this version of hiercoll is at %s there (see --agent)", host, err, j.SSH, host, j.Agent)}}
 		}
 		events <- event{Done: true}
 	}()
 	return s
 }
 
-func (s *remoteSite) serve(cmd *exec.Cmd, index int, events chan<- event) error {
-	cmd.SysProcAttr = sys.ChildAttributes()
-	var partial []byte
-	out, err := capture(cmd, func(lines []byte, stderr bool) {
-		if stderr {
-			events <- event{Rank: noRank, Lines: lines, Stderr: true}
-			return
-		}
-		for line := range bytes.Lines(lines) {
-			if partial = append(partial, line...); bytes.HasSuffix(line, []byte("\n")) {
-				events <- parseEvent(partial, index)
-				partial = nil
-			}
-		}
-	})
+func (j *Job) agentOn(host string) *exec.Cmd {
+	if host == "localhost" {
+		return exec.Command(j.Agent, AgentCommand)
+	}
+	ssh := j.SSH
+	if name, _, _ := strings.Cut(ssh, " "); filepath.Base(name) == "ssh" {
+		ssh += openSSHOptions
+	}
+	return exec.Command("sh", "-c", "exec "+ssh+` "$@"`, "--ssh", host, shellQuote(j.Agent)+" "+AgentCommand)
+}
+
+func (s *remoteSite) serve(a *attempt, host string) error {
+	cmd := a.agentOn(host)
+	cmd.SysProcAttr = sys.DetachedAttributes() // so that ssh fails where it would prompt
+	out, err := capture(cmd, s.receive)
 	if err != nil {
 		return err
 	}
@@ -79,33 +89,77 @@ func (s *remoteSite) serve(cmd *exec.Cmd, index int, events chan<- event) error 
 	if err == nil {
 		err = cmd.Start()
 	}
-	out.started()
-	defer out.wait()
-	if err != nil {
-		return err
+	if out.started(); err == nil {
+		go s.send(input)
+		a.sweeper.note(chore{Group: cmd.Process.Pid, Alive: true})
+		err = s.await(cmd, host, a.LoginTimeout)
+		a.sweeper.note(chore{Group: cmd.Process.Pid})
 	}
-	ended := make(chan error, 1)
-	go func() { ended <- cmd.Wait() }()
-	stop := make(chan struct{})
-	defer close(stop)
-	go s.send(input, stop)
-	select {
-	case err = <-ended:
-	case <-s.abandon:
-		sys.SignalGroup(cmd.Process.Pid, syscall.SIGKILL)
-		err = <-ended
+	s.abandon()
+	if out.wait(); err == nil && !s.finished {
+		return errors.New("what ran there is not hiercoll's agent")
 	}
 	return err
 }
 
-func (s *remoteSite) send(input io.Writer, stop <-chan struct{}) {
-	for {
+// await waits for ssh to end, and ends it if the host takes too long to answer or to stop.
+func (s *remoteSite) await(cmd *exec.Cmd, host string, timeout time.Duration) (err error) {
+	ended := make(chan error, 1)
+	go func() { ended <- cmd.Wait() }()
+	answered, warning := s.answered, time.After(config.WarnAfter(timeout))
+	var expired <-chan time.Time
+	if timeout > 0 {
+		expired = time.After(timeout)
+	}
+	for err == nil {
+		select {
+		case err := <-ended:
+			return err
+		case <-answered:
+			answered, warning, expired = nil, nil, nil
+		case <-warning:
+			s.events <- event{Rank: noRank, Stderr: true, Lines: fmt.Appendf(nil, "hiercoll: still waiting for host %s\n", host)}
+		case <-expired:
+			err = fmt.Errorf("no answer within %v", timeout)
+		case <-s.abandoned.Done():
+			err = errors.New("it did not stop")
+		}
+	}
+	sys.SignalGroup(cmd.Process.Pid, syscall.SIGKILL)
+	<-ended
+	return err
+}
+
+func (s *remoteSite) send(input io.Writer) {
+	for encoder := gob.NewEncoder(input); ; {
 		select {
 		case c := <-s.commands:
-			_ = json.NewEncoder(input).Encode(c) // if the agent is gone, ssh ends and says so
-		case <-stop:
+			_ = encoder.Encode(c) // if the agent is gone, ssh ends and says so
+		case <-s.abandoned.Done():
 			return
 		}
+	}
+}
+
+// receive takes ssh's output.
+func (s *remoteSite) receive(lines []byte, stderr bool) {
+	if stderr {
+		s.events <- event{Rank: noRank, Lines: lines, Stderr: true}
+		return
+	}
+	for line := range bytes.Lines(lines) {
+		if s.partial = append(s.partial, line...); !bytes.HasSuffix(line, []byte("\n")) {
+			continue
+		}
+		e := parseEvent(s.partial, s.index)
+		if s.partial = nil; e.Done {
+			s.finished = true
+			continue
+		}
+		if e.Port != 0 && len(s.answered) == 0 {
+			s.answered <- struct{}{}
+		}
+		s.events <- e
 	}
 }
 
@@ -125,16 +179,16 @@ func (s *remoteSite) signal(signal syscall.Signal) {
 	default: // the host takes none
 	}
 	if signal == syscall.SIGKILL {
-		s.once.Do(func() { time.AfterFunc(lingerTime, func() { close(s.abandon) }) })
+		time.AfterFunc(lingerTime, s.abandon)
 	}
 }
 
 func shellQuote(word string) string { return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'" }
 
-// reachableName is the name by which all hosts reach the first.
-func reachableName(hosts []string) string {
-	name := hosts[0][strings.LastIndex(hosts[0], "@")+1:]
-	if own, err := os.Hostname(); name == "localhost" && len(hosts) > 1 && err == nil {
+// reachableName is the name by which other hosts reach one.
+func reachableName(host string) string {
+	name := host[strings.LastIndex(host, "@")+1:]
+	if own, err := os.Hostname(); err == nil && (name == "localhost" || net.ParseIP(name).IsLoopback()) {
 		return own
 	}
 	return name

@@ -49,9 +49,14 @@ func (e *environment) number(name string) int {
 	return n
 }
 
-// Detect reads the launch from the settings and the environment. Launchers nest
-// and inherit each other's variables, so the innermost is looked for first.
-func Detect(ctx context.Context, settings *config.Values, getenv func(string) string) (Launch, error) {
+// Detect reads the launch from the settings and the environment, unless the
+// program brings a store of its own. Launchers nest and inherit each other's
+// variables, so the innermost is looked for first.
+func Detect(ctx context.Context, settings *config.Values, store config.Store, getenv func(string) string) (Launch, error) {
+	if store != nil {
+		l := Launch{Launcher: "its host program", Rank: settings.Rank, Size: settings.Size, Store: store}
+		return l, l.check(settings)
+	}
 	e := &environment{get: getenv}
 	l := detect(ctx, settings, e)
 	if e.err != nil {
@@ -60,7 +65,13 @@ func Detect(ctx context.Context, settings *config.Values, getenv func(string) st
 	if settings.Addr != "" {
 		l.Addr = settings.Addr
 	}
-	return l, l.check(settings)
+	if err := l.check(settings); err != nil {
+		return l, err
+	}
+	if p, ok := l.Store.(*pmi); ok && (l.Addr != "" || l.Size == 1) {
+		return l, p.forgo(ctx)
+	}
+	return l, nil
 }
 
 func detect(ctx context.Context, settings *config.Values, e *environment) Launch {
@@ -91,11 +102,9 @@ func detect(ctx context.Context, settings *config.Values, e *environment) Launch
 // Present reports whether this process was started as a rank.
 func Present(getenv func(string) string) bool {
 	e := &environment{get: getenv}
-	if e.has("PMI_FD") || e.has("PMI_PORT", "PMI_ID") { // without talking to it
-		return true
-	}
-	settings := config.Defaults()
-	return e.has(config.Rank) || e.has(config.Size) || detect(context.Background(), &settings.Values, e).Launcher != ""
+	return e.has(config.Rank) || e.has(config.Size) ||
+		e.has("PMI_FD") || e.has("PMI_PORT", "PMI_ID") || // without talking to it
+		detect(context.Background(), &config.Defaults().Values, e).Launcher != ""
 }
 
 func (l Launch) check(settings *config.Values) error {
@@ -106,7 +115,7 @@ func (l Launch) check(settings *config.Values) error {
 		return fmt.Errorf("%s=%d but %s started %d ranks: unset it", config.Size, settings.Size, l.Launcher, l.Size)
 	case l.Size > config.MaxRanks:
 		return fmt.Errorf("%s started %d ranks: the limit is %d", l.Launcher, l.Size, config.MaxRanks)
-	case l.Rank >= l.Size:
+	case l.Rank < 0 || l.Rank >= l.Size:
 		return fmt.Errorf("%s gives rank %d in a job of %d: ranks count from 0 to the size less one", l.Launcher, l.Rank, l.Size)
 	case l.Size == 1 || l.Addr != "" || l.Store != nil:
 		return nil
@@ -119,7 +128,7 @@ func (l Launch) check(settings *config.Values) error {
 
 func torchrun(e *environment) Launch {
 	l := Launch{Launcher: "torchrun", Rank: e.number("RANK"), Size: e.number("WORLD_SIZE")}
-	l.Job = e.get("TORCHELASTIC_RUN_ID") + "/" + e.get("TORCHELASTIC_RESTART_COUNT")
+	l.Job = e.get("TORCHELASTIC_RUN_ID") // not the count of restarts: each node's agent keeps its own
 	address := net.JoinHostPort(strings.Trim(e.get("MASTER_ADDR"), "[]"), e.get("MASTER_PORT"))
 	if strings.EqualFold(e.get("TORCHELASTIC_USE_AGENT_STORE"), "true") {
 		l.Store = &torchStore{address: address, job: l.Job, publishes: l.Rank == 0}

@@ -32,6 +32,8 @@ type pmi struct {
 	replies    *bufio.Scanner
 	rank, size int
 	shared     string
+	// dialled says that the launcher counts the session as open from the start.
+	dialled bool
 }
 
 // processPMI is the one session that a process can have.
@@ -86,6 +88,7 @@ func openPMI(ctx context.Context, e *environment) (*pmi, error) {
 		return nil, err
 	}
 	p := newPMI(conn)
+	p.dialled = true
 	if err := wire.Within(ctx, conn, func() error { return p.identify(e.number("PMI_ID")) }); err != nil {
 		_ = conn.Close()
 		return nil, err
@@ -93,12 +96,14 @@ func openPMI(ctx context.Context, e *environment) (*pmi, error) {
 	return p, nil
 }
 
-// inherited keeps the launcher's descriptor open: its end would tell the launcher that this rank has died.
-var inherited *os.File
+// inherited keeps the garbage collector from closing a descriptor that is not this
+// package's: the launcher would take that for a death, and a stale PMI_FD may name anything.
+var inherited []*os.File
 
 func inheritedConn(fd int) (net.Conn, error) {
-	inherited = os.NewFile(uintptr(fd), "PMI_FD")
-	return net.FileConn(inherited)
+	file := os.NewFile(uintptr(fd), "PMI_FD")
+	inherited = append(inherited, file)
+	return net.FileConn(file)
 }
 
 // identify learns the rank and size, in the mode where the launcher is dialled.
@@ -156,8 +161,32 @@ func (p *pmi) Share(ctx context.Context, value string) (string, error) {
 	return p.shared, pmiError(err)
 }
 
+// forgo ends a session through which nothing is to be shared.
+func (p *pmi) forgo(ctx context.Context) error {
+	if !p.dialled {
+		return nil
+	}
+	return pmiError(wire.Within(ctx, p.conn, func() error {
+		if err := p.begin(); err != nil {
+			return err
+		}
+		return p.end()
+	}))
+}
+
+func (p *pmi) begin() error {
+	_, err := p.ask("response_to_init", "cmd=init pmi_version=1 pmi_subversion=1")
+	return err
+}
+
+func (p *pmi) end() error {
+	p.dialled = false
+	_, err := p.ask("finalize_ack", "cmd=finalize")
+	return err
+}
+
 func (p *pmi) broadcast(value string) (string, error) {
-	if _, err := p.ask("response_to_init", "cmd=init pmi_version=1 pmi_subversion=1"); err != nil {
+	if err := p.begin(); err != nil {
 		return "", err
 	}
 	maxes, err := p.ask("maxes", "cmd=get_maxes")
@@ -179,8 +208,7 @@ func (p *pmi) broadcast(value string) (string, error) {
 	if value, err = p.get(mine["kvsname"]); err != nil {
 		return "", err
 	}
-	_, err = p.ask("finalize_ack", "cmd=finalize")
-	return value, err
+	return value, p.end()
 }
 
 // endMark follows the hexadecimal digits of the last piece of a value.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/internal/wire"
 )
@@ -21,20 +20,17 @@ const (
 	storeMagic    = 0x3C85F7CE
 )
 
-// A torchStore is a client of the store that torchrun's agent keeps.
+// A torchStore is a client of the store that torchrun's agent keeps. That
+// outlives both restarts and Close, so Share may return an old value for a while.
 type torchStore struct {
 	address, job string
 	publishes    bool
 }
 
-// torchInits counts this process's uses of the store. The store outlives both
-// restarts and Close, so a key must not be used twice.
-var torchInits atomic.Int64
-
 func (s *torchStore) Shared() string { return "" }
 
 func (s *torchStore) Share(ctx context.Context, value string) (string, error) {
-	key := fmt.Sprintf("/hiercoll/%s/%d", s.job, torchInits.Add(1))
+	key := "/hiercoll/" + s.job
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", s.address)
 	if err == nil {
 		defer conn.Close()

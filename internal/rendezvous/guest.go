@@ -1,12 +1,15 @@
 package rendezvous
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,6 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/mesh"
+	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wire"
 )
 
@@ -34,6 +38,20 @@ func (a *attendee) doorKey(secret string) wire.Key {
 	return wire.Key(a.config.Token).Derive("start-up", a.Job, secret)
 }
 
+// vet refuses another user's process where the key is no secret. Only a Unix socket can tell.
+func (a *attendee) vet(conn net.Conn) error {
+	local, isLocal := conn.(*net.UnixConn)
+	if !isLocal || a.config.Token != "" {
+		return nil
+	}
+	if err := sys.SendFDs(local); err != nil {
+		return err
+	}
+	fds, err := sys.RecvFDs(local)
+	sys.CloseAll(fds)
+	return err
+}
+
 // share passes rank 0's invitation through the launcher's store.
 func (a *attendee) share(ctx context.Context, mine invitation) (roots invitation, err error) {
 	text, _ := json.Marshal(mine) // strings cannot fail
@@ -45,46 +63,58 @@ func (a *attendee) share(ctx context.Context, mine invitation) (roots invitation
 	if err == nil {
 		err = json.Unmarshal([]byte(shared), &roots)
 	}
+	if err == nil && len(roots.IPs) == 0 {
+		err = errors.New("rank 0's host has no interface that is up: run `ip link set lo up` there")
+	}
 	return roots, err
 }
 
+// findRoot knocks until rank 0 answers: it may be late, and so may its name. A
+// store is read again each time, since it may still hold what an earlier Init left.
 func (a *attendee) findRoot(ctx context.Context, _ *Interface) (meeting, error) {
+	var status atomic.Value
+	status.Store("it has not answered yet")
+	warning := time.AfterFunc(config.WarnAfter(a.config.Timeout), func() {
+		a.log.Warn("Init is still waiting for rank 0", zap.String("at", cmp.Or(a.Addr, a.Launcher)), zap.Any("cause", status.Load()))
+	})
+	defer warning.Stop()
+
 	addresses, key := []string{a.Addr}, a.doorKey("")
-	if a.Addr == "" {
-		i, err := a.share(ctx, invitation{})
-		if err != nil {
-			return nil, err
-		}
-		addresses, key = i.addresses(), a.doorKey(i.Secret)
-	}
-	where := strings.Join(addresses, " or ")
-	warnAt := time.Now().Add(config.WarnAfter(a.config.Timeout))
-	var lastErr error
+	var trusted time.Time // from when a refusal cannot be put down to an old invitation
 	for pause := time.Millisecond; ; pause = min(2*pause, maxRetryWait) {
+		if a.Addr == "" {
+			i, err := a.share(ctx, invitation{})
+			if err != nil {
+				return nil, err
+			}
+			if next := a.doorKey(i.Secret); !bytes.Equal(next, key) {
+				addresses, key, trusted = i.addresses(), next, time.Now().Add(courtesy)
+			}
+		}
+		where := strings.Join(addresses, " or ")
 		conn, err := dialAny(ctx, addresses, key)
 		switch {
 		case err == nil:
+			a.door = key
 			return &guest{a, conn}, nil
 		case mesh.IsOwnFailure(err):
 			return nil, err
 		case errors.Is(err, wire.ErrVersion):
 			return nil, fault.New(fault.Mismatch, 0, "%w", err)
-		case len(addresses) == 1 && (errors.Is(err, wire.ErrRefused) || errors.Is(err, wire.ErrStranger)):
-			return nil, fault.New(fault.Invalid, a.Rank, "looking for rank 0 at %s: %w; give every rank the same %s, "+
-				"and each job its own port in %s", where, err, config.Token, config.Addr)
-		case ctx.Err() == nil || lastErr == nil:
-			lastErr = err // rank 0 may be late, and so may its name
+		case errors.Is(err, wire.ErrRefused) && time.Now().After(trusted), errors.Is(err, wire.ErrStranger) && a.Addr != "":
+			return nil, fault.New(fault.Invalid, a.Rank, "looking for rank 0 at %s: %s; give every rank the same %s, "+
+				"and each job its own port in %s", where, oneLine(err), config.Token, config.Addr)
+		case ctx.Err() == nil:
+			status.Store(oneLine(err))
 		}
 		if !a.deadline.IsZero() && time.Now().After(a.deadline) || wire.Sleep(ctx, pause) != nil {
 			return nil, fault.New(fault.Timeout, 0, "rank 0 did not answer at %s within %v (%v); "+
-				"check that it runs, and that %s names its host", where, a.config.Timeout, lastErr, config.Addr)
-		}
-		if !warnAt.IsZero() && time.Now().After(warnAt) {
-			a.log.Warn("Init is still waiting for rank 0", zap.String("address", where), zap.Error(lastErr))
-			warnAt = time.Time{}
+				"check that it runs, and that %s names its host", where, a.config.Timeout, status.Load(), config.Addr)
 		}
 	}
 }
+
+func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
 
 // dialAny returns the first connection that proves key, preferring earlier addresses.
 func dialAny(ctx context.Context, addresses []string, key wire.Key) (winner net.Conn, err error) {
@@ -125,6 +155,9 @@ func (g *guest) ownIP() string { return localIP(g.conn) }
 func (g *guest) close()        { _ = g.conn.Close() }
 
 func (g *guest) greet(ctx context.Context, h hello) (w welcome, err error) {
+	if err := wire.Within(ctx, g.conn, func() error { return g.vet(g.conn) }); err != nil {
+		return w, fmt.Errorf("meeting rank 0 at %s: %w; ranks of different users need the same %s", g.Addr, err, config.Token)
+	}
 	if !g.deadline.IsZero() {
 		h.Patience = max(time.Millisecond, time.Until(g.deadline))
 	}

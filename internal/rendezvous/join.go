@@ -19,17 +19,19 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/cpulist"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/host"
 	"github.com/hiercoll/hiercoll/internal/launcher"
 	"github.com/hiercoll/hiercoll/internal/mesh"
+	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wire"
-	"github.com/hiercoll/hiercoll/topo"
 )
 
-// courtesy is how long a rank that knows that start-up has failed stays to tell the others.
-const courtesy = 2 * time.Second
+const (
+	// courtesy is how long a rank that knows that start-up has failed stays to tell the others.
+	courtesy = 2 * time.Second
+	// spareFiles is the descriptors that a rank needs. Rank 0 needs one more for each rank.
+	spareFiles = 32
+)
 
 type hello struct {
 	Rank, Size int
@@ -50,6 +52,7 @@ type welcome struct {
 type card struct {
 	Peer  mesh.Peer
 	CPUs  string
+	Label string // its HIER_NODE
 	Fault *fault.Fault
 }
 
@@ -78,9 +81,6 @@ type World struct {
 	ID string
 }
 
-// process tells this process from all others.
-var process = rand.Text()[:10]
-
 // An attendee is one rank on its way through start-up.
 type attendee struct {
 	launcher.Launch
@@ -89,6 +89,7 @@ type attendee struct {
 	log      *zap.Logger
 	hostname string
 	deadline time.Time // zero if there is none
+	door     wire.Key  // what opened the connection to rank 0
 }
 
 // Join takes this rank through start-up. If unfit is not nil the rank cannot take
@@ -106,9 +107,7 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, unfit 
 	limited, cancel := a.limit(ctx, unfit != nil)
 	defer cancel()
 
-	if a.Launch, err = (launcher.Launch{Launcher: "its host program", Rank: c.Rank, Size: c.Size, Store: options.Store}), nil; a.Store == nil {
-		a.Launch, err = launcher.Detect(limited, &c.Values, os.Getenv)
-	}
+	a.Launch, err = launcher.Detect(limited, &c.Values, options.Store, os.Getenv)
 	if unfit != nil && (err != nil || a.Size == 1) {
 		return nil, fault.New(fault.Invalid, fault.NoRank, "%w", unfit)
 	} else if err != nil {
@@ -121,6 +120,9 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, unfit 
 	h := hello{Rank: a.Rank, Size: a.Size, Who: fmt.Sprintf("pid %d on %s", os.Getpid(), a.hostname), Settings: c.Given.JobWide()}
 	if unfit != nil {
 		h.Fault = fault.New(fault.Invalid, a.Rank, "%w", unfit)
+	} else if h.Fault = a.checkFiles(); h.Fault != nil {
+		limited, cancel = a.limit(limited, true)
+		defer cancel()
 	}
 	world, err := a.attend(limited, h, iface)
 	switch {
@@ -132,6 +134,19 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, unfit 
 		return nil, fault.From(err, a.Rank)
 	}
 	return world, nil
+}
+
+// checkFiles refuses a limit on open files that start-up is sure to pass.
+func (a *attendee) checkFiles() *fault.Fault {
+	need := uint64(spareFiles)
+	if a.Rank == 0 {
+		need += uint64(a.Size)
+	}
+	if limit := sys.OpenFileLimit(); limit < need {
+		return fault.New(fault.System, a.Rank, "its limit is %d open files, and in a job of %d ranks it needs %d: "+
+			"raise it with `ulimit -n`", limit, a.Size, need)
+	}
+	return nil
 }
 
 // limit bounds start-up. Rank 0 gives up first, and tells the others who is missing.
@@ -198,47 +213,18 @@ func (a *attendee) settle(ctx context.Context, world *World, w welcome, ip strin
 	if world.Config, err = a.config.With(w.Settings); err != nil {
 		return c, leave, fault.New(fault.Invalid, a.Rank, "%w", err)
 	}
-	job := mesh.Job{Key: wire.Key(a.config.Token).Derive("job", w.Secret), SocketDir: world.Config.SocketDir}
+	// The secret crossed the network as it is, so alone it must open nothing.
+	job := mesh.Job{Key: a.door.Derive("job", w.Secret), SocketDir: world.Config.SocketDir}
+	if excess := len(job.Socket()) - maxSocketPath; excess > 0 {
+		return c, leave, fault.New(fault.Invalid, a.Rank, "%s is %d bytes too long for the path of a socket in it, "+
+			"whose limit is %d: choose a shorter one", config.SocketDir, excess, maxSocketPath)
+	}
 	world.ID = fmt.Sprintf("%x", job.Key.Derive("id")[:8])
 	var addr string
 	if world.Mesh, world.Group, addr, err = mesh.Listen(job, a.Rank, ip); err != nil {
 		return c, leave, fmt.Errorf("cannot listen for other ranks: %w; check %s and %s", err, config.Iface, config.SocketDir)
 	}
 	c = a.describe(addr, interfaceOf(ip))
-	c.Peer.Node, leave = a.findNode(ctx, job)
-	return c, leave, nil
-}
-
-func (a *attendee) describe(addr, nic string) card {
-	c := card{Peer: mesh.Peer{Addr: addr, Host: a.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID()}}
-	c.Peer.Place = host.Unpinned
-	if machine, err := topo.Read("/"); err != nil {
-		a.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
-	} else {
-		c.Peer.Place, c.CPUs = host.PlaceOf(machine, machine.Allowed, nic), cpulist.Format(machine.Allowed)
-	}
-	if a.options.Places != nil {
-		c.Peer.Place = a.options.Places[a.Rank]
-	}
-	return c
-}
-
-// tabulate makes the table, in which a rank is crowded if its machine has more ranks than they have CPUs.
-func tabulate(cards []card) table {
-	ranks, cpus := map[string]int{}, map[string]map[int]bool{}
-	for _, c := range cards {
-		if ranks[c.Peer.Machine]++; cpus[c.Peer.Machine] == nil {
-			cpus[c.Peer.Machine] = map[int]bool{}
-		}
-		own, _ := cpulist.Parse(c.CPUs) // a rank that does not know counts as bringing none
-		for _, cpu := range own {
-			cpus[c.Peer.Machine][cpu] = true
-		}
-	}
-	t := table{Peers: make([]mesh.Peer, len(cards))}
-	for rank, c := range cards {
-		t.Peers[rank] = c.Peer
-		t.Peers[rank].Crowded = ranks[c.Peer.Machine] > len(cpus[c.Peer.Machine])
-	}
-	return t
+	c.Peer.Node, leave, err = a.findNode(ctx, job)
+	return c, leave, err
 }

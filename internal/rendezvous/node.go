@@ -17,10 +17,13 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wire"
 )
 
+// maxSocketPath is Linux's limit on the path of a Unix socket.
+const maxSocketPath = 107
+
 // findNode returns a number that the ranks of this node share. They race for one
 // Unix socket; the winner lends its rank to all to whom it can really pass a
 // descriptor. Host names play no part. leave gives the socket up.
-func (a *attendee) findNode(ctx context.Context, job mesh.Job) (node int, leave func()) {
+func (a *attendee) findNode(ctx context.Context, job mesh.Job) (node int, leave func(), err error) {
 	address := job.Socket("node", a.config.Node, host.BootID(), strconv.Itoa(os.Geteuid()))
 	key := job.Key.Derive("node", a.config.Node)
 	server, err := wire.Listen(address)
@@ -32,19 +35,19 @@ func (a *attendee) findNode(ctx context.Context, job mesh.Job) (node int, leave 
 				_ = errors.Join(sys.SendFDs(conn.(*net.UnixConn), proof), wire.Write(conn, a.Rank)) // the caller reports it
 			}
 		}, func(error) {})
-		return a.Rank, server.Close
+		return a.Rank, server.Close, nil
 	}
 	if errors.Is(err, syscall.EADDRINUSE) {
 		node, err = visitNode(ctx, address, key)
 	}
-	if err != nil {
+	if err != nil && !mesh.IsOwnFailure(err) {
 		if ctx.Err() == nil {
 			a.log.Warn("this rank cannot pass descriptors to the others of its node, so it counts as a node of its own "+
 				"and uses the network", zap.Error(err))
 		}
-		node = a.Rank
+		node, err = a.Rank, nil
 	}
-	return node, func() {}
+	return node, func() {}, err
 }
 
 func visitNode(ctx context.Context, address string, key wire.Key) (node int, err error) {

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"sync"
 	"syscall"
 	"time"
 
@@ -16,12 +15,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wire"
 )
-
-// spareFiles is the descriptors that rank 0 needs beside one for each rank.
-const spareFiles = 32
 
 // A visit is one rank's connection to rank 0.
 type visit struct {
@@ -40,14 +35,18 @@ type news struct {
 // A root is the side of rank 0.
 type root struct {
 	*attendee
-	server  *wire.Server
-	news    chan news
-	visits  []*visit // by rank; rank 0 has no conn
-	arrived int
+	server *wire.Server
+	news   chan news
+	visits []*visit // by rank; rank 0 has no conn
+	// callers is all who have said hello, fit or not, and await an answer.
+	callers []*visit
+	// expected is the largest size that any rank has claimed.
+	expected int
+	welcomed bool
 }
 
 func (a *attendee) becomeRoot(ctx context.Context, iface *Interface) (meeting, error) {
-	r := &root{attendee: a, news: make(chan news), visits: make([]*visit, a.Size)}
+	r := &root{attendee: a, news: make(chan news), visits: make([]*visit, a.Size), expected: a.Size}
 	key, err := r.listen(ctx, iface)
 	if err != nil {
 		if r.server != nil {
@@ -55,6 +54,7 @@ func (a *attendee) becomeRoot(ctx context.Context, iface *Interface) (meeting, e
 		}
 		return nil, err
 	}
+	r.door = key
 	wire.Serve(r.server, key, r.receive, func(err error) {
 		select {
 		case r.news <- news{err: err}:
@@ -103,6 +103,9 @@ func (r *root) receive(ctx context.Context, conn net.Conn, _ struct{}) {
 	defer conn.Close()
 	v := &visit{conn: conn}
 	_ = wire.Within(ctx, conn, func() error {
+		if err := r.vet(conn); err != nil {
+			return err
+		}
 		if err := wire.Read(conn, wire.MaxFrame, &v.hello); err != nil {
 			return err // it reached this rank at another address too
 		}
@@ -125,12 +128,8 @@ func (r *root) ownIP() string { return "" }
 func (r *root) close()        { r.server.Close() }
 
 func (r *root) greet(ctx context.Context, h hello) (w welcome, err error) {
-	r.visits[0], r.arrived = &visit{hello: h}, 1
+	r.visits[0] = &visit{hello: h}
 	failure := h.Fault
-	if limit, need := sys.OpenFileLimit(), uint64(r.Size+spareFiles); failure == nil && limit < need {
-		failure = fault.New(fault.System, 0, "the limit is %d open files, and starting %d ranks needs %d: "+
-			"raise it with `ulimit -n`", limit, r.Size, need)
-	}
 	if failure == nil {
 		failure = r.gather(ctx, func(v *visit) bool { return v != nil })
 	}
@@ -138,10 +137,10 @@ func (r *root) greet(ctx context.Context, h hello) (w welcome, err error) {
 		w, failure = r.welcome()
 	}
 	if failure != nil {
-		r.tellAll(welcome{Fault: failure.Remote()})
-		r.tellLatecomers(ctx, failure)
+		r.refuseAll(ctx, failure)
 		return w, failure
 	}
+	r.welcomed = true
 	r.tellAll(w)
 	return w, nil
 }
@@ -180,6 +179,9 @@ func (r *root) exchange(ctx context.Context, c card) (table, error) {
 	}
 	t := tabulate(cards)
 	r.tellAll(t)
+	if why := whyApart(cards); why != "" {
+		r.log.Info(why)
+	}
 	return t, nil
 }
 
@@ -228,69 +230,29 @@ func (r *root) take(n news) *fault.Fault {
 		return r.admit(n.visit)
 	case n.card.Fault != nil:
 		return n.card.Fault.Remote()
-	case n.visit.card != nil:
-		return fault.New(fault.System, n.hello.Rank, "it described itself twice")
+	case n.visit.card != nil || !r.welcomed:
+		return fault.New(fault.System, n.hello.Rank, "it described itself out of turn")
 	}
 	n.visit.card = n.card
 	return nil
 }
 
-func (r *root) admit(v *visit) (failure *fault.Fault) {
+func (r *root) admit(v *visit) *fault.Fault {
 	h := v.hello
-	r.arrived++
+	r.note(v)
 	switch {
 	case h.Fault != nil:
-		failure = h.Fault.Remote()
+		return h.Fault.Remote()
 	case h.Size != r.Size || h.Rank < 0 || h.Rank >= r.Size:
-		failure = fault.New(fault.Mismatch, h.Rank, "rank 0 is in a job of %d ranks but rank %d (%s) in one of %d; "+
+		return fault.New(fault.Mismatch, h.Rank, "rank 0 is in a job of %d ranks but rank %d (%s) in one of %d; "+
 			"give all the same %s, and each job its own %s", r.Size, h.Rank, h.Who, h.Size, config.Size, config.Addr)
 	case r.visits[h.Rank] != nil:
-		failure = fault.New(fault.Mismatch, h.Rank, "both %s and %s claim to be rank %d; give each process its own %s",
+		return fault.New(fault.Mismatch, h.Rank, "both %s and %s claim to be rank %d; give each process its own %s",
 			r.visits[h.Rank].hello.Who, h.Who, h.Rank, config.Rank)
-	}
-	if failure != nil {
-		tell(v, welcome{Fault: failure.Remote()})
-		return failure
 	}
 	r.visits[h.Rank] = v
 	if theirs := time.Now().Add(h.Patience); h.Patience > 0 && (r.deadline.IsZero() || theirs.Before(r.deadline)) {
 		r.deadline = theirs
 	}
 	return nil
-}
-
-func tell(v *visit, message any) {
-	_ = v.conn.SetWriteDeadline(time.Now().Add(tellTimeout))
-	_ = wire.Write(v.conn, message) // a rank that is gone is missed at the next turn
-}
-
-// tellTimeout is for a rank that is stopped, with a table too large for its socket's buffer.
-const tellTimeout = 30 * time.Second
-
-func (r *root) tellAll(message any) {
-	encoded, _ := json.Marshal(message) // once for all; plain data cannot fail
-	var telling sync.WaitGroup
-	for _, v := range r.visits[1:] {
-		if v != nil {
-			telling.Go(func() { tell(v, json.RawMessage(encoded)) })
-		}
-	}
-	telling.Wait()
-}
-
-// tellLatecomers stays a moment for the ranks that are still on their way.
-func (r *root) tellLatecomers(ctx context.Context, failure *fault.Fault) {
-	for end := time.After(courtesy); r.arrived < r.Size && failure.Kind != fault.Timeout; {
-		select {
-		case n := <-r.news:
-			if n.visit != nil && n.card == nil {
-				r.arrived++
-				tell(n.visit, welcome{Fault: failure.Remote()})
-			}
-		case <-end:
-			return
-		case <-ctx.Done():
-			return
-		}
-	}
 }

@@ -2,6 +2,7 @@ package sys
 
 import (
 	"os"
+	"os/signal"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -77,11 +78,19 @@ func OpenFileLimit() uint64 {
 	return limit.Cur
 }
 
-// ChildAttributes make a process lead a session of its own, and die with the
-// thread that starts it.
+// ChildAttributes make a process lead a group of its own, and die with the thread
+// that starts it. It stays in this session: Linux schedules each session as a
+// unit, and a yield hands no CPU to another's processes.
 func ChildAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+	return &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 }
+
+// DetachedAttributes make a process lead a session, which has no terminal.
+func DetachedAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setsid: true} }
+
+// IgnoreTerminalStops keeps the terminal from stopping this process and its
+// children when they use it from the background. A read then fails with EIO.
+func IgnoreTerminalStops() { signal.Ignore(syscall.SIGTTIN, syscall.SIGTTOU) }
 
 // SignalGroup signals the process group that pid leads, if any of it is left.
 func SignalGroup(pid int, signal syscall.Signal) { _ = unix.Kill(-pid, signal) }

@@ -61,6 +61,12 @@ func (fd FD) SetCongestionControl(name string) error {
 	return unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
 }
 
+// AcceptIPv4Too makes an IPv6 socket that is not yet bound serve both families.
+func AcceptIPv4Too(socket syscall.RawConn) (err error) {
+	controlErr := socket.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0) })
+	return errors.Join(controlErr, err)
+}
+
 // SetUserTimeout fails a connection whose data or keepalives go unanswered for limit.
 func SetUserTimeout(conn *net.TCPConn, limit time.Duration) error {
 	return control(conn, func(fd int) error {

@@ -33,6 +33,7 @@ func Poll([]PollFD, time.Duration)                     {}
 func NewEvent() (FD, error)                            { return NoFD, errUnsupported }
 func Detach(*net.TCPConn) (FD, error)                  { return NoFD, errUnsupported }
 func SetUserTimeout(*net.TCPConn, time.Duration) error { return errUnsupported }
+func AcceptIPv4Too(syscall.RawConn) error              { return errUnsupported }
 func SendFDs(*net.UnixConn, ...FD) error               { return errUnsupported }
 func RecvFDs(*net.UnixConn) ([]FD, error)              { return nil, errUnsupported }
 func NewMemfd(string, int) (FD, error)                 { return NoFD, errUnsupported }
@@ -44,4 +45,6 @@ func Affinity() ([]int, error)                         { return nil, errUnsuppor
 func SetAffinity([]int) error                          { return errUnsupported }
 func OpenFileLimit() uint64                            { return 0 }
 func ChildAttributes() *syscall.SysProcAttr            { return nil }
+func DetachedAttributes() *syscall.SysProcAttr         { return nil }
+func IgnoreTerminalStops()                             {}
 func SignalGroup(int, syscall.Signal)                  {}

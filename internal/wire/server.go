@@ -5,7 +5,9 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -32,15 +34,26 @@ type Server struct {
 
 // Listen listens at a TCP or Unix address. Connections queue until Serve.
 func Listen(address string) (*Server, error) {
-	var config net.ListenConfig
-	config.SetMultipathTCP(false)
-	listener, err := config.Listen(context.Background(), network(address), address)
+	listener, err := listen(address)
 	if err != nil {
 		return nil, err
 	}
 	s := &Server{listener: listener}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s, nil
+}
+
+func listen(address string) (net.Listener, error) {
+	var config net.ListenConfig
+	config.SetMultipathTCP(false)
+	if strings.HasPrefix(address, ":") { // left to itself, Go takes IPv4 alone on a host that lacks 127.0.0.1
+		both := config
+		both.Control = func(_, _ string, socket syscall.RawConn) error { return sys.AcceptIPv4Too(socket) }
+		if listener, err := both.Listen(context.Background(), "tcp6", address); !errors.Is(err, syscall.EAFNOSUPPORT) {
+			return listener, err
+		}
+	}
+	return config.Listen(context.Background(), network(address), address)
 }
 
 // Addr is where s listens.

@@ -1,0 +1,184 @@
+package wire
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"net"
+	"strings"
+	"testing"
+)
+
+var key = Key("the job's key")
+
+// echo starts a server that answers a request with itself.
+func echo(t *testing.T) (address string) {
+	server, err := Listen("127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	Serve(server, key, func(_ context.Context, conn net.Conn, request string) {
+		defer conn.Close()
+		_ = Write(conn, request)
+	}, func(err error) { t.Error(err) })
+	t.Cleanup(server.Close)
+	return server.Addr().String()
+}
+
+func wantEcho(t *testing.T, address string) {
+	t.Helper()
+	conn, err := Dial(t.Context(), address, key, "request")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	var answer string
+	if err := Read(conn, MaxFrame, &answer); err != nil || answer != "request" {
+		t.Fatalf("got %q, %v", answer, err)
+	}
+}
+
+func connect(t *testing.T, address string) net.Conn {
+	t.Helper()
+	conn, err := net.Dial("tcp", address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// A tape plays what the other side said, and records what this side says.
+type tape struct {
+	io.Reader
+	io.Writer
+}
+
+func greetingOf(version uint32) []byte {
+	text, _ := binary.Append(nil, binary.LittleEndian, greeting{Magic: magic, Version: version})
+	return text
+}
+
+func TestOnlyTheKeyOpens(t *testing.T) {
+	address := echo(t)
+	for _, wrong := range []Key{nil, Key("another"), key.Derive("")} {
+		if _, err := Dial(t.Context(), address, wrong, "request"); !errors.Is(err, ErrRefused) {
+			t.Errorf("key %q: %v", wrong, err)
+		}
+	}
+	wantEcho(t, address)
+}
+
+func TestARecordedHandshakeOpensNothing(t *testing.T) {
+	address := echo(t)
+	conn := connect(t, address)
+	var said, heard bytes.Buffer
+	if err := introduce(tape{io.TeeReader(conn, &heard), io.MultiWriter(conn, &said)}, key, "request"); err != nil {
+		t.Fatal(err)
+	}
+	if bytes.Contains(said.Bytes(), key) || bytes.Contains(heard.Bytes(), key) {
+		t.Error("the key was sent")
+	}
+	if err := challenge(tape{&said, io.Discard}, key, new(string), func() {}); !errors.Is(err, ErrRefused) {
+		t.Errorf("a server took an old caller's words: %v", err)
+	}
+	if err := introduce(tape{&heard, io.Discard}, key, "request"); !errors.Is(err, ErrRefused) {
+		t.Errorf("a caller took an old server's words: %v", err)
+	}
+}
+
+func TestACallersProofIsNoServers(t *testing.T) {
+	var mirror bytes.Buffer
+	if err := introduce(&mirror, key, "request"); !errors.Is(err, ErrRefused) {
+		t.Error(err)
+	}
+}
+
+func TestAnotherVersionIsNamed(t *testing.T) {
+	err := introduce(tape{bytes.NewReader(greetingOf(version + 1)), io.Discard}, key, "request")
+	if !errors.Is(err, ErrVersion) {
+		t.Error(err)
+	}
+}
+
+func TestSilentConnectionsAreBounded(t *testing.T) {
+	address := echo(t)
+	oldest := connect(t, address)
+	for range maxUnproven {
+		connect(t, address)
+	}
+	wantEcho(t, address)
+	if answer, err := io.ReadAll(oldest); len(answer) > 0 || err != nil {
+		t.Errorf("the oldest got %q, %v", answer, err)
+	}
+}
+
+func TestDialEndsWithItsContext(t *testing.T) {
+	silent, err := Listen("127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer silent.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		if conn, err := silent.listener.Accept(); err == nil {
+			t.Cleanup(func() { _ = conn.Close() })
+		}
+		cancel()
+	}()
+	if _, err := Dial(ctx, silent.Addr().String(), key, "request"); !errors.Is(err, context.Canceled) {
+		t.Error(err)
+	}
+}
+
+func TestFramesHaveALimit(t *testing.T) {
+	frame, _ := Encode(strings.Repeat("x", MaxFrame-2))
+	if err := Read(bytes.NewReader(frame), MaxFrame, new(string)); err != nil {
+		t.Error(err)
+	}
+	// The length alone is enough to refuse it.
+	if err := Read(bytes.NewReader(frame[:4]), MaxFrame-1, new(string)); err == nil || !strings.Contains(err.Error(), "over the limit of 131071") {
+		t.Error(err)
+	}
+}
+
+func TestDerivedKeysDependOnWherePartsEnd(t *testing.T) {
+	if bytes.Equal(key.Derive("ab", "c"), key.Derive("a", "bc")) {
+		t.Error("they are equal")
+	}
+}
+
+func FuzzRead(f *testing.F) {
+	for _, seed := range []string{"", "\x02\x00\x00\x00{}rest", "\xff\xff\xff\xff", "\x05\x00\x00\x00[1", "\x00\x00\x00\x00"} {
+		f.Add([]byte(seed))
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		const limit = 64
+		r := bytes.NewReader(input)
+		err := Read(r, limit, new(any))
+		if used := len(input) - r.Len(); used > 4+limit || err == nil && used != 4+int(binary.LittleEndian.Uint32(input)) {
+			t.Errorf("it read %d bytes, with %v", used, err)
+		}
+	})
+}
+
+func FuzzHandshake(f *testing.F) {
+	for _, seed := range [][]byte{nil, []byte("hello"), greetingOf(0), append(greetingOf(version), make([]byte, 40)...)} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		var said bytes.Buffer
+		if challenge(tape{bytes.NewReader(input), &said}, key, new(any), func() { t.Error("it counts as proven") }) == nil {
+			t.Error("a server let it in")
+		}
+		greeted := bytes.HasPrefix(input, magic[:])
+		if said.Next(len(greetingOf(0))); len(bytes.Trim(said.Bytes(), "\x00")) > 0 || !greeted && said.Cap() > 0 {
+			t.Errorf("a server said %q", said.Bytes())
+		}
+		if introduce(tape{bytes.NewReader(input), io.Discard}, key, "request") == nil {
+			t.Error("a caller trusted it")
+		}
+	})
+}
