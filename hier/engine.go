@@ -17,11 +17,12 @@ import (
 // An engine carries out one rank's part of each plan. With a dry meter it needs
 // no peers, and only counts.
 type engine struct {
-	levels *levels
-	flat   *levels // for the linear algorithms; nil unless a setting asks for them
-	waiter wait.Waiter
-	meter  kernel.Meter
-	phases *trace.Phases // nil unless calls are recorded
+	levels  *levels
+	flat    *levels // for the linear algorithms; nil unless a setting asks for them
+	network network
+	waiter  wait.Waiter
+	meter   kernel.Meter
+	phases  *trace.Phases // nil unless calls are recorded
 
 	plans [call.NumKinds]plan.Plan // the last of each kind
 	last  *plan.Plan

@@ -71,7 +71,7 @@ func Init(ctx context.Context, opts ...Option) (*Comm, error) {
 
 func (j *job) start() error {
 	c := j.world
-	return c.setUp(call.Init, func(ctx context.Context) (err error) {
+	err := c.setUp(call.Init, func(ctx context.Context) (err error) {
 		if path := c.settings.TracePath; path != "" {
 			if j.trace, err = trace.Open(path, j.ID, j.Rank, j.Mesh.Describe(j.Rank)); err != nil {
 				return fault.New(fault.Invalid, c.rank, "%s: %w", config.Trace, err)
@@ -79,6 +79,10 @@ func (j *job) start() error {
 		}
 		return c.connect(ctx)
 	})
+	if err != nil {
+		return err
+	}
+	return c.tryVerbs(call.Init, c, c.worldRanks, c.settings)
 }
 
 // adopt makes c close with the world, unless the world is closed already.

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/edsrzf/mmap-go"
+
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/inter/tcp"
 	"github.com/hiercoll/hiercoll/internal/call"
@@ -18,6 +20,9 @@ import (
 
 // checkEvery is how often a rank that sets something up looks for a reason to give up.
 const checkEvery = 10 * time.Millisecond
+
+// flatSocket numbers the sockets of the linear algorithms' lane. Those of the other lanes lie below it, and of verbs above.
+const flatSocket = config.MaxLeaders
 
 // setUp runs work that talks to the node's other ranks through the control
 // plane, and then a barrier. So all ranks succeed, or the communicator breaks.
@@ -67,6 +72,9 @@ func (c *Comm) connect(ctx context.Context) error {
 	if err := c.group.Connect(ctx); err != nil {
 		return err
 	}
+	if err := c.planNetwork(); err != nil {
+		return err
+	}
 	layout := plan.NewLayout(c.members, &c.settings.Values)
 	memory, err := c.shareSegment(ctx, layout)
 	if err != nil {
@@ -75,7 +83,7 @@ func (c *Comm) connect(ctx context.Context) error {
 	c.levels = c.newLevels(layout, c.rank, memory, func(lane int) inter.Transport { return tcp.New(c.group, lane) })
 	if c.settings.UsesLinear() {
 		flat := plan.Flat(c.members)
-		c.flat = c.newLevels(flat, c.rank, privateSegment(flat, c.rank), func(int) inter.Transport { return tcp.New(c.group, config.MaxLeaders) })
+		c.flat = c.newLevels(flat, c.rank, privateSegment(flat, c.rank), func(int) inter.Transport { return tcp.New(c.group, flatSocket) })
 	}
 	c.monitor.node.Store(c.levels.node)
 	c.monitor.bell.Store(&c.waiter.Bell)
@@ -104,10 +112,13 @@ func (c *Comm) shareSegment(ctx context.Context, layout *plan.Layout) (memory []
 			return nil, err
 		}
 	}
-	if len(node.Ranks) == 1 {
+	size, ownOffset, ownLength := shm.Extent(layout, c.rank)
+	if len(node.Ranks) == 1 && c.network.wantsVerbs { // Go's memory must not stay registered
+		c.segment, err = mmap.MapRegion(nil, size, mmap.RDWR, mmap.ANON, 0)
+		return c.segment, err
+	} else if len(node.Ranks) == 1 {
 		return privateSegment(layout, c.rank), nil
 	}
-	size, ownOffset, ownLength := shm.Extent(layout, c.rank)
 	_, fds, err := c.shareMemfd(ctx, node.Ranks, "hiercoll-segment", size, len(leaders))
 	if err != nil {
 		return nil, err

@@ -132,14 +132,21 @@ func (c *Comm) derive(ctx context.Context, signature call.Signature, check func(
 
 func (c *Comm) build(kind call.Kind, group *mesh.Group, b blueprint) (*Comm, error) {
 	if len(b.ranks) == 0 {
-		return nil, c.exchange(call.Signature{Kind: kind}, nil, nil)
+		if err := c.exchange(call.Signature{Kind: kind}, nil, nil); err != nil {
+			return nil, err
+		}
+		return nil, c.tryVerbs(kind, nil, nil, b.settings)
 	}
 	worldRanks := make([]int, len(b.ranks))
 	for i, rank := range b.ranks {
 		worldRanks[i] = c.worldRanks[rank]
 	}
 	child := c.job.newComm(group, worldRanks, b.settings, b.userLog)
+	child.network.ports = c.network.ports
 	err := c.setUp(kind, func(ctx context.Context) error { return renumber(child.connect(ctx), b.ranks) })
+	if err == nil {
+		err = c.tryVerbs(kind, child, b.ranks, b.settings)
+	}
 	if err == nil && !c.job.adopt(child) {
 		err = ErrClosed
 	}

@@ -26,6 +26,8 @@ type Machine struct {
 	NICs []Device `json:"nics"`
 	// RDMA are the InfiniBand and RoCE devices.
 	RDMA []Device `json:"rdma"`
+	// Ports are the ports of those devices.
+	Ports []Port `json:"rdma_ports"`
 }
 
 // A CPU is one hardware thread. CPUs with equal numbers in a field are in the
@@ -52,7 +54,8 @@ func Read(root string) (*Machine, error) {
 	if _, err := os.Stat(fs.path(cpuDir)); err != nil {
 		fs = sysfs(root)
 	}
-	m := &Machine{NICs: fs.devices("class/net"), RDMA: fs.devices("class/infiniband")}
+	m := &Machine{NICs: fs.devices("class/net"), RDMA: fs.devices(rdmaDir)}
+	m.Ports = fs.ports(m.RDMA)
 	if m.CPUs, m.NUMANodes = fs.cpus(); len(m.CPUs) == 0 {
 		return nil, fmt.Errorf("topo: no CPUs in %s: give a directory that holds sys/%s", root, cpuDir)
 	}

@@ -58,6 +58,11 @@ func tree(m *topo.Machine) string {
 	}
 	for _, device := range m.RDMA {
 		fmt.Fprintf(&text, "  RDMA device %s%s\n", printable(device.Name), onNode(device.NUMA))
+		for _, port := range m.Ports {
+			if port.Device == device.Name {
+				fmt.Fprintf(&text, "    port %s\n", printable(fmt.Sprintf("%v: %s, %s, %g Gbit/s", port, port.State, port.Link, port.Gbps)))
+			}
+		}
 	}
 	return text.String()
 }

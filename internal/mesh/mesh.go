@@ -34,6 +34,7 @@ type Peer struct {
 	PID  int
 	// Process is equal for ranks that are goroutines of one process, and Machine for those under one kernel.
 	Process, Machine string
+	RDMA             bool // its machine has an active RDMA port
 }
 
 // A Job is what a rank learns first at start-up.

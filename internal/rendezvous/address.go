@@ -7,7 +7,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hiercoll/hiercoll/inter/verbs"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/topo"
 )
 
 // An Interface is one address of this host.
@@ -42,7 +44,8 @@ func interfaces() []Interface {
 	return found
 }
 
-// chooseInterface returns the address that a name, subnet or address selects, or nil if choice is empty.
+// chooseInterface returns the address that a name, subnet or address selects, or nil if
+// choice is empty or names RDMA ports: sockets then go by the route.
 func chooseInterface(choice string) (*Interface, error) {
 	if choice == "" {
 		return nil, nil
@@ -54,6 +57,14 @@ func chooseInterface(choice string) (*Interface, error) {
 			return &iface, nil
 		}
 		real = append(real, iface.String())
+	}
+	if machine, err := topo.Read("/"); err == nil {
+		if verbs.Named(machine.Ports, choice) != nil {
+			return nil, nil
+		}
+		for _, port := range machine.Ports {
+			real = append(real, "the RDMA port "+port.String())
+		}
 	}
 	return nil, fmt.Errorf("%s=%q matches no interface that is up and has an address; this host has %s",
 		config.Iface, choice, strings.Join(real, ", "))

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"os"
+	"slices"
 
 	"go.uber.org/zap"
 
@@ -24,6 +25,10 @@ func (a *attendee) describe(addr, nic string) card {
 		a.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
 	} else {
 		c.Peer.Place, c.CPUs = host.PlaceOf(machine, machine.Allowed, nic), cpulist.Format(machine.Allowed)
+		active := slices.DeleteFunc(machine.Ports, func(p topo.Port) bool { return !p.IsActive() })
+		if c.Peer.RDMA = len(active) > 0; c.Peer.RDMA && a.config.Net != "tcp" {
+			c.Peer.NearNIC = slices.ContainsFunc(active, func(p topo.Port) bool { return p.NUMA == c.Peer.NUMA && p.NUMA != topo.None })
+		}
 	}
 	if a.options.Places != nil {
 		c.Peer.Place = a.options.Places[a.Rank]

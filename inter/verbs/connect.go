@@ -1,0 +1,125 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+
+	"github.com/hiercoll/hiercoll/internal/ibv"
+	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// An endpoint is what a queue pair's peer must know of it. It is sent as it lies in memory.
+type endpoint struct {
+	ibv.PortInfo
+	number, psn uint32
+	gid         [16]byte
+	isRoCE      bool
+}
+
+// A handshake connects two queue pairs. Each side sends its endpoint, and one
+// more byte once it has connected to the other's: from then on it can be sent to.
+type handshake struct {
+	socket     sys.FD
+	own        endpoint
+	unsent     []byte
+	heard      []byte // the peer's endpoint and byte, up to its capacity
+	maxMessage uint32
+	connected  bool
+}
+
+// link returns the link to a peer, and begins it on first use. An error is this rank's own.
+func (t *Transport) link(peer int) (*link, error) {
+	if l := t.links[peer]; l != nil {
+		return l, nil
+	}
+	l := &link{Transport: t, peer: peer, credits: window}
+	if err := l.prepare(); err != nil {
+		return nil, fmt.Errorf("making a queue pair on %v: %w", t.lane.Port.Port, explainLimit(err, locked.Load()))
+	}
+	l.own = endpoint{t.device.Port(), l.queue.Number(), rand.Uint32N(1 << 24), t.lane.Port.gid, t.lane.Port.isRoCE()}
+	l.socket, l.unsent = sys.NoFD, raw.Bytes([]endpoint{l.own})
+	l.heard = make([]byte, 0, len(l.unsent)+1)
+	t.group.RequestSocket(peer, t.lane.Socket)
+	t.links[peer] = l
+	return l, nil
+}
+
+// prepare makes the queue pair, with all its slots posted before any peer knows of it.
+func (l *link) prepare() (err error) {
+	if l.slots, err = l.memory.takeSlots(); err != nil {
+		return err
+	}
+	if l.queue, err = l.device.NewQueue(sendDepth, linkSlots); err != nil {
+		return err
+	}
+	for slot := range uint32(linkSlots) {
+		l.spent = append(l.spent, slot)
+	}
+	return l.repost()
+}
+
+// connect takes the handshake as far as it goes without waiting, and reports whether it is done.
+func (l *link) connect(w *wait.Waiter) bool {
+	if l.socket == sys.NoFD && l.err == nil {
+		l.socket, l.err = l.group.Socket(l.peer, l.lane.Socket)
+	}
+	for n := 0; l.socket != sys.NoFD && l.err == nil; {
+		awaited := sys.Writable
+		switch rest := l.heard[len(l.heard):cap(l.heard)]; {
+		case len(l.unsent) > 0:
+			n, l.err = l.socket.Send(l.unsent)
+			l.unsent = l.unsent[n:]
+		case len(rest) > 0:
+			n, l.err = l.socket.Recv(rest[:max(1, len(rest)-1)]) // the endpoint first, then the byte
+			l.heard, awaited = l.heard[:len(l.heard)+n], sys.Readable
+			if n > 0 && len(rest)-n == 1 {
+				l.unsent, l.err = []byte{1}, l.dial(raw.As[endpoint](l.heard)[0])
+			}
+		default:
+			l.connected = true
+			w.Bell.Ring(wait.Anyone) // the other direction may have had its last look
+			return true
+		}
+		if n == 0 {
+			w.OnSocket(l.socket, awaited)
+			break
+		}
+	}
+	return false
+}
+
+func (l *link) dial(peer endpoint) error {
+	route, err := l.own.routeTo(peer, l.lane.Port.gidIndex)
+	if err == nil {
+		err = l.queue.Connect(route)
+	}
+	if err != nil {
+		return fmt.Errorf("%v has no route to %v: %w", l.lane.Port, peer, err)
+	}
+	l.maxMessage = min(l.own.MaxMessage, peer.MaxMessage)
+	return nil
+}
+
+func (e endpoint) routeTo(peer endpoint, gidIndex int) (ibv.Route, error) {
+	if e.isRoCE != peer.isRoCE || e.isRoCE && e.ip().Is4() != peer.ip().Is4() {
+		return ibv.Route{}, errors.New("they are on different kinds of network")
+	}
+	otherSubnet := [8]byte(e.gid[:]) != [8]byte(peer.gid[:])
+	return ibv.Route{
+		Number: peer.number, SendPSN: e.psn, RecvPSN: peer.psn, MTU: min(e.MTU, peer.MTU), LID: peer.LID,
+		Global: e.isRoCE || e.NeedsGID || peer.NeedsGID || otherSubnet, GIDIndex: uint8(gidIndex), GID: peer.gid,
+	}, nil
+}
+
+func (e endpoint) ip() netip.Addr { return netip.AddrFrom16(e.gid).Unmap() }
+
+func (e endpoint) String() string {
+	if e.isRoCE {
+		return "the RoCE address " + e.ip().String()
+	}
+	return fmt.Sprintf("the InfiniBand LID %d", e.LID)
+}

@@ -1,0 +1,61 @@
+//go:build system
+
+package verbs
+
+import (
+	"bytes"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/ibv"
+	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/transporttest"
+)
+
+// realPort returns the guest's port. .ci/suites/verbs runs these tests there.
+func realPort(t *testing.T) Port {
+	if os.Getenv("RDMA_VM") == "" {
+		t.Skip("it runs under scripts/rdma-vm: see .ci/suites/verbs")
+	}
+	ports, err := Find("rxe0")
+	testkit.Need(t, err == nil, "the Soft-RoCE device rxe0")
+	return ports[0]
+}
+
+func TestDeviceContract(t *testing.T) {
+	port := realPort(t)
+	transporttest.Run(t, on(port))
+	// The device retries a send that finds no receive, so only this shows that the credits are right.
+	count, err := os.ReadFile("/sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err")
+	if string(count) != "0\n" {
+		t.Errorf("sends that found no receive: %q, %v", count, err)
+	}
+}
+
+func TestDeviceRefusesWritesOutsideTheLane(t *testing.T) {
+	port := realPort(t)
+	for name, aim := range map[string]func(*Transport) (target []byte, key uint32){
+		"past the chunks": func(t *Transport) ([]byte, uint32) {
+			return t.memory.chunks.Memory[transporttest.MemoryBytes-4:], t.memory.chunks.RemoteKey
+		},
+		"to the slots":  func(t *Transport) ([]byte, uint32) { return t.links[0].slots.Memory, t.links[0].slots.RemoteKey },
+		"to the outbox": func(t *Transport) ([]byte, uint32) { return t.memory.leaving.Memory, t.memory.leaving.RemoteKey },
+		"with the key of another lane": func(*Transport) ([]byte, uint32) {
+			other := transportOf(pair(t, port)[0]).memory.chunks
+			return other.Memory, other.RemoteKey
+		},
+	} {
+		ranks := pair(t, port)
+		target, key := aim(transportOf(ranks[1]))
+		before := slices.Clone(target[:4])
+		transportOf(ranks[0]).links[1].post(ibv.Request{
+			ID: controlID, Op: ibv.Write, Data: []byte("trespass"), Inline: true, Address: uint64(raw.Address(target)), RemoteKey: key,
+		})
+		wantLinkError(t, ranks[0].Recv(1, []byte{0}), "remote access error")
+		if !bytes.Equal(target[:4], before) {
+			t.Errorf("a write %s landed", name)
+		}
+	}
+}

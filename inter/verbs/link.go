@@ -1,0 +1,193 @@
+package verbs
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/ibv"
+	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A short message is sent into the slots that the receiver keeps posted, and
+// copied out. Each slot costs the sender a credit, which comes back once it is empty.
+//
+// Of a long message only the head goes that way, so that ranks which disagree on
+// its length still see each other's signatures. For the rest, the receiver grants
+// a place and the sender writes there:
+//
+//	sender                 receiver
+//	  -- data (the head) ->
+//	  <------- grant ------   address, key and length
+//	  ---- RDMA write ---->   the last write to a grant tells that it is filled
+//
+// Grants, their filling and bare credits take a slot too, but need no credit.
+// Each can recur only after a message from this side, and every message is
+// preceded by posting the spent slots again. So spareSlots are enough for them.
+const (
+	slotBytes  = 4 << 10
+	shortBytes = 4 * slotBytes
+	headBytes  = 64 // a cache line, to keep the write aligned
+
+	window     = 10 // credits
+	spareSlots = 2*stages + 2
+	linkSlots  = window + spareSlots
+	linkBytes  = linkSlots * slotBytes
+	sendDepth  = 32
+
+	// lastWords is how long completions may lag behind the end of the peer's socket.
+	lastWords = 10 * time.Millisecond
+)
+
+// A message's note is its kind, and below that the credits that it returns.
+const (
+	dataNote uint32 = iota << 8
+	grantNote
+	filledNote
+	creditNote
+
+	creditBits = 0xFF
+)
+
+// A request's ID says what its completion frees. Lower IDs are slots.
+const (
+	controlID = linkSlots + iota
+	dataID
+	stagedID
+)
+
+// A grant lets the peer write the next bytes of a message. It fits ibv.MinInline.
+type grant struct {
+	address     uint64
+	key, length uint32
+}
+
+// A link is the queue pair to one peer.
+type link struct {
+	*Transport
+	peer int
+	handshake
+
+	queue   ibv.Queue
+	slots   ibv.Region
+	spent   []uint32 // slots to post again
+	pending int      // requests that have not completed
+	credits int      // the peer's slots that this side may fill
+	owed    int      // credits to return
+
+	out outgoing
+	in  incoming
+
+	hungUp   error // how the socket ended
+	endedAt  time.Time
+	err      error // the link is broken: nothing more is posted or polled
+	peerLeft bool  // that is why
+}
+
+// look takes in the link's news. If the rank is about to sleep, it first sees to it that later news wakes it.
+func (l *link) look(w *wait.Waiter) {
+	if l.err != nil {
+		return
+	}
+	if w.Bell.Word.Load() != 0 {
+		l.watch(w)
+	}
+	peerIsGone := l.hungUp != nil && time.Since(l.endedAt) > lastWords
+	completions := l.queue.Poll()
+	if len(completions) == 0 {
+		l.counts.idleCalls++
+	} else if l.counts.calls++; l.out.begun && l.in.length > 0 {
+		w.Bell.Ring(wait.Anyone) // the news may be for the direction that has had its last look
+	}
+	for _, c := range completions {
+		if c.Err != nil {
+			l.fail(c.Err)
+			return
+		}
+		l.complete(c)
+	}
+	if peerIsGone {
+		l.queue.Stop()
+		l.err, l.peerLeft = l.hungUp, true
+	}
+}
+
+func (l *link) watch(w *wait.Waiter) {
+	l.counts.idleCalls++
+	channel, err := l.queue.Arm()
+	if err != nil {
+		l.fail(err)
+		return
+	}
+	w.OnSocket(channel, sys.Readable)
+	if l.hungUp == nil {
+		w.OnSocket(l.socket, sys.Readable)
+		_, l.hungUp = l.socket.Recv(l.heard[:1])
+		l.endedAt = time.Now()
+	}
+}
+
+func (l *link) complete(c ibv.Completion) {
+	if c.ID >= linkSlots {
+		l.pending--
+		l.out.completed(c.ID)
+		return
+	}
+	slot := uint32(c.ID)
+	content := l.slots.Memory[slot*slotBytes:][:slotBytes]
+	l.credits += int(c.Note & creditBits)
+	switch c.Note &^ creditBits {
+	case dataNote:
+		l.in.arrived = append(l.in.arrived, arrival{slot, content[:c.Length]})
+		return
+	case grantNote:
+		l.out.grants = append(l.out.grants, raw.As[grant](content)[0])
+	case filledNote:
+		l.in.filled++
+	}
+	l.spent = append(l.spent, slot)
+}
+
+func (l *link) canPost() bool { return l.err == nil && l.pending < sendDepth }
+
+// post sends a request, and with it the credits that are owed.
+func (l *link) post(r ibv.Request) {
+	err := l.repost()
+	if r.Op != ibv.Write {
+		r.Note, l.owed = r.Note|uint32(l.owed), 0
+	}
+	if err == nil {
+		err = l.queue.Post(r)
+	}
+	if err != nil {
+		l.fail(err)
+	}
+	l.pending++
+	l.counts.requests++
+	l.counts.calls++
+}
+
+func (l *link) repost() error {
+	if len(l.spent) == 0 {
+		return nil
+	}
+	l.counts.requests += int64(len(l.spent))
+	l.counts.calls++
+	slots := l.spent
+	l.spent = l.spent[:0]
+	return l.queue.PostReceives(l.slots.Memory, l.slots.LocalKey, slotBytes, slots)
+}
+
+func (l *link) fail(err error) {
+	l.queue.Stop()
+	l.err = fmt.Errorf("the queue pair on %v failed: %w", l.lane.Port.Port, err)
+}
+
+// slotted is how much of a message goes through slots.
+func slotted(length int) int {
+	if length > shortBytes {
+		return headBytes
+	}
+	return length
+}

@@ -1,0 +1,103 @@
+package verbs
+
+import (
+	"slices"
+
+	"github.com/hiercoll/hiercoll/internal/ibv"
+)
+
+// outgoing is a link's sending side.
+type outgoing struct {
+	grants []grant // what is left of each, oldest first
+
+	// The message under way.
+	begun    bool
+	posted   int // bytes
+	inFlight int // requests
+	staged   int // of those, the ones that hold a stage
+	pieces   int // that have been staged
+}
+
+func (o *outgoing) completed(id uint64) {
+	if id != controlID {
+		o.inFlight--
+	}
+	if id == stagedID {
+		o.staged--
+	}
+}
+
+// send posts what it can of a message, and returns its length once all has arrived.
+func (l *link) send(data []byte) int {
+	o := &l.out
+	for o.begun = true; o.posted < len(data) && l.canPost(); {
+		next := l.nextWrite
+		if o.posted < slotted(len(data)) {
+			next = l.nextSend
+		}
+		r, ready := next(data)
+		if !ready {
+			break
+		}
+		l.post(r)
+		o.posted += len(r.Data)
+		o.inFlight++
+	}
+	// A peer that has what it needs may leave before its acknowledgement gets through.
+	if o.posted < len(data) || o.inFlight > 0 && !l.peerLeft {
+		return 0
+	}
+	*o = outgoing{grants: o.grants}
+	l.counts.sent += int64(len(data))
+	return len(data)
+}
+
+// nextSend fills one of the peer's slots, if there is a credit.
+func (l *link) nextSend(data []byte) (r ibv.Request, ready bool) {
+	if l.credits == 0 {
+		return r, false
+	}
+	l.credits--
+	from := l.out.posted
+	r = ibv.Request{ID: dataID, Op: ibv.Send, Note: dataNote, Data: data[from:min(from+slotBytes, slotted(len(data)))]}
+	if r.Inline = len(r.Data) <= l.queue.Inline(); r.Inline {
+		l.counts.copied += int64(len(r.Data)) // by the provider
+	} else if region := l.memory.regionOf(data); region != nil {
+		r.Key = region.LocalKey
+	} else {
+		l.copyOut(&r, l.memory.leaving.Memory[from:])
+	}
+	return r, true
+}
+
+// nextWrite writes to the oldest grant, if there is one.
+func (l *link) nextWrite(data []byte) (r ibv.Request, ready bool) {
+	o, rest := &l.out, data[l.out.posted:]
+	// A peer that grants too much is in another call, as the head is about to show it.
+	if len(o.grants) == 0 || int(o.grants[0].length) > len(rest) {
+		return r, false
+	}
+	g := &o.grants[0]
+	r = ibv.Request{ID: dataID, Op: ibv.Write, Data: rest[:min(g.length, l.maxMessage)], Address: g.address, RemoteKey: g.key}
+	if region := l.memory.regionOf(data); region != nil {
+		r.Key = region.LocalKey
+	} else if o.staged == stages {
+		return r, false
+	} else {
+		r.ID, r.Data = stagedID, r.Data[:min(len(r.Data), stageBytes)]
+		l.copyOut(&r, stage(&l.memory.leaving, o.pieces))
+		o.staged++
+		o.pieces++
+	}
+	g.address += uint64(len(r.Data))
+	if g.length -= uint32(len(r.Data)); g.length == 0 {
+		r.Op, r.Note, o.grants = ibv.WriteAndTell, filledNote, slices.Delete(o.grants, 0, 1)
+	}
+	return r, true
+}
+
+// copyOut moves a request's data to where the device can read it.
+func (l *link) copyOut(r *ibv.Request, to []byte) {
+	r.Data, r.Key = to[:copy(to, r.Data)], l.memory.leaving.LocalKey
+	l.counts.copied += int64(len(r.Data))
+}

@@ -1,0 +1,47 @@
+package doctor
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/inter/verbs"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/topo"
+)
+
+// checkRDMA lists the ports, and registers on each that would be used what a leader does.
+func checkRDMA(settings *config.Config) Finding {
+	const check = "RDMA"
+	var all []string
+	if machine, err := topo.Read("/"); err == nil {
+		for _, port := range machine.Ports {
+			all = append(all, fmt.Sprintf("%v is %s (%s, %g Gbit/s)", port, port.State, port.Link, port.Gbps))
+		}
+	}
+	seen := func(text string) string { return strings.Join(append(all, text), "; ") }
+	switch {
+	case settings.Net == "tcp":
+		return Finding{check, OK, seen(config.Net + " is tcp"), ""}
+	case settings.Net == "auto" && len(all) == 0:
+		return Finding{check, OK, "there is no device, so nodes talk over TCP", ""}
+	}
+	used, err := probePorts(settings.Iface)
+	switch {
+	case err == nil:
+		return Finding{check, OK, seen("verbs would use " + strings.Join(used, ", ")), ""}
+	case settings.Net == "verbs":
+		return Finding{check, Fail, seen(err.Error()), "do that, or unset " + config.Net}
+	}
+	return Finding{check, Warn, seen("nodes will talk over TCP: " + err.Error()), "do that, or set " + config.Net + "=tcp"}
+}
+
+func probePorts(choice string) (used []string, err error) {
+	ports, err := verbs.Find(choice)
+	for _, port := range ports {
+		if err := verbs.Probe(port); err != nil {
+			return nil, err
+		}
+		used = append(used, port.String())
+	}
+	return used, err
+}

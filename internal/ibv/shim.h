@@ -1,0 +1,35 @@
+// What Go calls. Cgo cannot call through a pointer, nor pass structs that point
+// to each other, so each job is one function here. One that returns an int
+// returns 0 or an errno; one that returns a pointer sets errno beside NULL.
+#include "abi.h"
+
+struct shim_device {
+	struct hc_context *context;
+	struct hc_pd *pd;
+};
+
+struct shim_queue {
+	struct hc_comp_channel *channel;
+	struct hc_cq *cq;
+	struct hc_qp *qp;
+};
+
+// shim_load returns NULL, or else why the library cannot be used.
+const char *shim_load(const char *library);
+const char *shim_status(uint32_t status);
+
+int shim_open(struct shim_device *d, const char *name, uint8_t port, struct hc_port_attr *attr);
+void shim_close(struct shim_device *d);
+struct hc_mr *shim_register(struct shim_device *d, char *memory, size_t length, int access);
+void shim_deregister(struct hc_mr *mr);
+
+int shim_create(struct shim_queue *q, struct shim_device *d, struct hc_qp_cap *cap);
+int shim_modify(struct shim_queue *q, struct hc_qp_attr *attr, int mask);
+void shim_destroy(struct shim_queue *q);
+
+int shim_post(struct hc_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, uint32_t note,
+	char *data, uint32_t length, uint32_t key, uint64_t address, uint32_t remote_key);
+int shim_post_receives(struct hc_qp *qp, char *memory, uint32_t key, uint32_t slot_bytes, uint32_t *slots, int count);
+// shim_poll returns how many completions it wrote, or less than 0.
+int shim_poll(struct hc_cq *cq, struct hc_wc *completions, int room);
+int shim_arm(struct hc_comp_channel *channel, struct hc_cq *cq);
