@@ -68,6 +68,7 @@ func (c *Comm) alloc(t kernel.Type, n int) ([]byte, error) {
 	var id uint64
 	var mapping mmap.MMap
 	var own []byte
+	var unmap func() error
 	err := c.setUp(call.Alloc, func(ctx context.Context) error {
 		ranks, index := c.levels.node.Ranks, c.levels.node.Index()
 		if len(ranks) == 1 {
@@ -80,16 +81,16 @@ func (c *Comm) alloc(t kernel.Type, n int) ([]byte, error) {
 			return err
 		}
 		if mapping, err = shm.Map(fds[0], part*len(ranks), part*index, part); err == nil {
-			id, own = name, mapping[part*index:][:bytes:bytes]
+			id, own, unmap = name, mapping[part*index:][:bytes:bytes], mapping.Unmap
 		}
 		return err
 	})
 	if err != nil {
-		if mapping != nil {
-			_ = mapping.Unmap() // the first error says more
+		if unmap != nil {
+			_ = unmap() // the first error says more
 		}
 		return nil, err
 	}
-	shm.Register(id, mapping, own)
+	shm.Register(id, mapping, own, unmap)
 	return own, nil
 }

@@ -66,7 +66,7 @@ func (c *Comm) leave(kind call.Kind, err error) error {
 	if c.observing {
 		c.callEnded(kind, err)
 	}
-	c.monitor.ctx = nil
+	c.monitor.forgetContext()
 	c.gate.leave()
 	return err
 }

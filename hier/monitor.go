@@ -29,7 +29,8 @@ type monitor struct {
 	ctx       context.Context
 	round     uint64
 	signature call.Signature
-	failure   error // what broke the communicator
+	failure   error       // what broke the communicator
+	unwatch   func() bool // stops the context from ringing the bell
 	lastIdle  time.Duration
 	warned    bool
 	verdict   chan mesh.Absence // non-nil once the timeout has passed
@@ -60,6 +61,14 @@ func (m *monitor) begin(round uint64, signature call.Signature) error {
 	return m.Check()
 }
 
+// forgetContext ends a call.
+func (m *monitor) forgetContext() {
+	if m.ctx = nil; m.unwatch != nil {
+		m.unwatch()
+		m.unwatch = nil
+	}
+}
+
 // Check returns the error that ends the call, if there is one yet.
 func (m *monitor) Check() error {
 	c := m.comm
@@ -84,7 +93,9 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if m.lastIdle < 0 || idle < m.lastIdle { // this is another wait
 		m.warned, m.verdict = false, nil
 	}
-	m.lastIdle = idle
+	if m.lastIdle = idle; idle >= wait.FirstNap && m.unwatch == nil {
+		m.unwatch = context.AfterFunc(m.ctx, c.group.Wake)
+	}
 
 	// A dead rank's sockets stay open if it left a forked child behind.
 	if f := c.group.Fault(); f != nil && f.Kind == fault.Died && idle > noticeGrace && slices.Contains(awaited, f.Rank) {
@@ -116,6 +127,7 @@ func (m *monitor) inquire(awaited []int, report func(mesh.Absence)) {
 	m.inquiries.Go(func() {
 		if absence := m.comm.group.FindAbsent(m.lifetime, round, awaited, askPatience); m.lifetime.Err() == nil {
 			report(absence)
+			m.comm.group.Wake()
 		}
 	})
 }

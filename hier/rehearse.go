@@ -73,7 +73,7 @@ func (r *rehearsal) reserve(bytes int, alloc bool) (release func(), err error) {
 	if !alloc {
 		return func() { _ = memory.Unmap() }, nil
 	}
-	shm.Register(1, memory, r.buffer)
+	shm.Register(1, memory, r.buffer, memory.Unmap)
 	return func() { _, _ = shm.Release(r.buffer) }, nil
 }
 

@@ -5,17 +5,16 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/edsrzf/mmap-go"
-
 	"github.com/hiercoll/hiercoll/internal/raw"
 )
 
 // A region is the memory of one Alloc: a part for each rank of a node, all of it
 // mapped by each of them.
 type region struct {
-	id      uint64    // random, and the same on those ranks; 0 if the memory is private
-	mapping mmap.MMap // nil if the memory is private
+	id      uint64 // random, and the same on those ranks; 0 if the memory is private
+	mapping []byte // nil if the memory is private
 	own     []byte
+	unmap   func() error // nil if there is nothing to undo
 }
 
 // regions holds this process's regions in order of address. Readers take no
@@ -38,11 +37,11 @@ func PartBytes(bytes int) int { return roundUp(bytes, pageBytes) }
 
 // Register makes own, which is not empty, known as memory from Alloc. It lies in
 // mapping, which the node's ranks know as id, or is private if mapping is nil.
-func Register(id uint64, mapping mmap.MMap, own []byte) {
+func Register(id uint64, mapping, own []byte, unmap func() error) {
 	regions.writing.Lock()
 	defer regions.writing.Unlock()
 	sorted, index := search(own)
-	sorted = slices.Concat(sorted[:index], []*region{{id, mapping, own}}, sorted[index:])
+	sorted = slices.Concat(sorted[:index], []*region{{id, mapping, own, unmap}}, sorted[index:])
 	regions.sorted.Store(&sorted)
 }
 
@@ -56,8 +55,8 @@ func Release(buffer []byte) (found bool, err error) {
 	}
 	rest := slices.Concat(sorted[:index-1], sorted[index:])
 	regions.sorted.Store(&rest)
-	if mapping := sorted[index-1].mapping; mapping != nil {
-		err = mapping.Unmap()
+	if unmap := sorted[index-1].unmap; unmap != nil {
+		err = unmap()
 	}
 	return true, err
 }

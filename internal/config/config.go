@@ -88,7 +88,7 @@ func nearest(name string) string {
 func clean(text string) string {
 	text = strings.TrimSpace(text)
 	if last := len(text) - 1; last > 0 && text[0] == text[last] && strings.ContainsRune(`"'`, rune(text[0])) {
-		return strings.TrimSpace(text[1:last])
+		return clean(text[1:last])
 	}
 	return text
 }

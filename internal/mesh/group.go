@@ -142,6 +142,13 @@ func (g *Group) record(f *fault.Fault) {
 	g.wake()
 }
 
+// Wake wakes the owner, unless it has left.
+func (g *Group) Wake() {
+	g.mesh.mu.Lock()
+	defer g.mesh.mu.Unlock()
+	g.wake()
+}
+
 func (g *Group) wake() {
 	select {
 	case g.Changed <- struct{}{}:

@@ -12,8 +12,13 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// nap bounds one sleep, and so how late an ended context is noticed.
-const nap = 25 * time.Millisecond
+// One sleep lasts a quarter of the wait so far, within these bounds. Each waking
+// costs Go's runtime some 200 µs, so a long wait must have few.
+const (
+	// FirstNap is how late an ended context may be noticed. Past it, the Monitor must ring the bell for that.
+	FirstNap   = 25 * time.Millisecond
+	longestNap = 500 * time.Millisecond
+)
 
 // A Monitor decides when a wait must be given up.
 type Monitor interface {
@@ -142,7 +147,7 @@ func (w *Waiter) sleep() error {
 	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
 		return err
 	}
-	switch {
+	switch nap := min(max(FirstNap, w.idle/4), longestNap); {
 	case w.Background && ranOtherGoroutines():
 	case state&pollBit == 0:
 		sys.FutexWait(w.Bell.Word, state, nap)

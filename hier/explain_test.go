@@ -1,0 +1,179 @@
+package hier_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestEveryAlgorithmCostsWhatItsExplanationSays(t *testing.T) {
+	for kind := range call.NumDataKinds {
+		for _, a := range inter.Algorithms(kind) {
+			hiertest.Run(t, "3,1,2,1,2:cyclic", func(ctx context.Context, c *hier.Comm) error {
+				s := call.Signature{Kind: kind, Type: kernel.Float32, Count: 10_007}
+				if kind.Rooted() {
+					s.Root = 3
+				}
+				if err := compareWithExplanation(ctx, c, s, false); err != nil {
+					return fmt.Errorf("%v, %s: %w", kind, a.Name, err)
+				}
+				e, err := c.Explain(c.Stats().Last)
+				if err == nil && e.Algorithm.Name != a.Name {
+					err = fmt.Errorf("%s ran in place of %s", e.Algorithm.Name, a.Name)
+				}
+				return err
+			}, hier.WithAlgorithm(kind.String(), a.Name), hier.WithSetting("HIER_CHUNK", "2k"))
+		}
+	}
+}
+
+func TestPredictedChoices(t *testing.T) {
+	ranged := hier.WithAlgorithm("allreduce", "reduce-bcast:0-1k,rabenseifner:1M-")
+	for _, k := range []struct {
+		layout string
+		call   hier.Call
+		opt    hier.Option
+		want   string
+	}{
+		{"1", hier.Call{Collective: "allreduce", Count: 1 << 20}, nil, "none small none"},
+		{"4", hier.Call{Collective: "barrier"}, nil, "node tiny none"},
+		{"4", hier.Call{Collective: "allreduce", Count: 256}, nil, "node small none"},
+		{"4", hier.Call{Collective: "allreduce", Count: 1 << 20}, nil, "node large none"},
+		{"4", hier.Call{Collective: "allreduce", Count: 1 << 20, Alloc: true}, nil, "node in-place none"},
+		{"4", hier.Call{Collective: "allreduce", Count: 1 << 20}, hier.WithSharedMemory(false), "network large ring"},
+		{"4", hier.Call{Collective: "bcast", Count: 2}, hier.WithSetting("HIER_LINEAR", "on"), "network large linear"},
+		{"6x4", hier.Call{Collective: "allreduce", Count: 2}, nil, "node, network tiny recursive-doubling"},
+		{"6x4", hier.Call{Collective: "allreduce", Count: 40_000_000}, nil, "node, network large ring"},
+		{"6x4", hier.Call{Collective: "allreduce", Count: 1 << 40}, nil, "node, network large ring"},
+		{"6x4", hier.Call{Collective: "allreduce", Count: 1 << 20, Type: "bf16"}, nil, "node, network large pairwise"},
+		{"6x4", hier.Call{Collective: "Broadcast", Count: 40_000_000}, nil, "node, network large chain"},
+		{"64x2", hier.Call{Collective: "allreduce", Count: 20_000}, nil, "node, network large rabenseifner"},
+		{"2x2", hier.Call{Collective: "allreduce", Count: 255}, ranged, "node, network large reduce-bcast"},
+		{"2x2", hier.Call{Collective: "allreduce", Count: 256}, ranged, "node, network small recursive-doubling"},
+		{"2x2", hier.Call{Collective: "allreduce", Count: 1 << 18}, ranged, "node, network large rabenseifner"},
+	} {
+		e, err := hier.Predict(k.layout, k.call, k.opt)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := e.Levels.Name + " " + e.Method.Name + " " + e.Algorithm.Name; got != k.want {
+			t.Errorf("%+v on %s: got %q, want %q", k.call, k.layout, got, k.want)
+		}
+	}
+}
+
+func TestEachNodeSendsTheLeastItCan(t *testing.T) {
+	for _, k := range []struct {
+		collective, layout string
+		opt                hier.Option
+		want               float64 // the most that a node sends, in messages
+	}{
+		{"allreduce", "6x4", nil, 2 * 5.0 / 6}, {"allreduce", "3,1,2:cyclic", nil, 2 * 2.0 / 3},
+		{"allreduce", "4x4", hier.WithReproducible(true), 2 * 3.0 / 4}, {"bcast", "6x4", nil, 1}, {"reduce", "6x4", nil, 1},
+	} {
+		e, err := hier.Predict(k.layout, hier.Call{Collective: k.collective, Count: 40_000_000}, k.opt)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, node := range e.Nodes {
+			var sent int64
+			for _, rank := range node.Ranks {
+				sent += e.Ranks[rank].BytesSent
+			}
+			if float64(sent) > k.want*160e6*1.0001 {
+				t.Errorf("%s on %s: a node sends %d bytes", k.collective, k.layout, sent)
+			}
+		}
+	}
+}
+
+func TestPredictRefusesBadInput(t *testing.T) {
+	good := hier.Call{Collective: "allreduce"}
+	for want, err := range map[string]error{
+		"is not a layout":      second(hier.Predict("2y4", good)),
+		"limit of 16384 ranks": second(hier.Predict("1000x1000", good)),
+		"limit for explaining": second(hier.Predict("16000", good)),
+		"is not a collective":  second(hier.Predict("2", hier.Call{})),
+		"is not a type":        second(hier.Predict("2", hier.Call{Collective: "bcast", Type: "float31"})),
+		"0 or more":            second(hier.Predict("2", hier.Call{Collective: "bcast", Count: -1})),
+		"root 2 is not a rank": second(hier.Predict("2", hier.Call{Collective: "bcast", Root: 2})),
+		"or use pairwise":      second(hier.Predict("2", good, hier.WithReproducible(true), hier.WithAlgorithm("allreduce", "ring"))),
+		"cannot run with":      second(hier.Predict("2", good, hier.WithSetting("hier_linear", "1"), hier.WithAlgorithm("bcast", "chain"))),
+	} {
+		if testkit.Contains(t, fmt.Sprint(err), want); !errors.Is(err, hier.ErrInvalid) {
+			t.Errorf("%v is not ErrInvalid", err)
+		}
+	}
+}
+
+func TestEachPlanIsLoggedOnceAndFallbacksToo(t *testing.T) {
+	core, logs := observer.New(zap.InfoLevel)
+	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		return errors.Join(sum(ctx, c, 1), sum(ctx, c, 500_000), sum(ctx, c, 2), sum(ctx, c, 600_000))
+	}, hier.WithLogger(zap.New(core)), hier.WithSharedMemory(false))
+	if plans := logs.FilterMessage("plan"); plans.Len() != 2 {
+		t.Errorf("got %v", plans.All())
+	}
+	testkit.Contains(t, fmt.Sprint(logs.All()), "recursive-doubling", "ring", "because HIER_SHM is off")
+}
+
+func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
+	path := filepath.Join(t.TempDir(), `a "trace".json`)
+	for range 2 { // the second job replaces the first
+		hiertest.Run(t, "2x2", func(ctx context.Context, c *hier.Comm) (err error) {
+			for range 1000 {
+				err = errors.Join(err, hier.Barrier(ctx, c))
+			}
+			return errors.Join(err, sum(ctx, c, 1<<20))
+		}, hier.WithSetting("HIER_TRACE", path))
+	}
+	var trace struct {
+		TraceEvents []struct {
+			Name, Ph string
+			Pid      int
+			Dur      float64
+		}
+	}
+	text, _ := os.ReadFile(path)
+	if err := json.Unmarshal(text, &trace); err != nil {
+		t.Fatal(err)
+	}
+	counts := map[string][5]int{}
+	for _, event := range trace.TraceEvents {
+		if byRank := counts[event.Name]; event.Ph == "X" && event.Dur >= 0 {
+			byRank[event.Pid]++
+			counts[event.Name] = byRank
+		}
+	}
+	for name, n := range map[string]int{"Barrier": 1000, "Allreduce": 1, "opening": 1001, "in the node": 1, "between nodes": 1, "fan-out": 1} {
+		if counts[name] != [5]int{0, n, n, n, n} {
+			t.Errorf("%s: by rank, there are %v", name, counts[name])
+		}
+	}
+}
+
+func TestTraceOverwritesNothingElse(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "thesis.txt")
+	if err := os.WriteFile(path, []byte("precious"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	errs, _ := hiertest.Errors(t.Context(), "2", hier.Barrier, hier.WithSetting("HIER_TRACE", path))
+	expect(t, errs, hier.ErrInvalid, anyRank, "is not a trace")
+	if text, _ := os.ReadFile(path); string(text) != "precious" {
+		t.Errorf("the file now holds %q", text)
+	}
+}

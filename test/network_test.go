@@ -1,0 +1,141 @@
+//go:build system
+
+package test
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func hostName(node int) string { return "node" + strconv.Itoa(node) }
+
+var nextPort = 20000
+
+// startOnHosts starts each rank on its node's test host.
+func startOnHosts(t *testing.T, nodeOf []int, env []string, command ...string) (ranks []*testkit.Process) {
+	nextPort++
+	job := []string{"HIER_SIZE=" + strconv.Itoa(len(nodeOf)), "HIER_ADDR=node0:" + strconv.Itoa(nextPort), "HIER_TOKEN=" + rand.Text()}
+	for rank, node := range nodeOf {
+		ranks = append(ranks, testkit.Start(t, slices.Concat(job, env, []string{"HIER_RANK=" + strconv.Itoa(rank)}), testkit.On(hostName(node), nil, command...)...))
+	}
+	return ranks
+}
+
+func shellOn(t *testing.T, node int, script string) string {
+	return testkit.MustRun(t, nil, testkit.On(hostName(node), nil, "sh", "-ec", script)...)
+}
+
+func TestChaosOnTheNetwork(t *testing.T) {
+	if testkit.NeedProgram(t, "nft", "nftables"); !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	for seed := *chaosSeed; seed < *chaosSeed+uint64(*chaosRuns); seed++ {
+		s := newScenario(seed, []string{"cut", "loss", "loss", "kill"}[seed%4])
+		victim := s.nodeOf[s.victim]
+		drop := func(which string) {
+			shellOn(t, victim, `nft 'add table ip chaos; add chain ip chaos in { type filter hook input priority 0; };
+				add rule ip chaos in iif eth0 `+which+` drop'`)
+		}
+		if s.fault == "loss" {
+			drop("numgen random mod 100 lt 1")
+		}
+		ranks := startOnHosts(t, s.nodeOf, s.env, s.command()...)
+		struck := s.strike(ranks)
+		if s.fault == "cut" {
+			drop("")
+		}
+		s.judge(t, ranks, struck)
+		shellOn(t, victim, `nft flush ruleset; test -z "$(ls -A /dev/shm)"; ! grep hiercoll /proc/net/unix`)
+	}
+}
+
+// With the default timeout of ten minutes, only the keepalives can end this.
+func TestAHostThatDropsOffTheNetworkIsNamed(t *testing.T) {
+	if !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	s := newScenario(1, "kill")
+	ranks := startOnHosts(t, []int{0, 0, 1, 1, 2, 2}, nil, s.command()...)
+	for _, rank := range ranks {
+		rank.Await("running")
+	}
+	cut := time.Now()
+	shellOn(t, 1, "ip link set eth0 down")
+	for rank, p := range ranks {
+		p.Wait()
+		testkit.Contains(t, p.Output(), "kind: peer")
+		if culprit := field(p.Output(), "culprit"); rank/2 != 1 && culprit != "2" && culprit != "3" {
+			t.Errorf("rank %d blames another host:\n%s", rank, p.Output())
+		}
+		t.Logf("rank %d ended after %v", rank, p.Ended.Sub(cut).Round(time.Millisecond))
+	}
+}
+
+const trafficBytes = 48 << 20
+
+func interfaceCounter(name string) float64 {
+	text, _ := os.ReadFile("/sys/class/net/eth0/statistics/" + name)
+	n, _ := strconv.ParseFloat(strings.TrimSpace(string(text)), 64)
+	return n
+}
+
+var trafficRank = testkit.Register("traffic", func(ctx context.Context, _ []string) error {
+	c, err := hier.Init(ctx)
+	if err != nil {
+		return err
+	}
+	values := make([]float32, trafficBytes/4)
+	bytes, packets := interfaceCounter("tx_bytes"), interfaceCounter("tx_packets")
+	err = errors.Join(hier.Barrier(ctx, c), hier.Allreduce(ctx, c, values, values, hier.Sum), hier.Barrier(ctx, c))
+	const headers = 14 + 20 + 32 // Ethernet, IP, and TCP with timestamps
+	fmt.Println("sent:", interfaceCounter("tx_bytes")-bytes-headers*(interfaceCounter("tx_packets")-packets))
+	return errors.Join(err, c.Close())
+})
+
+func TestEachHostSendsItsShareAndNoMore(t *testing.T) {
+	if !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	for _, layout := range []string{"4,4", "3,1,2", "3x2:cyclic"} {
+		nodeOf, _ := plan.ParseSpec(layout)
+		nodes := float64(slices.Max(nodeOf) + 1)
+		for rank, p := range startOnHosts(t, nodeOf, nil, trafficRank...) {
+			status := p.Wait()
+			sent, _ := strconv.ParseFloat(field(p.Output(), "sent"), 64)
+			ratio := sent / (2 * (nodes - 1) / nodes * trafficBytes)
+			if t.Logf("%s: rank %d's host sent %.4f of 2(N-1)/N", layout, rank, ratio); status != 0 || ratio < 0.97 || ratio > 1.03 {
+				t.Error(p.Output())
+			}
+		}
+	}
+}
+
+func TestFashionMNISTOnTwoHosts(t *testing.T) {
+	const data = "/usr/share/datasets/fashion-mnist"
+	_, err := os.Stat(data)
+	testkit.Need(t, err == nil, "Debian's dataset-fashion-mnist")
+	train := testkit.Build(t, "examples/train")
+	if !testkit.InNetlab(t, 2, "1gbit") {
+		return
+	}
+	var together string
+	for _, p := range startOnHosts(t, []int{0, 0, 1, 1}, nil, train, "--data", data, "--log-every", "1") {
+		p.Wait()
+		together += p.Output()
+	}
+	alone := testkit.Start(t, nil, train, "--data", data, "--log-every", "1")
+	alone.Await("step 21 ")
+	compareTraining(t, together, alone.Output(), 4, 80)
+}
