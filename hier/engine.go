@@ -72,7 +72,7 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 	node.Begin(round, p, dst, src)
 	delivered, err := e.open(p)
 	e.phases.Mark(trace.Opening, true)
-	switch {
+	switch e.waiter.Flowing = true; {
 	case delivered || err != nil:
 	case p.Algorithm == inter.Linear:
 		e.flat.node.Begin(round, p, dst, src)
@@ -81,7 +81,7 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 	default:
 		err = e.flow(e.levels, p)
 	}
-	e.inPlace = node.InPlace() && p.Algorithm != inter.Linear
+	e.waiter.Flowing, e.inPlace = false, node.InPlace() && p.Algorithm != inter.Linear
 	node.End(err == nil)
 	return err
 }

@@ -19,8 +19,11 @@ const (
 // early, on a signal for one, so callers look again at what they wait for.
 func FutexWait(word *atomic.Uint32, value uint32, limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait,
-		uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	if limit <= Doze {
+		_, _, _ = unix.RawSyscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	} else {
+		_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWait, uintptr(value), uintptr(unsafe.Pointer(&timeout)), 0, 0)
+	}
 }
 
 // FutexWake wakes the thread that sleeps on word.
@@ -34,8 +37,12 @@ func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 // Poll sleeps until one of fds is ready, for limit at most. It may return early.
 func Poll(fds []PollFD, limit time.Duration) {
 	timeout := unix.NsecToTimespec(int64(limit))
-	_, _, _ = unix.Syscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(unsafe.SliceData(fds))), uintptr(len(fds)),
-		uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+	first := unsafe.Pointer(unsafe.SliceData(fds))
+	if limit <= Doze {
+		_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(first), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+	} else {
+		_, _, _ = unix.Syscall6(unix.SYS_PPOLL, uintptr(first), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+	}
 }
 
 // NewEvent returns an eventfd.

@@ -2,26 +2,28 @@ package wait
 
 import "time"
 
-// Measured with benchmarks/race; docs/performance.md has the cases.
+// Measured with benchmarks/run; docs/performance.md has the cases.
 const (
 	// maxSpins lasts about 2 µs: longer than a peer with a core of its own takes
 	// to answer, and no longer than a switch to one that shares this core.
 	maxSpins = 100
 	// A yield that takes longer than switchTime ran another thread.
-	switchTime = 2 * time.Microsecond
+	switchTime = 1500 * time.Nanosecond
 	// A yield that takes longer than sliceTime lost the core for a time slice.
-	sliceTime = 700 * time.Microsecond
+	// In a flow, the peers on this core may rightly take longer than that.
+	sliceTime     = 600 * time.Microsecond
+	flowSliceTime = 1500 * time.Microsecond
 
 	// A wait yields for maxYielding at most, and for less after waits that had to sleep anyway.
 	maxYielding  = time.Millisecond
 	maxShortfall = 5 // halvings of maxYielding
 
-	// Each lost slice adds sliceScore and each prompt yield takes one away. At
-	// hogScore, yields stop for restFactor times the length of the last one.
-	sliceScore = 16
-	hogScore   = 40
-	restFactor = 50
-	maxRest    = 250 * time.Millisecond
+	// A lost slice is forgiven if yielding had gone well for calmFactor times as long.
+	calmFactor = 4
+	// After a lost slice, the next waits do not yield: none the first time, and
+	// then firstRest, growing fourfold up to longestRest.
+	firstRest   = 4
+	longestRest = 4096
 )
 
 // A Habit learns which ways of waiting pay on this core.
@@ -30,14 +32,31 @@ const (
 // another thread shows that it may not. Yielding pays among threads that soon
 // yield back. Beside one that computes, each yield gives away a whole time
 // slice, whereas a sleeper runs as soon as it is woken.
+//
+// The rest from yielding is counted in waits, not in time. So a short disturbance
+// costs only a few sleeps, and a lasting one only a few slices.
 type Habit struct {
 	// Rationed is set under a CPU quota, which yielding uses up as fast as working does.
 	Rationed bool
 
 	sharesCore bool
 	shortfall  int
-	score      int
-	restUntil  time.Duration
+	// Openings wait for peers' programs, and flows only for their share of the work.
+	opening, flow record
+}
+
+// A record is how yielding has fared.
+type record struct {
+	calmSince time.Duration // when the current run of prompt yields began, or 0
+	resting   int           // waits that are still not to yield
+	nextRest  int
+}
+
+func (h *Habit) record(flowing bool) *record {
+	if flowing {
+		return &h.flow
+	}
+	return &h.opening
 }
 
 func (h *Habit) spins() int {
@@ -47,26 +66,30 @@ func (h *Habit) spins() int {
 	return maxSpins
 }
 
-func (h *Habit) yields(now, waited time.Duration) bool {
+func (h *Habit) yields(waited time.Duration, flowing bool) bool {
 	if h.Rationed {
 		h.shortfall = maxShortfall
 	}
-	return now >= h.restUntil && waited < maxYielding>>h.shortfall
+	return h.record(flowing).resting == 0 && waited < maxYielding>>h.shortfall
 }
 
-func (h *Habit) yielded(start, end time.Duration) {
-	took := end - start
-	h.sharesCore = took > switchTime
-	if took < sliceTime {
-		h.score = max(0, h.score-1)
+func (h *Habit) yielded(start, end time.Duration, flowing bool) {
+	r, took := h.record(flowing), end-start
+	if h.sharesCore = took > switchTime; r.calmSince == 0 {
+		r.calmSince = start
+	}
+	if took < sliceTime || flowing && took < flowSliceTime {
 		return
 	}
-	if h.score = min(hogScore, h.score+sliceScore); h.score == hogScore {
-		h.restUntil = end + min(maxRest, restFactor*took)
+	if start-r.calmSince > calmFactor*took {
+		r.nextRest = 0
 	}
+	*r = record{resting: r.nextRest, nextRest: min(longestRest, max(firstRest, 4*r.nextRest))}
 }
 
-func (h *Habit) ended(slept bool, idle time.Duration) {
+func (h *Habit) ended(slept bool, idle time.Duration, flowing bool) {
+	r := h.record(flowing)
+	r.resting = max(0, r.resting-1)
 	if slept && idle > maxYielding {
 		h.shortfall = min(maxShortfall, h.shortfall+1)
 	} else {

@@ -34,6 +34,8 @@ type Waiter struct {
 	Bell    Bell
 	Monitor Monitor
 	Habit   Habit
+	// Flowing is set while large data moves. Peers then keep a core for long, to good purpose.
+	Flowing bool
 	// Goroutines is set when some peers are goroutines of this process.
 	Goroutines bool
 	// Background is set while the program computes beside this wait, and needs the core more.
@@ -83,7 +85,7 @@ func (w *Waiter) end() {
 		w.Bell.Word.Store(0)
 	}
 	if w.began != 0 {
-		w.Habit.ended(w.slept, w.idle)
+		w.Habit.ended(w.slept, w.idle, w.Flowing)
 	}
 	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
 }
@@ -122,13 +124,13 @@ func (w *Waiter) giveWay() error {
 	if w.began == 0 {
 		w.began, w.lastSeen = start, start
 	}
-	if w.armed == 0 && !w.slept && !w.Background && w.Habit.yields(start, start-w.began) {
+	if w.armed == 0 && !w.slept && !w.Background && w.Habit.yields(start-w.began, w.Flowing) {
 		if w.Goroutines {
 			runtime.Gosched()
 			start = now()
 		}
 		sys.Yield()
-		w.Habit.yielded(start, now())
+		w.Habit.yielded(start, now(), w.Flowing)
 		return nil
 	}
 	return w.sleep()
@@ -147,7 +149,7 @@ func (w *Waiter) sleep() error {
 	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
 		return err
 	}
-	switch nap := min(max(FirstNap, w.idle/4), longestNap); {
+	switch nap := w.nap(); {
 	case w.Background && ranOtherGoroutines():
 	case state&pollBit == 0:
 		sys.FutexWait(w.Bell.Word, state, nap)
@@ -166,6 +168,14 @@ func (w *Waiter) sleep() error {
 	w.idle += min(woke-w.lastSeen, time.Second)
 	w.lastSeen, w.slept = woke, true
 	return nil
+}
+
+func (w *Waiter) nap() time.Duration {
+	// With nobody to ring or to poll, it is a goroutine of the mesh that is awaited.
+	if w.idle < sys.Doze && !w.Goroutines && !w.Background && (w.ringers != 0 || len(w.sockets) > 0) {
+		return sys.Doze
+	}
+	return min(max(FirstNap, w.idle/4), longestNap)
 }
 
 // ranOtherGoroutines offers this thread to goroutines that have none. One that
