@@ -98,7 +98,7 @@ func (l *link) dial(peer endpoint) error {
 		err = l.queue.Connect(route)
 	}
 	if err != nil {
-		return fmt.Errorf("%v has no route to %v: %w", l.lane.Port, peer, err)
+		return fmt.Errorf("%v has no route to %v: %w", l.lane.Port.Port, peer, err)
 	}
 	l.maxMessage = min(l.own.MaxMessage, peer.MaxMessage)
 	return nil

@@ -6,12 +6,14 @@ import (
 	"bytes"
 	"os"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hiercoll/hiercoll/internal/ibv"
 	"github.com/hiercoll/hiercoll/internal/raw"
 	"github.com/hiercoll/hiercoll/internal/testkit"
 	"github.com/hiercoll/hiercoll/internal/transporttest"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // realPort returns the guest's port. .ci/suites/verbs runs these tests there.
@@ -57,5 +59,31 @@ func TestDeviceRefusesWritesOutsideTheLane(t *testing.T) {
 		if !bytes.Equal(target[:4], before) {
 			t.Errorf("a write %s landed", name)
 		}
+	}
+}
+
+func TestDeviceDataPathAllocatesNothing(t *testing.T) {
+	ranks := pair(t, realPort(t))
+	w := &wait.Waiter{Bell: wait.Bell{Word: new(atomic.Uint32)}}
+	messages := [][2][]byte{{make([]byte, 8), make([]byte, 8)}, {make([]byte, 300_000), make([]byte, 300_000)}, {ranks[0].Memory[:50_000], ranks[1].Memory[:50_000]}}
+	allocations := testing.AllocsPerRun(10, func() {
+		for _, message := range messages {
+			for out, in := message[0], message[1]; len(out)+len(in) > 0; {
+				var sent, received int
+				var sendErr, recvErr error
+				if len(out) > 0 {
+					sent, sendErr = ranks[0].Transport.Send(w, 1, out)
+				}
+				if len(in) > 0 {
+					received, recvErr = ranks[1].Transport.Recv(w, 0, in)
+				}
+				if out, in = out[sent:], in[received:]; sendErr != nil || recvErr != nil {
+					t.Fatal(sendErr, recvErr)
+				}
+			}
+		}
+	})
+	if allocations > 0 {
+		t.Errorf("three messages allocate %v times", allocations)
 	}
 }

@@ -1,0 +1,135 @@
+//go:build system && linux
+
+package test
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+var oneAllreduce = append(slices.Clone(sizedAllreduce), "bytes=1048576")
+
+// onRank returns a command that runs another, and on one rank a script first, in a mount namespace of its own.
+// The rank cannot ignore its limits, though it is root.
+func onRank(rank int, script string, command []string) []string {
+	wrapper := fmt.Sprintf(`if [ "$HIER_RANK" = %d ]; then %s || exit; fi; exec setpriv --bounding-set -ipc_lock "$@"`, rank, script)
+	return append([]string{"unshare", "--mount", "sh", "-c", wrapper, "sh"}, command...)
+}
+
+// mustFailEverywhere runs a job whose ranks must all fail, and all give the reason.
+func mustFailEverywhere(t *testing.T, env, command []string, reason ...string) (output string) {
+	t.Helper()
+	for _, p := range testkit.StartRanks(t, "1,1", env, command...) {
+		if p.Wait() != 1 {
+			t.Errorf("a rank did not fail:\n%s", p.Output())
+		}
+		output = p.Output()
+		testkit.Contains(t, output, reason...)
+	}
+	return output
+}
+
+// addSecondDevice gives the guest rxe1, on the interface second0, until the test ends.
+func addSecondDevice(t *testing.T) {
+	t.Cleanup(func() { testkit.MustRun(t, nil, "sh", "-ec", "rdma link delete rxe1; ip link delete second0") })
+	testkit.MustRun(t, nil, "sh", "-ec", `ip link add second0 type veth peer name second1
+		ip address add 198.51.100.1/24 dev second0; ip link set second1 up; ip link set second0 up
+		rdma link add rxe1 type rxe netdev second0`)
+}
+
+const hideDevices = "mount -t tmpfs none /sys/class/infiniband"
+
+func TestGuestSaysWhatIsMissing(t *testing.T) {
+	needGuest(t)
+	for name, c := range map[string]struct{ script, fallback, failure string }{
+		"device":  {hideDevices, "there is no active RDMA port on the machine of rank 1", "this machine has no RDMA device"},
+		"library": {"mount --bind /dev/null /usr/lib/x86_64-linux-gnu/libibverbs.so.1", "rank 1 cannot use verbs: the library", "libibverbs cannot be loaded"},
+		"access":  {"mount -t tmpfs none /dev/infiniband", "rank 1 cannot use verbs: rxe0:1: ibv_open_device", "let this process use /dev/infiniband"},
+		"limit":   {"ulimit -l 64", "rank 1 cannot use verbs: rxe0:1: ibv_reg_mr", "the limit on locked memory is 64 KiB and this rank needs"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			command := onRank(1, c.script, oneAllreduce)
+			testkit.Contains(t, runGuestJob(t, "1,1", []string{"HIER_LOG=info"}, command...), "\ntcp: "+c.fallback, "not verbs, because "+c.fallback)
+			output := mustFailEverywhere(t, []string{"HIER_NET=verbs"}, command, "rank 1: ", "HIER_NET=verbs cannot run", c.failure)
+			if need := sumOf(output, "this rank needs"); need > 0 {
+				t.Log(output)
+				runGuestJob(t, "1,1", []string{"HIER_NET=verbs"}, onRank(1, "ulimit -l "+strconv.Itoa(need), oneAllreduce)...)
+			}
+		})
+	}
+}
+
+func TestVerbsWithoutCgo(t *testing.T) {
+	binary := filepath.Join(t.TempDir(), "hiercoll")
+	testkit.MustRun(t, []string{"CGO_ENABLED=0"}, "go", "build", "-o", binary, testkit.Path("cmd", "hiercoll"))
+	output, status := testkit.Run(t, []string{"HIER_NET=verbs"}, binary, "bench", "barrier", "--layout", "1,1")
+	if testkit.Contains(t, output, "HIER_NET=verbs cannot run", "built without cgo"); status == 0 {
+		t.Error("the job did not fail")
+	}
+}
+
+var splitAndExplain = guestRank("split", func(ctx context.Context, c *hier.Comm, _ []string) error {
+	// Rank 4 is left out, and rank 3 has no device.
+	child, err := c.Split(ctx, []int{0, 1, 0, 1, -1}[c.Rank()], 0)
+	if err != nil || child == nil {
+		return err
+	}
+	fmt.Printf("rank %d, %s\n", c.Rank(), transportUsed(child))
+	return checkedCall(ctx, child, call.Allreduce, 1<<20)
+})
+
+func TestGuestEachCommunicatorChoosesForItself(t *testing.T) {
+	needGuest(t)
+	output := runGuestJob(t, "5x1", nil, onRank(3, hideDevices, splitAndExplain)...)
+	testkit.Contains(t, output, "rank 0, verbs", "rank 1, tcp: there is no active RDMA port", "rank 2, verbs", "rank 3, tcp")
+}
+
+func TestGuestLanesSpreadOverDevices(t *testing.T) {
+	needGuest(t)
+	addSecondDevice(t)
+	for choice, want := range map[string][2]bool{"": {true, true}, "rxe1:1": {false, true}, "roce0": {true, false}} {
+		packets := func() [2]int { return [2]int{deviceCount(t, "rxe0", "rcvd_pkts"), deviceCount(t, "rxe1", "rcvd_pkts")} }
+		before := packets()
+		runGuestJob(t, "2,1", []string{"HIER_NET=verbs", "HIER_IFACE=" + choice}, oneAllreduce...)
+		if after := packets(); want != [2]bool{after[0]-before[0] > 200, after[1]-before[1] > 200} {
+			t.Errorf("with HIER_IFACE=%s, the devices' counts went from %v to %v", choice, before, after)
+		}
+	}
+}
+
+var dupAndExplain = guestRank("trial", func(ctx context.Context, c *hier.Comm, _ []string) error {
+	child, err := c.Dup(ctx)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("world %s\nchild %s\n", transportUsed(c), transportUsed(child))
+	return checkedCall(ctx, child, call.Allreduce, 1<<20)
+})
+
+// All ports are active, but rank 2's has only a link-local IPv6 address. Rank 0 meets only silence.
+func TestGuestFailedTrialFallsBack(t *testing.T) {
+	needGuest(t)
+	addSecondDevice(t)
+	testkit.MustRun(t, nil, "ip", "-4", "address", "flush", "dev", "second0")
+	output := runGuestJob(t, "4x1", nil, onRank(2, "export HIER_IFACE=rxe1", dupAndExplain)...)
+	const why = " tcp: rank 1 cannot use verbs: a trial exchange on rxe0:1"
+	testkit.Contains(t, output, "world"+why, "child"+why, "different kinds of network")
+}
+
+func TestGuestCommandsShowThePorts(t *testing.T) {
+	needGuest(t)
+	hiercoll := testkit.Build(t, "cmd/hiercoll")
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "topo"), "port rxe0:1: active, Ethernet")
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "doctor"), "rxe0:1 is active", "verbs would use rxe0:1 (RoCE v2, GID 1, 192.0.2.1)")
+	limited := append([]string{"sh", "-c", `ulimit -l 64; exec setpriv --bounding-set -ipc_lock "$@"`, "sh"}, hiercoll, "doctor")
+	testkit.Contains(t, testkit.MustRun(t, nil, limited...), "nodes will talk over TCP", "the limit on locked memory is 64 KiB")
+	mustFailEverywhere(t, []string{"HIER_IFACE=rxe0:2"}, oneAllreduce, "matches no interface", "the RDMA port rxe0:1")
+}

@@ -1,0 +1,205 @@
+//go:build system && linux
+
+package test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/oracle"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/untyped"
+)
+
+// The tests named TestGuest... run in the virtual machine of scripts/rdma-vm, on its Soft-RoCE device.
+func needGuest(t *testing.T) {
+	if os.Getenv("RDMA_VM") == "" {
+		t.Skip("it runs under scripts/rdma-vm: see .ci/suites/verbs")
+	}
+	// Emulating costs by the packet.
+	if err := os.WriteFile("/sys/class/net/roce0/mtu", []byte("9000"), 0); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// guestRank registers a program that runs body on the world.
+func guestRank(name string, body func(ctx context.Context, c *hier.Comm, args []string) error) []string {
+	return testkit.Register("verbs-"+name, func(ctx context.Context, args []string) error {
+		c, err := hier.Init(ctx)
+		if err != nil {
+			return err
+		}
+		if err = body(ctx, c, args); err != nil {
+			c.Abort(err)
+		}
+		return errors.Join(err, c.Close())
+	})
+}
+
+// runGuestJob runs a job that has to succeed, and returns what its ranks print.
+func runGuestJob(t *testing.T, layout string, env []string, command ...string) (output string) {
+	t.Helper()
+	for rank, p := range testkit.StartRanks(t, layout, env, command...) {
+		if p.Wait() != 0 {
+			t.Errorf("rank %d of %s failed:\n%s", rank, layout, p.Output())
+		}
+		output += p.Output()
+	}
+	return output
+}
+
+// A rank keeps its buffers, since page faults are slow to emulate. Each call has other values.
+var (
+	guestDst, guestSrc []byte
+	guestCalls         uint64
+)
+
+// checkedCall makes a call whose longer buffer has about so many bytes, and checks the result.
+func checkedCall(ctx context.Context, c *hier.Comm, kind call.Kind, bytes int) error {
+	s := call.Signature{Kind: kind, Type: kernel.Int32, Count: int64(bytes / 4 / kind.Blocks(c.Size()))}
+	if kind.Rooted() {
+		s.Root = int32(bytes / 4 % c.Size())
+	}
+	want := oracle.Case{Signature: s, Size: c.Size(), Seed: guestCalls}
+	guestCalls++
+	dstBytes, srcBytes := want.Lengths()
+	guestDst, guestSrc = slices.Grow(guestDst, dstBytes), slices.Grow(guestSrc, srcBytes)
+	dst, src := guestDst[:dstBytes], guestSrc[:srcBytes]
+	if want.Filler(c.Rank())(src); kind == call.Bcast {
+		dst = src
+	}
+	if err := untyped.Bind(ctx, c, s, dst, src)(); err != nil {
+		return err
+	}
+	if wrong := want.Wrong(c.Rank(), dst); wrong > 0 {
+		return fmt.Errorf("%v: %d elements are wrong", s, wrong)
+	}
+	return nil
+}
+
+func transportUsed(c *hier.Comm) string {
+	e, err := c.Explain(hier.Call{Collective: "allreduce", Count: 1 << 20})
+	if err != nil {
+		return err.Error()
+	}
+	return e.Transport.Name + ": " + e.Transport.Why
+}
+
+// sumOf adds up the numbers that follow a label in text.
+func sumOf(text, label string) (sum int) {
+	for _, match := range regexp.MustCompile(regexp.QuoteMeta(label)+`\s*(\d+)`).FindAllStringSubmatch(text, -1) {
+		n, _ := strconv.Atoi(match[1]) // they are digits
+		sum += n
+	}
+	return sum
+}
+
+func sysfsCount(t *testing.T, path string) int {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return sumOf("="+string(text), "=")
+}
+
+// deviceCount reads one of a device's own counters, fresh.
+func deviceCount(t *testing.T, device, counter string) int {
+	t.Helper()
+	dir := "/sys/class/infiniband/" + device + "/ports/1/hw_counters/"
+	if err := os.WriteFile(dir+"lifespan", []byte("0"), 0); err != nil {
+		t.Fatal(err)
+	}
+	return sysfsCount(t, dir+counter)
+}
+
+var everyCollectiveOverVerbs = guestRank("collectives", func(ctx context.Context, c *hier.Comm, _ []string) error {
+	guestDst, guestSrc = make([]byte, 0, 32<<20), make([]byte, 0, 32<<20)
+	for kind := range call.NumDataKinds {
+		for _, bytes := range []int{0, 20, 3000, 100_004, 1_300_008, 32 << 20} {
+			if err := errors.Join(checkedCall(ctx, c, kind, bytes), hier.Barrier(ctx, c)); err != nil {
+				return err
+			}
+		}
+	}
+	fmt.Println(transportUsed(c), "sent", c.Stats().BytesSent)
+	return nil
+})
+
+func TestGuestEveryCollective(t *testing.T) {
+	needGuest(t)
+	const mtu, loopback = 4096, "/sys/class/net/lo/statistics/tx_bytes"
+	for _, layout := range []string{"1,1", "2,1", "2,2,1"} {
+		packets, overTCP := deviceCount(t, "rxe0", "rcvd_pkts"), sysfsCount(t, loopback)
+		output := runGuestJob(t, layout, nil, everyCollectiveOverVerbs...)
+		packets, overTCP = deviceCount(t, "rxe0", "rcvd_pkts")-packets, sysfsCount(t, loopback)-overTCP
+		sent := sumOf(output, "sent")
+		t.Logf("%s: the ranks sent %d MiB; the device counted %d packets of up to %d bytes, and TCP %d KiB", layout, sent>>20, packets, mtu, overTCP>>10)
+		testkit.Contains(t, output, "verbs: every node has an active RDMA port")
+		if sent < 128<<20 || packets < sent/mtu || overTCP > 1<<20 {
+			t.Errorf("%s: the data did not go through the device", layout)
+		}
+	}
+}
+
+var everyAlgorithmOverVerbs = guestRank("algorithms", func(ctx context.Context, c *hier.Comm, _ []string) error {
+	try := func(kind call.Kind, option hier.Option) error {
+		child, err := c.Dup(ctx, option)
+		if err != nil {
+			return err
+		}
+		defer child.Close()
+		if used := transportUsed(child); !strings.HasPrefix(used, "verbs") {
+			return errors.New(used)
+		}
+		return errors.Join(checkedCall(ctx, child, kind, 40), checkedCall(ctx, child, kind, 300_004))
+	}
+	for kind := range call.NumDataKinds {
+		for _, algorithm := range inter.Algorithms(kind) {
+			if err := try(kind, hier.WithAlgorithm(kind.String(), algorithm.Name)); err != nil {
+				return fmt.Errorf("%s: %w", algorithm.Name, err)
+			}
+		}
+	}
+	return errors.Join(try(call.Allreduce, hier.WithSharedMemory(false)), try(call.Allreduce, hier.WithLeaders(3)),
+		try(call.Allreduce, hier.WithSetting("HIER_REPRODUCIBLE", "on")))
+})
+
+func TestGuestEveryAlgorithm(t *testing.T) {
+	needGuest(t)
+	runGuestJob(t, "2,1,1", []string{"HIER_NET=verbs"}, everyAlgorithmOverVerbs...)
+}
+
+var sizedAllreduce = guestRank("sized", func(ctx context.Context, c *hier.Comm, args []string) error {
+	fmt.Println(transportUsed(c))
+	return checkedCall(ctx, c, call.Allreduce, sumOf(args[0], "bytes="))
+})
+
+// The figures of docs/rdma.md.
+func TestGuestCosts(t *testing.T) {
+	needGuest(t)
+	for _, c := range []struct {
+		layout                  string
+		copies, requests, calls float64 // at most
+	}{{"2,2", 0.001, 28, 48}, {"1,1", 1.51, 44, 90}} {
+		log := runGuestJob(t, c.layout, []string{"HIER_LOG=info"}, append(sizedAllreduce, "bytes=16777216")...)
+		sent := float64(sumOf(log, `"sent":`))
+		per := func(name string, unit float64) float64 { return float64(sumOf(log, `"`+name+`":`)) * unit / sent }
+		copies, requests, calls := per("copied", 1), per("work_requests", 1<<20), per("cgo_calls", 1<<20)
+		t.Logf("%s: %.4f copies per byte sent; %.1f work requests and %.1f cgo calls per MiB", c.layout, copies, requests, calls)
+		if sent < 32<<20 || copies > c.copies || requests > c.requests || calls > c.calls {
+			t.Errorf("%s: the most allowed is %v, %v and %v", c.layout, c.copies, c.requests, c.calls)
+		}
+	}
+}
