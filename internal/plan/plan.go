@@ -17,15 +17,15 @@ const TinyBytes = 96
 // Switch points, measured with `hiercoll bench` under HIER_SMALL and HIER_CHUNK.
 const (
 	// In the small method each rank reads every input, so ranks times bytes is what counts.
-	smallNodeBudget = 64 << 10
+	smallNodeBudget = 24 << 10
 	// Ranks that share cores gain more from waiting once than from dividing the work.
 	smallCrowded = 32 << 10
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
 	// From here on, memory from Alloc is worth the second wait that using it in place costs.
-	minInPlace = 4 << 10
+	minInPlace = 6 << 10
 
-	localChunk   = 128 << 10
+	localChunk   = 256 << 10
 	networkChunk = 512 << 10
 	// A step that moves less than minSlice costs more in latency than in bytes.
 	minSlice = 8 << 10

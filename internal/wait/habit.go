@@ -8,7 +8,9 @@ const (
 	// to answer, and no longer than a switch to one that shares this core.
 	maxSpins = 100
 	// A yield that takes longer than switchTime ran another thread.
-	switchTime = 1500 * time.Nanosecond
+	switchTime = 2 * time.Microsecond
+	// A slow kernel can look the same, so one wait in so many spins anyway.
+	respinEvery = 32
 	// A yield that takes longer than sliceTime lost the core for a time slice.
 	// In a flow, the peers on this core may rightly take longer than that.
 	sliceTime     = 600 * time.Microsecond
@@ -40,6 +42,7 @@ type Habit struct {
 	Rationed bool
 
 	sharesCore bool
+	waits int // that spinning did not end
 	shortfall  int
 	// Openings wait for peers' programs, and flows only for their share of the work.
 	opening, flow record
@@ -60,7 +63,7 @@ func (h *Habit) record(flowing bool) *record {
 }
 
 func (h *Habit) spins() int {
-	if h.sharesCore {
+	if h.sharesCore && h.waits%respinEvery != 0 {
 		return 0
 	}
 	return maxSpins
@@ -90,6 +93,7 @@ func (h *Habit) yielded(start, end time.Duration, flowing bool) {
 func (h *Habit) ended(slept bool, idle time.Duration, flowing bool) {
 	r := h.record(flowing)
 	r.resting = max(0, r.resting-1)
+	h.waits++
 	if slept && idle > maxYielding {
 		h.shortfall = min(maxShortfall, h.shortfall+1)
 	} else {

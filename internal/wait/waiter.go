@@ -86,6 +86,8 @@ func (w *Waiter) end() {
 	}
 	if w.began != 0 {
 		w.Habit.ended(w.slept, w.idle, w.Flowing)
+	} else {
+		w.Habit.sharesCore = false // spinning paid
 	}
 	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
 }
