@@ -121,8 +121,8 @@ func (l *link) watch(w *wait.Waiter) {
 		return
 	}
 	w.OnSocket(channel, sys.Readable)
+	w.OnSocket(l.socket, sys.Readable) // once it has ended, this keeps the rank awake for the last words
 	if l.hungUp == nil {
-		w.OnSocket(l.socket, sys.Readable)
 		_, l.hungUp = l.socket.Recv(l.heard[:1])
 		l.endedAt = time.Now()
 	}
