@@ -54,24 +54,29 @@ func (c *Comm) checkAndRun(kind call.Kind, t kernel.Type, op Op, root int, dst, 
 	if kind == call.ReduceScatter {
 		block = len(dst)
 	}
-	s := call.Signature{Kind: kind, Type: t, Op: kernel.Op(op), Root: int32(root), Count: int64(t.Count(block))}
-	if root < 0 || root >= c.Size() {
-		return c.invalid("%w", call.BadRoot(root, c.Size()))
-	}
-	if err := s.Check(c.Size()); err != nil {
-		return c.invalid("%w", err)
+	// A call like the last of its kind is known to be good, and has its plan.
+	p, count := &c.plans[kind], int64(t.Count(block))
+	if p.Why == "" || p.Count != count || p.Type != t || p.Op != kernel.Op(op) || int(p.Root) != root {
+		s := call.Signature{Kind: kind, Type: t, Op: kernel.Op(op), Root: int32(root), Count: count}
+		if root < 0 || root >= c.Size() {
+			return c.invalid("%w", call.BadRoot(root, c.Size()))
+		}
+		if err := s.Check(c.Size()); err != nil {
+			return c.invalid("%w", err)
+		}
+		p = c.planFor(s, &c.settings.Values)
 	}
 	if kind != call.Reduce || root == c.rank {
-		if err := checkBuffers(s, c.rank, c.Size(), dst, src); err != nil {
+		if err := checkBuffers(&p.Signature, c.rank, c.Size(), dst, src); err != nil {
 			return c.invalid("%w", err)
 		}
 	}
-	dst, src = inUse(s, c.rank, dst, src)
-	return c.exchange(s, dst, src)
+	dst, src = inUse(&p.Signature, c.rank, dst, src)
+	return c.runRound(p, dst, src)
 }
 
 // inUse returns a rank's buffers, with nil for one that the call does not use there.
-func inUse(s call.Signature, rank int, dst, src []byte) ([]byte, []byte) {
+func inUse(s *call.Signature, rank int, dst, src []byte) ([]byte, []byte) {
 	switch {
 	case s.Count == 0:
 		return nil, nil
@@ -83,7 +88,7 @@ func inUse(s call.Signature, rank int, dst, src []byte) ([]byte, []byte) {
 	return dst, src
 }
 
-func checkBuffers(s call.Signature, rank, size int, dst, src []byte) error {
+func checkBuffers(s *call.Signature, rank, size int, dst, src []byte) error {
 	long, short, blocks := dst, src, s.Kind.Blocks(size)
 	if s.Kind == call.ReduceScatter {
 		long, short = src, dst
@@ -104,7 +109,7 @@ func checkBuffers(s call.Signature, rank, size int, dst, src []byte) error {
 	return nil
 }
 
-func lengthError(s call.Signature, size, dst, src int) error {
+func lengthError(s *call.Signature, size, dst, src int) error {
 	mend := "give them the same length"
 	switch s.Kind {
 	case call.Allgather:

@@ -14,6 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/mesh"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // A Comm is a communicator: a group of ranks that make collective calls together.
@@ -145,10 +146,14 @@ func (c *Comm) departure() *fault.Fault {
 
 // exchange runs one round of the communicator: an opening, and the data of the signature if it has any.
 func (c *Comm) exchange(signature call.Signature, dst, src []byte) error {
+	return c.runRound(c.planFor(signature, &c.settings.Values), dst, src)
+}
+
+func (c *Comm) runRound(p *plan.Plan, dst, src []byte) error {
 	round := c.group.Started.Load() + 1
-	if err := c.monitor.begin(round, signature); err != nil {
+	if err := c.monitor.begin(round, &p.Signature); err != nil {
 		return err
 	}
-	c.group.Started.Store(round)
-	return c.run(round, c.planFor(signature, &c.settings.Values), dst, src)
+	sys.StoreRelease(&c.group.Started, round)
+	return c.run(round, p, dst, src)
 }

@@ -4,9 +4,11 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-type gateState = int32
+type gateState = uint64
 
 const (
 	idle    gateState = iota
@@ -21,7 +23,7 @@ const pollEvery = 100 * time.Microsecond
 // A gate lets one goroutine at a time into a communicator. Unlike a mutex it
 // turns a second call away, since the order of two such calls is unknown.
 type gate struct {
-	state   atomic.Int32
+	state   atomic.Uint64
 	closing atomic.Bool
 }
 
@@ -36,7 +38,7 @@ func (g *gate) enter() gateState {
 	return idle
 }
 
-func (g *gate) leave()       { g.state.Store(idle) }
+func (g *gate) leave()       { sys.StoreRelease(&g.state, idle) }
 func (g *gate) inCall() bool { return g.state.Load() == calling }
 
 // hold runs look between two calls, or after the last.

@@ -28,7 +28,7 @@ type monitor struct {
 	// The goroutine in the call has these to itself.
 	ctx       context.Context
 	round     uint64
-	signature call.Signature
+	signature *call.Signature
 	failure   error       // what broke the communicator
 	unwatch   func() bool // stops the context from ringing the bell
 	lastIdle  time.Duration
@@ -56,7 +56,7 @@ func (m *monitor) stop() {
 	m.inquiries.Wait()
 }
 
-func (m *monitor) begin(round uint64, signature call.Signature) error {
+func (m *monitor) begin(round uint64, signature *call.Signature) error {
 	m.round, m.signature, m.lastIdle = round, signature, -1
 	return m.Check()
 }
@@ -101,7 +101,7 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if f := c.group.Fault(); f != nil && f.Kind == fault.Died && idle > noticeGrace && slices.Contains(awaited, f.Rank) {
 		return f
 	}
-	timeout, signature := c.settings.Timeout, m.signature
+	timeout, signature := c.settings.Timeout, *m.signature
 	if !m.warned && idle >= config.WarnAfter(timeout) {
 		m.warned = true
 		m.inquire(awaited, func(a mesh.Absence) {

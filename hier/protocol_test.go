@@ -114,7 +114,7 @@ func (m *model) play(rank int, calls []oracle.Case) error {
 			dst = whole[rank*block:][:block]
 		}
 		k.Filler(rank)(src)
-		usedDst, usedSrc := inUse(k.Signature, rank, dst, src)
+		usedDst, usedSrc := inUse(&k.Signature, rank, dst, src)
 		err := e.run(uint64(i+1), e.planFor(k.Signature, m.settings), usedDst, usedSrc)
 		if err == nil && k.Wrong(rank, dst) > 0 {
 			err = fmt.Errorf("rank %d, call %d, %v: a wrong result passed for success", rank, i, k.Signature)

@@ -92,7 +92,7 @@ func (r *rehearsal) run(rank int, p *plan.Plan) Cost {
 	} else if p.Kind == call.ReduceScatter {
 		dst = block
 	}
-	dst, src = inUse(p.Signature, rank, dst, src)
+	dst, src = inUse(&p.Signature, rank, dst, src)
 	_ = e.run(1, p, dst, src) // nothing that could fail is done
 	r.inPlace = r.inPlace || e.inPlace
 	return costOf(&e.meter)

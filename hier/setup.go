@@ -29,7 +29,7 @@ const flatSocket = config.MaxLeaders
 func (c *Comm) setUp(kind call.Kind, work func(context.Context) error) error {
 	barrier := call.Signature{Kind: kind}
 	// A fault in the barrier's round ends the work too.
-	if err := c.monitor.begin(c.group.Started.Load()+1, barrier); err != nil {
+	if err := c.monitor.begin(c.group.Started.Load()+1, &barrier); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(context.Background())

@@ -96,14 +96,14 @@ func (n *Node) receives() bool {
 // End finishes a round, and lets go of the caller's buffers.
 func (n *Node) End(succeeded bool) {
 	if succeeded {
-		n.stations[n.me].completed.Store(n.round)
+		sys.StoreRelease(&n.stations[n.me].completed.Uint64, n.round)
 	} else {
 		// Peers may be reading this rank's buffer, which its owner is about to get back.
 		n.header.quit.Swap(1)
 	}
-	if n.dst != nil || n.src != nil {
-		n.dst, n.src = nil, nil
-		clear(n.dsts[:min(2, cap(n.dsts))])
+	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
+	if n.dst, n.src = nil, nil; !n.plan.Rides {
+		clear(n.dsts[:cap(n.dsts)])
 		clear(n.srcs[:cap(n.srcs)])
 	}
 }

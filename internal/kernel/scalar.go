@@ -10,6 +10,9 @@ import (
 // small because the accumulator is cleared on every call, however short.
 const scalarBlock = 32
 
+// fewElements is the most that are summed faster one by one.
+const fewElements = 4
+
 type integer interface {
 	int8 | int16 | int32 | int64 | uint8 | uint16 | uint32 | uint64
 }
@@ -49,6 +52,10 @@ func reduceIntegers[T integer](r *Reducer, dsts, srcs [][]byte, from, to int) {
 }
 
 func reduceFloats[T float](r *Reducer, dsts, srcs [][]byte, from, to int) {
+	if r.lane.op == Sum && r.divisor == 0 && to-from <= fewElements {
+		sumFew[T](dsts, srcs, from, to)
+		return
+	}
 	var block [scalarBlock]T
 	for ; from < to; from += scalarBlock {
 		acc := block[:copy(block[:], raw.As[T](srcs[0])[from:to])]
@@ -57,6 +64,22 @@ func reduceFloats[T float](r *Reducer, dsts, srcs [][]byte, from, to int) {
 		}
 		finish(acc, T(r.divisor))
 		store(dsts, from, acc)
+	}
+}
+
+// sumFew serves the commonest call of all, the sum of a loss or two, which blocks would only slow.
+func sumFew[T float](dsts, srcs [][]byte, from, to int) {
+	for i := from; i < to; i++ {
+		sum := raw.As[T](srcs[0])[i]
+		for _, src := range srcs[1:] {
+			sum += raw.As[T](src)[i]
+		}
+		if sum != sum {
+			sum = T(quietNaN)
+		}
+		for _, dst := range dsts {
+			raw.As[T](dst)[i] = sum
+		}
 	}
 }
 
