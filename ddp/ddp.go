@@ -48,6 +48,7 @@ type Model struct {
 // overwrites them with rank 0's. Every rank must call it, with the same shapes.
 //
 // The model has a communicator of its own, so c stays free for other calls.
+// Aborting the world ends its calls too.
 func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) (*Model, error) {
 	o := options{bucketBytes: defaultBucketBytes}
 	for _, opt := range opts {

@@ -11,6 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/host"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/shm"
 )
 
@@ -67,30 +68,23 @@ func (c *Comm) alloc(t kernel.Type, n int) ([]byte, error) {
 
 	var id uint64
 	var mapping mmap.MMap
-	var own []byte
-	var unmap func() error
-	err := c.setUp(call.Alloc, func(ctx context.Context) error {
-		ranks, index := c.levels.node.Ranks, c.levels.node.Index()
+	ranks, index, part := c.levels.node.Ranks, c.levels.node.Index(), shm.PartBytes(bytes)
+	err := c.setUp(call.Alloc, func(ctx context.Context) (err error) {
+		var fds []sys.FD
 		if len(ranks) == 1 {
-			own = make([]byte, shm.PartBytes(bytes))[:bytes:bytes]
-			return nil
-		}
-		part := shm.PartBytes(bytes)
-		name, fds, err := c.shareMemfd(ctx, ranks, "hiercoll-alloc", part*len(ranks), 0)
-		if err != nil {
-			return err
-		}
-		if mapping, err = shm.Map(fds[0], part*len(ranks), part*index, part); err == nil {
-			id, own, unmap = name, mapping[part*index:][:bytes:bytes], mapping.Unmap
+			mapping, err = shm.MapPrivate(part)
+		} else if id, fds, err = c.shareMemfd(ctx, ranks, "hiercoll-alloc", part*len(ranks), 0); err == nil {
+			mapping, err = c.mapShared(ctx, fds[0], part*len(ranks), part*index, part)
 		}
 		return err
 	})
 	if err != nil {
-		if unmap != nil {
-			_ = unmap() // the first error says more
+		if mapping != nil {
+			_ = mapping.Unmap() // the first error says more
 		}
 		return nil, err
 	}
-	shm.Register(id, mapping, own, unmap)
+	own := mapping[part*index:][:bytes:bytes]
+	shm.Register(id, mapping, own, mapping.Unmap)
 	return own, nil
 }

@@ -84,7 +84,7 @@ func (c *Comm) fail(kind call.Kind, err error) error {
 		f = f.At(m.round)
 	}
 	c.group.Publish(f)
-	if m.failure = callError(kind, f); errors.Is(err, ErrClosed) {
+	if m.failure = callError(kind, f); errors.Is(err, errClosing) {
 		m.failure = closedError(kind)
 	}
 	return m.failure
@@ -95,7 +95,7 @@ func (c *Comm) cause(err error) *fault.Fault {
 	f := fault.From(err, c.rank)
 	if link, ok := errors.AsType[*inter.LinkError](err); ok {
 		f = c.group.LinkFault(link.Rank, link.Err)
-	} else if errors.Is(err, ErrClosed) {
+	} else if errors.Is(err, errClosing) {
 		return c.departure()
 	} else if f == c.group.Fault() {
 		return f

@@ -97,6 +97,8 @@ func (c *Comm) LocalSize() int {
 // Abort fails the communicator on every rank: calls in progress and later ones
 // return an error that is [ErrPeerFailed], names this rank and quotes cause. It
 // may be called from any goroutine, and does not end the process.
+//
+// Aborting the world also aborts this rank's communicators that were made from it.
 func (c *Comm) Abort(cause error) {
 	if c.Size() == 0 || c.gate.closing.Load() {
 		return
@@ -106,6 +108,11 @@ func (c *Comm) Abort(cause error) {
 	}
 	// Peers may finish the calls that this rank has finished, and no other.
 	c.group.PublishOwn(fault.New(fault.Aborted, c.rank, "aborted: %w", cause))
+	if c == c.job.world {
+		for _, child := range c.job.openChildren() {
+			child.Abort(cause)
+		}
+	}
 }
 
 // Close releases the communicator, and ends a call in progress with [ErrClosed].

@@ -12,6 +12,7 @@ import (
 // rank's bad argument is ErrInvalid everywhere, and ErrPeerFailed too on the others.
 var (
 	// ErrMismatch says that ranks made different calls, or were given different settings.
+	// Neither is known to be the wrong one, so its RankError names one of the two that the text shows.
 	ErrMismatch = fault.ErrMismatch
 	// ErrPeerFailed says that another rank died, left, aborted, or failed in its call.
 	ErrPeerFailed = fault.ErrPeerFailed
@@ -22,6 +23,10 @@ var (
 	// ErrClosed says that this rank has closed the communicator.
 	ErrClosed = fault.ErrClosed
 )
+
+// errClosing ends a call whose communicator is being closed. ErrClosed will not
+// do: a program may give that as the cause of an Abort, or of a cancelled context.
+var errClosing = errors.New("closing")
 
 // A RankError names the rank that caused a failure, in the communicator of the call.
 type RankError struct {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 	"sync"
 
 	"go.uber.org/zap"
@@ -93,6 +95,12 @@ func (j *job) adopt(c *Comm) bool {
 		j.children[c] = true
 	}
 	return j.children != nil
+}
+
+func (j *job) openChildren() []*Comm {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return slices.Collect(maps.Keys(j.children))
 }
 
 func (j *job) forget(c *Comm) {

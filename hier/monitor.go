@@ -35,8 +35,9 @@ type monitor struct {
 	warned    bool
 	verdict   chan mesh.Absence // non-nil once the timeout has passed
 
-	node atomic.Pointer[shm.Node]
-	bell atomic.Pointer[wait.Bell]
+	working atomic.Bool // set-up is busy, and not waiting
+	node    atomic.Pointer[shm.Node]
+	bell    atomic.Pointer[wait.Bell]
 
 	mu      sync.Mutex
 	awaited []int
@@ -72,14 +73,14 @@ func (m *monitor) forgetContext() {
 // Check returns the error that ends the call, if there is one yet.
 func (m *monitor) Check() error {
 	c := m.comm
-	if m.ctx.Err() != nil {
-		return fault.FromContext(m.ctx, c.rank)
-	}
 	if c.gate.closing.Load() {
-		return ErrClosed
+		return errClosing
 	}
 	if f := c.group.Fault(); f != nil && f.Round <= m.round {
 		return f
+	}
+	if m.ctx.Err() != nil {
+		return fault.FromContext(m.ctx, c.rank)
 	}
 	return nil
 }
@@ -97,9 +98,11 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 		m.unwatch = context.AfterFunc(m.ctx, c.group.Wake)
 	}
 
-	// A dead rank's sockets stay open if it left a forked child behind.
-	if f := c.group.Fault(); f != nil && f.Kind == fault.Died && idle > noticeGrace && slices.Contains(awaited, f.Rank) {
-		return f
+	if f := c.group.Fault(); f != nil && idle > wait.FirstNap {
+		c.group.Watch(awaited)
+		if f.Kind == fault.Died && slices.Contains(awaited, f.Rank) && idle > m.lastWords(f.Rank) {
+			return f
+		}
 	}
 	timeout, signature := c.settings.Timeout, *m.signature
 	if !m.warned && idle >= config.WarnAfter(timeout) {
@@ -119,6 +122,15 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	default:
 		return nil
 	}
+}
+
+// lastWords is how long data may still come from a dead rank. Its sockets do not
+// say: they stay open if it left a forked child behind.
+func (m *monitor) lastWords(rank int) time.Duration {
+	if c := m.comm; c.members[rank].Node == c.members[c.rank].Node {
+		return noticeGrace
+	}
+	return 15 * time.Second // lost packets are sent again
 }
 
 // inquire finds who holds up the round, while the call goes on waiting.

@@ -61,6 +61,10 @@ func (c *Comm) fallbacks() (reasons []string) {
 	if !c.settings.SHM && c.localSize > 1 {
 		reasons = append(reasons, "the ranks of this node use the network, because HIER_SHM is off")
 	}
+	if c.settings.Reproducible && c.settings.SHM && len(c.levels.layout.Nodes) > c.nodes() {
+		reasons = append(reasons, "some ranks of one node use the network, because HIER_REPRODUCIBLE is on and they are not "+
+			"one subtree of the sum; give each node 2, 4, 8, ... consecutive ranks")
+	}
 	self := c.job.Mesh.Peers[c.job.Rank]
 	for _, worldRank := range c.worldRanks {
 		if peer := c.job.Mesh.Peers[worldRank]; peer.Machine == self.Machine && peer.Node != self.Node {
@@ -68,6 +72,14 @@ func (c *Comm) fallbacks() (reasons []string) {
 		}
 	}
 	return reasons
+}
+
+func (c *Comm) nodes() int {
+	nodes := map[int]bool{}
+	for _, member := range c.members {
+		nodes[member.Node] = true
+	}
+	return len(nodes)
 }
 
 const whyApart = "they have another HIER_NODE, user or network namespace (containers can meet through HIER_SOCKET_DIR)"

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/edsrzf/mmap-go"
-
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/plan"
@@ -65,7 +63,7 @@ func (r *rehearsal) reserve(bytes int, alloc bool) (release func(), err error) {
 		segmentBytes = max(segmentBytes, size)
 	}
 	bufferBytes := shm.PartBytes(bytes + 1)
-	memory, err := mmap.MapRegion(nil, bufferBytes+segmentBytes, mmap.COPY, mmap.ANON, 0)
+	memory, err := shm.MapPrivate(bufferBytes + segmentBytes)
 	if err != nil {
 		return nil, fmt.Errorf("reserving addresses to rehearse in: %w", err)
 	}

@@ -28,6 +28,9 @@ const flatSocket = config.MaxLeaders
 // plane, and then a barrier. So all ranks succeed, or the communicator breaks.
 func (c *Comm) setUp(kind call.Kind, work func(context.Context) error) error {
 	barrier := call.Signature{Kind: kind}
+	if kind == call.Alloc { // messages then show its arguments
+		barrier = c.plans[kind].Signature
+	}
 	// A fault in the barrier's round ends the work too.
 	if err := c.monitor.begin(c.group.Started.Load()+1, &barrier); err != nil {
 		return err
@@ -44,6 +47,9 @@ func (c *Comm) setUp(kind call.Kind, work func(context.Context) error) error {
 			}
 			return c.exchange(barrier, nil, nil)
 		case <-time.After(checkEvery):
+		}
+		if c.monitor.working.Load() {
+			idle = 0
 		}
 		err := c.monitor.Check()
 		if err == nil {
@@ -114,7 +120,7 @@ func (c *Comm) shareSegment(ctx context.Context, layout *plan.Layout) (memory []
 	}
 	size, ownOffset, ownLength := shm.Extent(layout, c.rank)
 	if len(node.Ranks) == 1 && c.network.wantsVerbs { // Go's memory must not stay registered
-		c.segment, err = mmap.MapRegion(nil, size, mmap.RDWR, mmap.ANON, 0)
+		c.segment, err = shm.MapPrivate(size)
 		return c.segment, err
 	} else if len(node.Ranks) == 1 {
 		return privateSegment(layout, c.rank), nil
@@ -126,8 +132,15 @@ func (c *Comm) shareSegment(ctx context.Context, layout *plan.Layout) (memory []
 	for i, leader := range leaders {
 		c.events[leader] = fds[1+i]
 	}
-	c.segment, err = shm.Map(fds[0], size, ownOffset, ownLength)
+	c.segment, err = c.mapShared(ctx, fds[0], size, ownOffset, ownLength)
 	return c.segment, err
+}
+
+// mapShared is shm.Map, which can take long, during which this rank waits for nobody.
+func (c *Comm) mapShared(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
+	c.monitor.working.Store(true)
+	defer c.monitor.working.Store(false)
+	return shm.Map(ctx, fd, size, ownOffset, ownLength)
 }
 
 // shareMemfd has the first of a node's ranks make a memfd and some eventfds, and

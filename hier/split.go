@@ -148,7 +148,7 @@ func (c *Comm) build(kind call.Kind, group *mesh.Group, b blueprint) (*Comm, err
 		err = c.tryVerbs(kind, child, b.ranks, b.settings)
 	}
 	if err == nil && !c.job.adopt(child) {
-		err = ErrClosed
+		err = errClosing
 	}
 	if err != nil {
 		_ = child.release() // the first error says more

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"context"
 	"fmt"
 	"os"
 
@@ -11,16 +12,29 @@ import (
 
 // Map maps size bytes of a memfd and reserves the pages of the caller's own part,
 // so that a lack of memory is an error here and not a signal later. It closes fd.
-func Map(fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
+func Map(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
 	file := os.NewFile(uintptr(fd), "memfd")
 	defer file.Close()
-	if err := sys.Reserve(file, ownOffset, ownLength); err != nil {
-		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w; free some memory, or set HIER_SHM=off", ownLength, err)
-	}
 	memory, err := mmap.MapRegion(file, size, mmap.RDWR, 0, 0)
 	if err != nil {
-		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w; raise `ulimit -v` or vm.max_map_count, "+
-			"or set HIER_SHM=off", size, err)
+		return nil, mappingError(size, err)
+	}
+	if err := sys.Reserve(ctx, file, ownOffset, ownLength); err != nil {
+		_ = memory.Unmap() // the first error says more
+		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w; free some memory, or set HIER_SHM=off", ownLength, err)
 	}
 	return memory, nil
+}
+
+// MapPrivate maps zeroed memory that no other process sees. Unlike make, it can fail without ending the process.
+func MapPrivate(size int) (mmap.MMap, error) {
+	memory, err := mmap.MapRegion(nil, size, mmap.COPY, mmap.ANON, 0)
+	if err != nil {
+		return nil, mappingError(size, err)
+	}
+	return memory, nil
+}
+
+func mappingError(size int, err error) error {
+	return fmt.Errorf("mapping %d bytes: %w; ask for less, or raise `ulimit -v` or vm.max_map_count", size, err)
 }

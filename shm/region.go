@@ -12,7 +12,7 @@ import (
 // mapped by each of them.
 type region struct {
 	id      uint64 // random, and the same on those ranks; 0 if the memory is private
-	mapping []byte // nil if the memory is private
+	mapping []byte
 	own     []byte
 	unmap   func() error // nil if there is nothing to undo
 }
@@ -36,7 +36,7 @@ type place struct {
 func PartBytes(bytes int) int { return roundUp(bytes, pageBytes) }
 
 // Register makes own, which is not empty, known as memory from Alloc. It lies in
-// mapping, which the node's ranks know as id, or is private if mapping is nil.
+// mapping, which the node's ranks know as id, or which is private if id is 0.
 func Register(id uint64, mapping, own []byte, unmap func() error) {
 	regions.writing.Lock()
 	defer regions.writing.Unlock()
@@ -82,7 +82,7 @@ func find(buffer []byte) ([]byte, place) {
 		return nil, place{}
 	}
 	r := sorted[index-1]
-	if r.mapping == nil || raw.Address(buffer)-raw.Address(r.own)+uintptr(len(buffer)) > uintptr(len(r.own)) {
+	if r.id == 0 || raw.Address(buffer)-raw.Address(r.own)+uintptr(len(buffer)) > uintptr(len(r.own)) {
 		return nil, place{}
 	}
 	return r.mapping, place{r.id, uint64(raw.Address(buffer) - raw.Address(r.mapping))}

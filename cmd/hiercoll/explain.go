@@ -39,6 +39,10 @@ func explainCommand() *cobra.Command {
 		if what.Count, countErr = config.ParseSize(*count); countErr != nil {
 			countErr = fmt.Errorf("--count %.64q: use a whole number of elements, such as 40000000 or 64k", *count)
 		}
+		given, _ := settings.load() // Predict returns its error
+		for _, warning := range given.Warnings {
+			cmd.PrintErrln("hiercoll:", warning)
+		}
 		places, placeErr := placesOn(*machine, *layout)
 		if err := errors.Join(nameErr, countErr, placeErr, what.Op.UnmarshalText([]byte(*op))); err != nil {
 			return err

@@ -36,15 +36,15 @@ stopped, and the exit status is that rank's.`,
 			launch.Sweep(cmd.InOrStdin())
 			return nil
 		}
-		if len(args) == 0 {
-			return errors.New("name the program to run, as in: hiercoll run -n 4 ./train")
-		}
 		if *restarts < 0 {
 			return errors.New("--max-restarts is negative: use 0 or more")
 		}
 		j, err := p.job(cmd, 0)
 		if err != nil {
 			return err
+		}
+		if len(args) == 0 {
+			return errors.New("name the program to run, as in: hiercoll run -n 4 ./train")
 		}
 		j.Program, j.Args, j.MaxRestarts, j.Tag = args[0], args[1:], *restarts, *tag
 		return start(cmd, j)

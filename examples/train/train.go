@@ -32,7 +32,12 @@ func train(ctx context.Context, c *hier.Comm, s settings) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, model.Close()) }()
+	defer func() {
+		if err != nil {
+			c.Abort(err) // so that the other ranks learn why
+		}
+		err = errors.Join(err, model.Close())
+	}()
 
 	began, stepsInEpoch := time.Now(), (s.Samples+s.Batch-1)/s.Batch
 	var order []int

@@ -81,7 +81,7 @@ func TestAFileReadsTheSameHoweverItIsSaved(t *testing.T) {
 func TestABadFileNamesTheLineAndNeverTheToken(t *testing.T) {
 	for text, want := range map[string]string{
 		"\nHIER_SHM off": "line 2: write it as KEY=value", `HIER_TOKEN="secret`: "line 1", "HIER_TOKEN=secret\nHIER_TOKEN=secret2": "remove one",
-		"HIER_CONFIG=other": "cannot name another", "HIER_SHM=2": `line 1): use on or off`,
+		"HIER_TOKEN=secret#1": "quote the value", "HIER_CONFIG=other": "cannot name another", "HIER_SHM=2": `line 1): use on or off`,
 	} {
 		if _, err := loadFile(t, text, nil); !strings.Contains(fmt.Sprint(err), want) || strings.Contains(fmt.Sprint(err), "secret") {
 			t.Errorf("%q gave %v", text, err)

@@ -32,6 +32,9 @@ func (c *Config) parseLines(path string, lines []string) (Given, error) {
 				"inside single quotes, or start it with # to make it a comment", where)
 		}
 		for name, value := range pairs {
+			if _, written, _ := strings.Cut(line, "="); value != "" && strings.HasPrefix(strings.TrimSpace(written), value+"#") {
+				return given, fmt.Errorf("%s: a # may start a comment or belong to the value; put a space before it, or quote the value", where)
+			}
 			if err := c.noteLine(given, strings.ToUpper(name), Entry{value, where}); err != nil {
 				return given, err
 			}

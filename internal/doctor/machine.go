@@ -2,6 +2,7 @@
 package doctor
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os"
@@ -74,7 +75,7 @@ func checkSharedMemory(settings *config.Config, local int) Finding {
 	if err != nil {
 		return Finding{check, Fail, err.Error(), "allow memfd_create in the seccomp profile and raise `ulimit -f`, or set HIER_SHM=off"}
 	}
-	memory, err := shm.Map(fd, rankBytes, 0, rankBytes)
+	memory, err := shm.Map(context.Background(), fd, rankBytes, 0, rankBytes)
 	if err != nil {
 		return Finding{check, Fail, err.Error(), "free some memory and raise `ulimit -v`, or set HIER_SHM=off"}
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path"
 	"runtime"
+	"strconv"
 	"strings"
 )
 
@@ -54,10 +55,20 @@ func MemoryAvailable() int64 {
 	}
 	for _, dir := range cgroups("memory") {
 		if _, err := fmt.Sscan(read(dir+"/memory.max")+read(dir+"/memory.limit_in_bytes"), &amount); err == nil {
-			least = min(least, amount)
+			least = min(least, amount-unreclaimable(read(dir+"/memory.stat")))
 		}
 	}
 	return least
+}
+
+// unreclaimable is the bytes of a cgroup's use that dropping caches would not free.
+func unreclaimable(stat string) int64 {
+	use := map[string]int64{}
+	for line := range strings.Lines(stat) {
+		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
+		use[name], _ = strconv.ParseInt(value, 10, 64)
+	}
+	return max(use["anon"]+use["shmem"], use["total_rss"]+use["total_shmem"]) // versions 2 and 1
 }
 
 // cgroups lists the directories of this process's cgroup and its ancestors, in

@@ -96,7 +96,8 @@ func (g *Group) absence(silent, elsewhere, awaited []int) Absence {
 	say(elsewhere, "did not make the call; check that every rank makes it")
 	say(silent, "did not answer; the process is stopped, or its host is cut off or overloaded")
 	if len(parts) == 0 {
-		say(awaited, "made the call, but no data came; check the network between the nodes")
+		others := slices.DeleteFunc(slices.Clone(awaited), func(rank int) bool { return rank == g.rank })
+		say(others, "made the call, but no data came; check its load, and the network between the nodes")
 	}
 	a.Text = strings.Join(parts, "; ")
 	return a

@@ -47,12 +47,13 @@ type Group struct {
 	members []int       // world ranks
 	rankOf  map[int]int // by world rank
 	parcels map[parcelKey]parcel
+	watched map[int]bool
 }
 
 // NewGroup makes a group known, so that it can be sent to. It must be called
 // before any other member can Start.
 func (m *Mesh) NewGroup(id ID) *Group {
-	g := &Group{mesh: m, id: id, Changed: make(chan struct{}, 1), parcels: map[parcelKey]parcel{}}
+	g := &Group{mesh: m, id: id, Changed: make(chan struct{}, 1), parcels: map[parcelKey]parcel{}, watched: map[int]bool{}}
 	g.ctx, g.cancel = context.WithCancel(m.ctx)
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -6,6 +6,7 @@ import (
 	"io"
 	"math"
 	"net"
+	"os"
 	"syscall"
 	"time"
 
@@ -41,7 +42,13 @@ type link struct {
 func (l *link) send(n notice) {
 	if !l.mute {
 		_ = l.conn.SetWriteDeadline(time.Now().Add(noticeTimeout))
-		l.mute = wire.Write(l.conn, n) != nil
+		frame, _ := wire.Encode(n) // plain data cannot fail
+		written, err := l.conn.Write(frame)
+		if written == 0 && errors.Is(err, os.ErrDeadlineExceeded) { // it may be this process that was held up
+			_ = l.conn.SetWriteDeadline(time.Now().Add(noticeTimeout))
+			_, err = l.conn.Write(frame)
+		}
+		l.mute = err != nil
 	}
 }
 
@@ -54,23 +61,49 @@ type event struct {
 
 // Connect opens the links to this rank's neighbours that do not exist yet.
 func (g *Group) Connect(ctx context.Context) error {
-	m := g.mesh
 	for _, rank := range g.neighbours() {
-		peer := g.members[rank]
-		if m.isLinked(peer) {
-			continue
-		}
-		conn, err := m.dial(ctx, peer, request{Purpose: forWatching})
-		if err != nil {
+		if err := g.mesh.link(ctx, g.members[rank]); err != nil {
 			return g.unreachable(rank, err)
 		}
-		l, stop, err := m.attach(ctx, peer, conn)
-		if err != nil {
-			return g.unreachable(rank, err)
-		}
-		m.running.Go(func() { m.listen(m.ctx, l, stop) })
 	}
 	return nil
+}
+
+// Watch links this rank to ranks that it has long waited for. Neighbours that have
+// left pass no news on, so it may not otherwise hear what became of them.
+func (g *Group) Watch(ranks []int) {
+	g.mesh.mu.Lock()
+	defer g.mesh.mu.Unlock()
+	for _, rank := range ranks {
+		if rank == g.rank || g.watched[rank] || g.ctx.Err() != nil {
+			continue
+		}
+		g.watched[rank] = true
+		g.dialing.Go(func() {
+			switch err := g.mesh.link(g.ctx, g.members[rank]); {
+			case err == nil || g.ctx.Err() != nil || IsOwnFailure(err):
+			case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT):
+				g.Publish(g.gone(rank))
+			default:
+				g.Publish(g.ending(rank, err))
+			}
+		})
+	}
+}
+
+func (m *Mesh) link(ctx context.Context, peer int) error {
+	if m.isLinked(peer) {
+		return nil
+	}
+	conn, err := m.dial(ctx, peer, request{Purpose: forWatching})
+	if err != nil {
+		return err
+	}
+	l, stop, err := m.attach(ctx, peer, conn)
+	if err == nil {
+		m.running.Go(func() { m.listen(m.ctx, l, stop) })
+	}
+	return err
 }
 
 func (m *Mesh) isLinked(peer int) bool {
@@ -213,5 +246,14 @@ func (g *Group) LinkFault(rank int, err error) *fault.Fault {
 	if operation, ok := errors.AsType[*net.OpError](err); ok && operation.Op == "dial" {
 		return g.unreachable(rank, err)
 	}
-	return g.ending(rank, err)
+	if f := g.ending(rank, err); f.Kind != fault.Died {
+		return f
+	}
+	return g.gone(rank)
+}
+
+// gone is the Fault of a member that has ended, if it said why, out of this rank's hearing.
+func (g *Group) gone(rank int) *fault.Fault {
+	return fault.New(fault.Died, rank, "its process (%s) ended, or closed the communicator, before this call was done; "+
+		"see its output", g.describe(rank)).At(math.MaxUint64)
 }

@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"context"
 	"errors"
 	"os"
 
@@ -25,10 +26,10 @@ func NewMemfd(name string, size int) (FD, error) {
 }
 
 // Reserve gives a range of a memfd its pages now, on the caller's NUMA node.
-func Reserve(file *os.File, offset, length int) error {
+func Reserve(ctx context.Context, file *os.File, offset, length int) error {
 	// A signal undoes a whole fallocate, and Go's runtime sends many.
 	const step = 2 << 20
-	for end := offset + length; offset < end; {
+	for end := offset + length; offset < end && ctx.Err() == nil; {
 		err := unix.Fallocate(int(file.Fd()), 0, int64(offset), int64(min(step, end-offset)))
 		if err == nil {
 			offset += step
@@ -36,7 +37,7 @@ func Reserve(file *os.File, offset, length int) error {
 			return os.NewSyscallError("fallocate", err)
 		}
 	}
-	return nil
+	return ctx.Err()
 }
 
 // WithLock runs use under an exclusive lock on file.

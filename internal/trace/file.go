@@ -11,12 +11,14 @@ import (
 	"io"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 const (
-	// A rank writes its events once it has flushBytes of them.
+	// A rank writes its events once it has flushBytes of them, or the oldest is flushAfter old.
+	flushAfter = 200 * time.Millisecond
 	flushBytes = 256 << 10
 	opening    = `{"hiercollJob":`
 	closing    = "\n]}\n"
@@ -39,6 +41,7 @@ type File struct {
 
 	mu      sync.Mutex
 	pending []byte
+	timer   *time.Timer
 	tracks  int
 	err     error
 }
@@ -80,6 +83,9 @@ func (f *File) claim(job string) error {
 func (f *File) add(events ...event) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if len(f.pending) == 0 {
+		f.timer = time.AfterFunc(flushAfter, f.flush)
+	}
 	for _, e := range events {
 		e.Process = f.rank + 1     // Perfetto takes process 0 for the kernel
 		text, _ := json.Marshal(e) // plain data cannot fail
@@ -97,7 +103,7 @@ func (f *File) flush() {
 }
 
 func (f *File) write() {
-	if f.err == nil {
+	if f.timer.Stop(); f.err == nil && len(f.pending) > 0 {
 		f.err = sys.WithLock(f.file, func() error {
 			info, err := f.file.Stat()
 			if err == nil {

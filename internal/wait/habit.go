@@ -42,7 +42,7 @@ type Habit struct {
 	Rationed bool
 
 	sharesCore bool
-	waits int // that spinning did not end
+	waits      int // that spinning did not end
 	shortfall  int
 	// Openings wait for peers' programs, and flows only for their share of the work.
 	opening, flow record
