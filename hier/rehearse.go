@@ -20,6 +20,7 @@ type rehearsal struct {
 	segment, flatSegment []byte
 	buffer               []byte
 	inPlace              bool
+	touch                func([]byte) // see kernel.Meter
 }
 
 // rehearse returns each rank's cost, and whether buffers are used in place.
@@ -77,7 +78,7 @@ func (r *rehearsal) reserve(bytes int, alloc bool) (release func(), err error) {
 
 func (r *rehearsal) run(rank int, p *plan.Plan) Cost {
 	e := new(engine)
-	e.meter.Dry, e.waiter.Monitor = true, unhurried{}
+	e.meter.Dry, e.meter.Touch, e.waiter.Monitor = true, r.touch, unhurried{}
 	noTransport := func(int) inter.Transport { return nil }
 	e.levels = e.newLevels(r.layout, rank, r.segment, noTransport)
 	if r.flat != nil {

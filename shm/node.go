@@ -51,7 +51,7 @@ func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *
 		if !polls {
 			event = sys.NoFD
 		}
-		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: event})
+		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: event, Sleepers: &n.header.sleepers.Uint32})
 	}
 	for g, group := range n.Groups {
 		if seat := slices.Index(group, n.me); seat >= 0 {
@@ -121,6 +121,9 @@ func (n *Node) Completed(rank int) (round uint64, known bool) {
 // raise announces a count, and wakes those who sleep waiting for this rank.
 func (n *Node) raise(flag *atomic.Uint64, count uint64) {
 	flag.Store(count)
+	if n.header.sleepers.Load() == 0 { // or each flag would cost a look at every bell
+		return
+	}
 	ringer := wait.LocalRank(n.me)
 	for _, bell := range n.bells {
 		bell.Ring(ringer)
@@ -129,7 +132,11 @@ func (n *Node) raise(flag *atomic.Uint64, count uint64) {
 
 // reached reports whether a flag of the rank writer has come to count. If not, the waiter is told.
 func (n *Node) reached(flag *atomic.Uint64, count uint64, writer int) bool {
-	if flag.Load() >= count || n.meter.Dry {
+	if n.meter.Dry {
+		n.meter.Pretend(nil)
+		return true
+	}
+	if flag.Load() >= count {
 		return true
 	}
 	n.waiter.OnLocal(writer, n.Ranks[writer])

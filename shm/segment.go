@@ -60,8 +60,9 @@ type station struct {
 // A header starts the segment. The stations follow it.
 type header struct {
 	// quit is set by any rank that fails inside a call, before it returns.
-	quit    word
-	crossed [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
+	quit     word
+	sleepers word                    // see wait.Bell
+	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 }
 
 // A post is one message of the opening exchange. Its writer fills it in and then

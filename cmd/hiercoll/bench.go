@@ -7,7 +7,6 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/bench"
@@ -18,7 +17,7 @@ type benchFlags struct {
 	bench.Request
 	*placement
 	json, plot, from string
-	progress         string
+	progress         *string
 	isRank           *bool
 }
 
@@ -54,8 +53,7 @@ barrier, untimed. A time is each rank's median, averaged over the ranks.`,
 	flags.StringVar(&b.json, "json", "", "write the results to this file; - prints them instead of the table")
 	flags.StringVar(&b.plot, "plot", "", "draw the results in this .svg, .png or .pdf file")
 	flags.StringVar(&b.from, "from", "", "measure nothing: show or plot the results in this JSON file")
-	flags.StringVar(&b.progress, "progress", "", "the stream that is a terminal")
-	_ = flags.MarkHidden("progress") // it exists
+	b.progress = addProgressFlag(cmd)
 	b.isRank, b.placement = addRankFlag(cmd), addPlacement(flags, "")
 	b.settings = addSettingFlags(flags)
 	cmd.RunE = b.run
@@ -68,9 +66,6 @@ func (b *benchFlags) run(cmd *cobra.Command, args []string) (err error) {
 	}
 	if b.from != "" {
 		return b.reopen(cmd)
-	}
-	if !*b.isRank {
-		b.progress = terminal()
 	}
 	if *b.isRank || launcher.Present(os.Getenv) && !b.isGiven() {
 		return b.asRank(cmd)
@@ -87,18 +82,7 @@ func (b *benchFlags) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 	}
-	return startSelf(cmd, j, "--progress="+b.progress)
-}
-
-// terminal names the stream for a progress bar. Where it can, the bar shares the table's, to stay in order with it.
-func terminal() string {
-	switch {
-	case term.IsTerminal(int(os.Stdout.Fd())):
-		return "stdout"
-	case term.IsTerminal(int(os.Stderr.Fd())):
-		return "stderr"
-	}
-	return ""
+	return startSelf(cmd, j, "--progress="+terminal())
 }
 
 func (b *benchFlags) table(cmd *cobra.Command) io.Writer {
@@ -120,7 +104,7 @@ func (b *benchFlags) asRank(cmd *cobra.Command) error {
 	}
 	var report *bench.Report
 	if err == nil {
-		report, err = plan.Run(cmd.Context(), c, b.table(cmd), map[string]io.Writer{"stdout": os.Stdout, "stderr": os.Stderr}[b.progress])
+		report, err = plan.Run(cmd.Context(), c, b.table(cmd), progressStream(*b.isRank, *b.progress))
 	}
 	if err != nil {
 		c.Abort(err)

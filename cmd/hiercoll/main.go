@@ -30,7 +30,7 @@ func main() {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(runCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), doctorCommand(), &cobra.Command{
+	root.AddCommand(runCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), tuneCommand(), doctorCommand(), &cobra.Command{
 		Use: launch.AgentCommand, Hidden: true,
 		RunE: func(*cobra.Command, []string) error { return launch.Agent(os.Stdin, os.Stdout) },
 	})

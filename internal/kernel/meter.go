@@ -6,6 +6,8 @@ package kernel
 // its cost is predicted, so predictions come from the code that runs.
 type Meter struct {
 	Dry bool
+	// Touch, on a dry Meter, is told of the memory that would be read or written, or of nil for a flag.
+	Touch func(memory []byte)
 
 	Operations  int64 // elements combined
 	BytesCopied int64 // by copies that combine nothing
@@ -26,6 +28,8 @@ func (m *Meter) Apply(r *Reducer, dsts, srcs [][]byte) {
 	m.Operations += int64(len(srcs)-1) * int64(len(srcs[0])>>r.inShift)
 	switch {
 	case m.Dry:
+		m.Pretend(dsts...)
+		m.Pretend(srcs...)
 	case r.shape.isFold(len(srcs)):
 		r.Apply(dsts, srcs)
 	default:
@@ -39,7 +43,16 @@ func (m *Meter) Copy(dst, src []byte) {
 		return
 	}
 	m.BytesCopied += int64(len(src))
-	if !m.Dry {
+	if m.Dry {
+		m.Pretend(dst[:len(src)], src)
+	} else {
 		copy(dst[:len(src)], src)
+	}
+}
+
+// Pretend is what a dry Meter does in place of touching memory.
+func (m *Meter) Pretend(buffers ...[]byte) {
+	for i := 0; m.Touch != nil && i < len(buffers); i++ {
+		m.Touch(buffers[i])
 	}
 }

@@ -19,6 +19,9 @@ import (
 type Bell struct {
 	Word  *atomic.Uint32
 	Event sys.FD
+	// Sleepers, if not nil, counts the ranks of a node whose Word may be set. A rank
+	// adds itself before that last look, so a ringer that finds none need not ring.
+	Sleepers *atomic.Uint32
 }
 
 const (

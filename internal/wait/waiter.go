@@ -51,6 +51,7 @@ type Waiter struct {
 	lastSeen time.Duration
 	idle     time.Duration
 	armed    uint32 // what Bell.Word was set to
+	counted  bool   // among Bell.Sleepers
 	slept    bool
 }
 
@@ -83,6 +84,10 @@ func (w *Waiter) Moved() {
 func (w *Waiter) end() {
 	if w.armed != 0 {
 		w.Bell.Word.Store(0)
+	}
+	if w.counted {
+		w.counted = false
+		w.Bell.Sleepers.Add(^uint32(0))
 	}
 	if w.began != 0 {
 		w.Habit.ended(w.slept, w.idle, w.Flowing)
@@ -146,6 +151,10 @@ func (w *Waiter) sleep() error {
 	if state != w.armed {
 		w.armed = state
 		w.Bell.Word.Store(state)
+		if !w.counted && w.Bell.Sleepers != nil {
+			w.counted = true
+			w.Bell.Sleepers.Add(1)
+		}
 		return nil // the caller must look once more before it is safe to sleep
 	}
 	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
