@@ -1,0 +1,161 @@
+package gpuipc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// closePatience is how long Close waits for the node's other ranks to close too.
+const closePatience = 2 * time.Second
+
+// belongings are the driver's objects that a communicator has made for itself alone.
+type belongings struct {
+	mu       sync.Mutex
+	releases map[any]func() error
+}
+
+func (b *belongings) add(object any, release func() error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.releases == nil {
+		b.releases = map[any]func() error{}
+	}
+	b.releases[object] = release
+}
+
+func (b *belongings) release(object any) error {
+	b.mu.Lock()
+	release := b.releases[object]
+	delete(b.releases, object)
+	b.mu.Unlock()
+	return release()
+}
+
+func (c *Comm) newStream() (cuda.Stream, error) {
+	s, err := c.driver.NewStream()
+	if err == nil {
+		c.owned.add(s, func() error { return c.driver.DestroyStream(s) })
+	}
+	return s, err
+}
+
+// allocPrivate returns device memory that no other rank maps.
+func (c *Comm) allocPrivate(bytes int) (cuda.Ptr, error) {
+	p, err := c.driver.Alloc(bytes)
+	if err == nil {
+		c.owned.add(p, func() error { return c.driver.Free(p) })
+	}
+	return p, err
+}
+
+// Close waits for the work queued on the communicator's own streams, and releases
+// it, with its streams, layouts and memory from [Alloc]. It ends a call in
+// progress with hier.ErrClosed, and may be called again.
+//
+// Memory that the node's other ranks map is freed only once they have closed too.
+// Close waits two seconds for that, and then leaves it to the background. It
+// returns an error if that leaves registered memory mapped, which must not be freed.
+func (c *Comm) Close() error {
+	if c.Size() == 0 || c.closing.Swap(true) {
+		return nil
+	}
+	// A call in progress may be waiting in any team. Without one, the world stays
+	// open a little longer, to bring news of a rank that the GPU waits for.
+	for !c.life.TryLock() {
+		if c.calling.Load() {
+			c.closeTeams()
+		}
+		time.Sleep(time.Millisecond)
+	}
+	defer c.life.Unlock()
+
+	var err error
+	if c.device != nil {
+		err = c.within(c.drain)
+	}
+	c.closeTeams()
+	if err == nil && c.device != nil {
+		err = c.release()
+	} else if c.peers != nil {
+		_ = c.peers.parting.Close() // the first error says more
+	}
+	return callError("Close", err)
+}
+
+func (c *Comm) closeTeams() {
+	for _, t := range []team{c.world, c.island, c.lane} {
+		_ = t.Close() // it fails only if a segment cannot be unmapped
+	}
+}
+
+// drain waits for the communicator's streams. If one is stuck nothing can be
+// released, since the driver may wait for the whole GPU to free memory.
+func (c *Comm) drain() error {
+	began := time.Now()
+	giveUp := func(time.Duration) error {
+		waited, timeout := time.Since(began), c.inside.Settings.Timeout
+		if f := c.threat(); f != nil && waited > closePatience {
+			return f
+		}
+		if timeout > 0 && waited > timeout || c.failure.Load() != nil && waited > closePatience {
+			return fault.New(fault.Timeout, c.rank, "after %v, GPU %d still has work queued, so the communicator's memory stays allocated",
+				waited.Round(time.Second), c.ordinal)
+		}
+		return nil
+	}
+	for object := range c.owned.releases {
+		if stream, isStream := object.(cuda.Stream); isStream {
+			if err := c.poll(stream, giveUp); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (c *Comm) release() error {
+	err := c.within(func() (err error) {
+		for _, object := range slices.Collect(maps.Keys(c.owned.releases)) {
+			err = cmp.Or(err, c.owned.release(object))
+		}
+		return err
+	})
+	if c.peers == nil {
+		return cmp.Or(err, c.within(c.freeRegions))
+	}
+	parted := make(chan error, 1)
+	go func() { parted <- c.within(func() error { return c.peers.part(context.Background(), c.freeRegions) }) }()
+	select {
+	case partErr := <-parted:
+		if !errors.Is(partErr, hier.ErrPeerFailed) && !errors.Is(partErr, hier.ErrClosed) {
+			return cmp.Or(err, partErr)
+		}
+	case <-time.After(closePatience):
+	}
+	c.inside.Log.Info("some rank of this node has not closed the communicator, so the GPU memory that it maps stays allocated")
+	for _, r := range c.regions {
+		if !r.fromAlloc && r.registration != staging {
+			return fmt.Errorf("another rank may still map the registered memory at %#x, so it must not be freed: call Unregister before Close", r.Base)
+		}
+	}
+	return err
+}
+
+func (c *Comm) freeRegions() (err error) {
+	for _, r := range c.regions {
+		if r.fromAlloc {
+			err = cmp.Or(err, c.driver.Free(r.Base))
+		}
+	}
+	return err
+}

@@ -1,0 +1,222 @@
+package gpuipc
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	spec "github.com/hiercoll/hiercoll/internal/plan"
+)
+
+// Explain says how a call would run on this communicator, and why. It involves no
+// other rank. The method is ipc, ipc-staged or host; a node's groups are its
+// ranks that share GPU memory. Set what.Alloc for memory from [Alloc] or [Register].
+func (c *Comm) Explain(what hier.Call) (e *hier.Explanation, err error) {
+	err = c.enter("Explain", func() error {
+		var agreed []hier.Option
+		for name, entry := range c.inside.Settings.Given.JobWide() {
+			agreed = append(agreed, hier.WithSetting(name, entry.Text))
+		}
+		if e, err = c.explain(what, agreed); err != nil {
+			return callError("Explain", err)
+		}
+		onHost, err := c.world.Explain(hier.Call{Collective: "barrier"})
+		if err == nil && e.Transport.Name != "none" {
+			e.Transport = onHost.Transport
+		}
+		return callError("Explain", err)
+	})
+	return e, err
+}
+
+// Predict is [Comm.Explain] with no cluster and no GPU, for ranks in a layout such
+// as "6x4" among which IPC works. It reads the settings as hier.Init does.
+func Predict(layout string, what hier.Call, opts ...hier.Option) (*hier.Explanation, error) {
+	options := &config.Options{Given: config.Given{}}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(options)
+		}
+	}
+	settings, settingsErr := config.Load(options.Given, os.Environ())
+	nodeOf, layoutErr := spec.ParseSpec(layout)
+	if err := errors.Join(options.Err, settingsErr, layoutErr); err != nil {
+		return nil, callError("Predict", unexplainable("%w", err))
+	}
+	ranks, apart := map[int]int{}, map[int]string{}
+	for _, node := range nodeOf {
+		ranks[node]++
+		apart[node] = forbidden(ranks[node], &settings.Values)
+	}
+	var given []hier.Option
+	for name, entry := range options.Given {
+		given = append(given, hier.WithSetting(name, entry.Text))
+	}
+	e, err := newLayout(nodeOf, apart, &settings.Values).explain(what, given)
+	return e, callError("Predict", err)
+}
+
+func unexplainable(format string, args ...any) error {
+	return fault.New(fault.Invalid, fault.NoRank, format, args...)
+}
+
+func (l *layout) signature(what hier.Call) (s call.Signature, err error) {
+	kind, kindErr := call.ParseKind(what.Collective)
+	t, typeErr := call.ParseType(cmp.Or(what.Type, "float32"))
+	if err := errors.Join(kindErr, typeErr); err != nil {
+		return s, err
+	}
+	s = call.Signature{Kind: kind, Type: t, Count: int64(what.Count)}
+	switch {
+	case s.Count < 0 || s.Count > maxBytes/int64(kind.Blocks(l.size())*t.Size()):
+		return s, errors.New("the count must be 0 or more, and the buffer 128 TiB at most")
+	case kind.Rooted() && (what.Root < 0 || what.Root >= l.size()):
+		return s, call.BadRoot(what.Root, l.size())
+	case kind.Rooted():
+		s.Root = int32(what.Root)
+	}
+	if kind.Reduces() {
+		s.Op = kernel.Op(what.Op)
+	}
+	return s, cmp.Or(gpukernel.Check(s), s.Check(l.size()))
+}
+
+func callOf(s call.Signature) hier.Call {
+	return hier.Call{Collective: strings.ToLower(s.Kind.String()), Count: int(s.Count), Type: s.Type.String(), Op: hier.Op(s.Op), Root: int(s.Root)}
+}
+
+func (l *layout) explain(what hier.Call, opts []hier.Option) (*hier.Explanation, error) {
+	s, err := l.signature(what)
+	if err != nil {
+		return nil, unexplainable("%w", err)
+	}
+	p, local := l.plan(s), hier.Choice{Name: "none", Why: "nothing leaves the GPUs"}
+	e := &hier.Explanation{
+		Call: callOf(s), Levels: l.levels(), Method: l.method(&p, what.Alloc), Algorithm: local, Transport: local, Leaders: local,
+		Root: hier.Choice{Name: "none", Why: "all ranks play equal parts"}, Nodes: l.roles(), Ranks: make([]hier.Cost, l.size()),
+	}
+	if e.Call.Alloc = what.Alloc; s.Kind.Rooted() {
+		e.Root = hier.Choice{Name: fmt.Sprint("rank ", s.Root), Why: fmt.Sprint("the call names it; it is on node ", l.nodeOf[s.Root])}
+	}
+	if !l.distributed() {
+		l.countLocal(e, &p, what.Alloc)
+		return e, nil
+	}
+	e.Leaders = hier.Choice{Name: fmt.Sprintf("%d a group", l.lanes),
+		Why: "chunks are dealt to lanes, each led by one rank of every group over its own GPU's link to the host"}
+	whole := int(s.Count) / p.piece
+	// The last chunk comes first, so that the choices shown are those of a whole one if there is any.
+	err = l.countChunks(e, &p, int(s.Count)%p.piece, opts, func(lane int) int { return count(lane == whole%l.lanes) })
+	if err == nil && whole > 0 {
+		err = l.countChunks(e, &p, p.piece, opts, func(lane int) int { return (whole - lane + l.lanes - 1) / l.lanes })
+	}
+	return e, err
+}
+
+func count(condition bool) int {
+	if condition {
+		return 1
+	}
+	return 0
+}
+
+func (l *layout) levels() hier.Choice {
+	var names, reasons []string
+	if l.widest > 1 {
+		names, reasons = append(names, "gpu"), append(reasons, "the ranks of a node map each other's GPU memory through CUDA IPC")
+	}
+	if l.distributed() {
+		names, reasons = append(names, "host"), append(reasons, fmt.Sprintf("%d groups of ranks meet through pinned host memory", len(l.islands)))
+	}
+	for _, node := range slices.Sorted(maps.Keys(l.apart)) {
+		if why := l.apart[node]; why != "" && !slices.Contains(reasons, "no IPC: "+why) {
+			reasons = append(reasons, "no IPC: "+why)
+		}
+	}
+	return hier.Choice{Name: cmp.Or(strings.Join(names, ", "), "none"), Why: cmp.Or(strings.Join(reasons, "; "), "there is one rank")}
+}
+
+func (l *layout) method(p *plan, mapped bool) hier.Choice {
+	c := hier.Choice{Name: "ipc", Why: "each rank's kernel reads its share straight from the others' buffers, and writes the result into them"}
+	switch {
+	case l.size() == 1:
+		return hier.Choice{Name: "copy", Why: "one rank only copies its input"}
+	case l.hostOnly():
+		c = hier.Choice{Name: "host", Why: "no two ranks share GPU memory, so each copies its whole buffer to the host"}
+	case !mapped:
+		c = hier.Choice{Name: "ipc-staged", Why: fmt.Sprintf("the buffers are not from Alloc or Register, so kernels work on "+
+			"staging buffers on the GPUs, in %d window(s)", (int(p.Count)+p.window-1)/p.window)}
+	}
+	if l.distributed() {
+		c.Why += fmt.Sprintf("; %d chunk(s) of up to %d bytes pass through pinned memory, in a pipeline that overlaps kernel, copies and network",
+			(int(p.Count)+p.piece-1)/p.piece, l.laneCall(p, p.piece).Bytes(len(l.islands)))
+	}
+	return c
+}
+
+func (l *layout) roles() []hier.NodeRoles {
+	nodes := make([]hier.NodeRoles, slices.Max(l.nodeOf)+1)
+	for _, island := range l.islands {
+		node := &nodes[l.nodeOf[island[0]]]
+		node.Ranks, node.Groups = append(node.Ranks, island...), append(node.Groups, slices.Clone(island))
+		node.Leaders = append(slices.Grow(node.Leaders, 1), island[:l.lanes*count(l.distributed())]...)
+	}
+	// A communicator from Split may have no rank on some of the job's nodes.
+	return slices.DeleteFunc(nodes, func(node hier.NodeRoles) bool { return node.Ranks == nil })
+}
+
+func (l *layout) countLocal(e *hier.Explanation, p *plan, mapped bool) {
+	total, window := int(p.Count), p.window
+	if mapped {
+		window = max(1, total)
+	}
+	for rank := 0; p.Kind.Reduces() && rank < l.size(); rank++ {
+		share := func(elements int) int {
+			_, from, to := p.share(rank, l.size(), 0, elements)
+			return to - from
+		}
+		e.Ranks[rank].Operations = int64(l.size()-1) * int64(total/window*share(window)+share(total%window))
+	}
+}
+
+// countChunks adds the cost of the chunks of so many elements, of which each lane takes some.
+func (l *layout) countChunks(e *hier.Explanation, p *plan, elements int, opts []hier.Option, chunks func(lane int) int) error {
+	// hier.Predict numbers ranks node by node.
+	var order []int
+	var counts []string
+	for _, node := range e.Nodes {
+		counts = append(counts, strconv.Itoa(len(node.Groups)))
+		for _, group := range node.Groups {
+			order = append(order, l.islandOf[group[0]])
+		}
+	}
+	crossing := callOf(l.laneCall(p, elements))
+	crossing.Root = slices.Index(order, crossing.Root)
+	onLane, err := hier.Predict(strings.Join(counts, ","), crossing, opts...)
+	if err != nil {
+		return err
+	}
+	e.Algorithm, e.Transport = onLane.Algorithm, onLane.Transport
+	for i, cost := range onLane.Ranks {
+		island := l.islands[order[i]]
+		cost.Operations += int64(count(p.Kind.Reduces()) * (len(island) - 1) * p.blocks * elements)
+		for lane, rank := range island[:l.lanes] {
+			times, total := int64(chunks(lane)*count(elements > 0)), &e.Ranks[rank]
+			total.BytesSent += times * cost.BytesSent
+			total.Messages += times * cost.Messages
+			total.Operations += times * cost.Operations
+		}
+	}
+	return nil
+}

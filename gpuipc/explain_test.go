@@ -1,0 +1,66 @@
+package gpuipc_test
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/gpuipc"
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestOnlyTheNodesResultCrosses(t *testing.T) {
+	e, err := gpuipc.Predict("6x4", hier.Call{Collective: "allreduce", Count: 40_000_000, Alloc: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var sent, operations int64
+	for _, cost := range e.Ranks {
+		sent, operations = sent+cost.BytesSent, operations+cost.Operations
+	}
+	// Each of 6 nodes sends 2*5/6 of 160 MB, and each element takes 23 additions.
+	if sent < 1600e6 || sent > 1602e6 || operations != 23*40_000_000 {
+		t.Errorf("%d bytes and %d operations:\n%v", sent, operations, e)
+	}
+	testkit.Contains(t, e.String(), "pinned memory, in a pipeline that overlaps kernel, copies and network", "4 a group")
+}
+
+func TestPredictRefusesWhatCannotRun(t *testing.T) {
+	for says, what := range map[string]hier.Call{
+		"do not reduce int8": {Collective: "reduce", Type: "int8"}, "moves no data": {Collective: "barrier"},
+		"0 or more": {Collective: "bcast", Count: -1}, "root 8": {Collective: "bcast", Root: 8}, "not a collective": {},
+	} {
+		_, err := gpuipc.Predict("2x4", what)
+		if err := expect(err, hier.ErrInvalid, -1, says); err != nil {
+			t.Error(err)
+		}
+	}
+	e, err := gpuipc.Predict("33", hier.Call{Collective: "allgather", Count: 5})
+	if err != nil {
+		t.Fatal(err)
+	}
+	testkit.Contains(t, e.Levels.Why, "a kernel sums 32 at most")
+}
+
+var counted = register("counted", func(ctx context.Context, r *rank) error {
+	whole, err := gpuipc.Alloc[byte](ctx, r.Comm, 2*5001*r.Size())
+	for kind := call.Kind(0); err == nil && kind < call.NumDataKinds; kind++ {
+		s := call.Signature{Kind: kind, Type: kernel.Float16, Count: 5001, Root: 1}
+		before := r.BytesSentOnLane()
+		e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "float16", Count: 5001, Root: 1})
+		if err = cmp.Or(explainErr, gpucall.InPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
+			break
+		}
+		if got, want := r.BytesSentOnLane()-before, e.Ranks[r.Rank()].BytesSent; got != want {
+			err = fmt.Errorf("%v sent %d bytes, and Explain says %d", s, got, want)
+		}
+	}
+	return err
+})
+
+func TestExplainCountsWhatIsSent(t *testing.T) { run(t, "2,3,2", smallChunks, counted...) }

@@ -1,0 +1,161 @@
+package gpuipc_test
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/gpuipc"
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestMain(m *testing.M) { testkit.Main(m) }
+
+// A rank is one process of a test.
+type rank struct {
+	*gpuipc.Comm
+	host   *hier.Comm
+	device int
+	stream gpuipc.Stream
+	args   []string
+}
+
+// register names what each rank of a test does. Afterwards, no memory or event of the stand-in's may be left.
+func register(name string, body func(context.Context, *rank) error) []string {
+	return testkit.Register(name, func(ctx context.Context, args []string) error {
+		host, err := hier.Init(ctx)
+		if err != nil {
+			return err
+		}
+		defer host.Close()
+		gpuipc.WrapDriver(tamper)
+		r := &rank{host: host, args: args}
+		if r.device, err = gpuipc.PickDevice(ctx, host); err != nil {
+			return err
+		}
+		if r.Comm, err = gpuipc.New(ctx, host, r.device); err != nil {
+			return err
+		}
+		if r.stream, err = r.NewStream(); err == nil {
+			err = body(ctx, r)
+		}
+		if err != nil {
+			return err
+		}
+		// The barrier keeps a slow rank from outlasting the patience of Close.
+		return cmp.Or(hier.Barrier(ctx, host), r.Close(), leaks())
+	})
+}
+
+func leaks() error {
+	maps, err := os.ReadFile("/proc/self/maps")
+	if count := strings.Count(string(maps), "memfd:standin"); count > 0 {
+		return fmt.Errorf("%d of the driver's objects are left after Close", count)
+	}
+	return err
+}
+
+// run runs a command on the ranks of a layout, on a real GPU if there is one, and returns their output.
+func run(t *testing.T, layout string, env []string, command ...string) string {
+	t.Helper()
+	return succeed(t, testkit.StartRanks(t, layout, slices.Concat(standin.UnlessRealGPU(t), env), command...))
+}
+
+// runOnStandIn is run for a test that needs one of the stand-in's faults.
+func runOnStandIn(t *testing.T, layout string, env []string, command ...string) string {
+	t.Helper()
+	return succeed(t, testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env), command...))
+}
+
+func succeed(t *testing.T, ranks []*testkit.Process) (output string) {
+	t.Helper()
+	for i, p := range ranks {
+		if status := p.Wait(); status != 0 {
+			t.Errorf("rank %d exited with %d:\n%s", i, status, p.Output())
+		}
+		output += p.Output()
+	}
+	return output
+}
+
+// The kinds of memory that a program may bring.
+const (
+	allocated = iota
+	registered
+	unregistered
+	managed
+	pooled
+	numKinds
+)
+
+// own allocates as a program's own code would.
+func (r *rank) own(kind, bytes int) (b gpucall.Bytes, err error) {
+	err = r.Within(func(d cuda.Driver) (err error) {
+		var p cuda.Ptr
+		switch kind {
+		case managed:
+			p, err = d.AllocManaged(bytes)
+		case pooled:
+			p, err = d.AllocPooled(bytes, cuda.Stream(r.stream))
+			err = cmp.Or(err, d.Synchronize(cuda.Stream(r.stream)))
+		default:
+			p, err = d.Alloc(bytes)
+		}
+		b = gpuipc.At[byte](uintptr(p), bytes)
+		return err
+	})
+	return b, err
+}
+
+func (r *rank) free(b gpucall.Bytes) error {
+	return r.Within(func(d cuda.Driver) error { return d.Free(cuda.Ptr(b.Addr())) })
+}
+
+// queueCopy stands for a program's own kernel: it has not run when it returns.
+func (r *rank) queueCopy(dst, src gpucall.Bytes, stream gpuipc.Stream) error {
+	if src.Len() == 0 {
+		return nil
+	}
+	return r.Within(func(d cuda.Driver) error {
+		return d.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), cuda.Stream(stream))
+	})
+}
+
+// filled returns memory from Alloc that holds values.
+func filled[T hier.Number](ctx context.Context, r *rank, values ...T) (gpuipc.Buffer[T], error) {
+	b, err := gpuipc.Alloc[T](ctx, r.Comm, len(values))
+	return b, cmp.Or(err, gpuipc.Upload(ctx, r.Comm, b, values, r.stream))
+}
+
+func holds[T hier.Number](ctx context.Context, r *rank, b gpuipc.Buffer[T], want ...T) error {
+	got := make([]T, b.Len())
+	if err := gpuipc.Download(ctx, r.Comm, got, b, r.stream); err != nil || slices.Equal(got, want) {
+		return err
+	}
+	return fmt.Errorf("got %.200s, want %.200s", fmt.Sprint(got), fmt.Sprint(want))
+}
+
+// expect checks that err is of a kind, blames a rank unless that is negative, and says some things.
+func expect(err, kind error, culprit int, parts ...string) error {
+	if !errors.Is(err, kind) {
+		return fmt.Errorf("got %w, want %w", err, kind)
+	}
+	if blamed, _ := errors.AsType[*hier.RankError](err); culprit >= 0 && (blamed == nil || blamed.Rank != culprit) {
+		return fmt.Errorf("%w: want rank %d blamed", err, culprit)
+	}
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			return fmt.Errorf("%w: want %q in that", err, part)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,33 @@
+//go:build system
+
+package gpuipc_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestManyCallsOnManyLayouts(t *testing.T) {
+	for _, layout := range []string{"2", "5", "9", "2x4", "4,2,3", "3x2:cyclic", "6x4"} {
+		t.Run(layout, func(t *testing.T) { run(t, layout, smallChunks, append(randomCalls, "100")...) })
+	}
+}
+
+func TestSettingsOfTheHostApply(t *testing.T) {
+	for _, setting := range []string{"HIER_SHM=off", "HIER_LEADERS=2", "HIER_LINEAR=on", "HIER_CHUNK=64", "GOMAXPROCS=1"} {
+		t.Run(setting, func(t *testing.T) { run(t, "2x3", slices.Concat(smallChunks, []string{setting}), append(randomCalls, "25")...) })
+	}
+}
+
+// The chunks and the staging buffer have their real sizes here, and the vector takes several windows.
+func TestLargeVectors(t *testing.T) {
+	hiercoll := testkit.Build(t, "cmd/hiercoll")
+	for _, args := range [][]string{{"allreduce"}, {"allreduce", "--alloc"}, {"allgather"}, {"reducescatter"}} {
+		for _, layout := range []string{"3", "2x2"} {
+			command := slices.Concat([]string{hiercoll, "bench"}, args, []string{"--device", "cuda", "--sizes", "70000008", "-n", "1", "-w", "0", "--in-place"})
+			testkit.Contains(t, run(t, layout, nil, command...), "Out of bounds values : 0 OK")
+		}
+	}
+}

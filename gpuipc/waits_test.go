@@ -1,0 +1,117 @@
+package gpuipc_test
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/gpuipc"
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+// tampered is a driver that ignores the waits made on one line of the source, and has one stream in capture.
+type tampered struct {
+	cuda.Driver
+	line string
+}
+
+var captured gpuipc.Stream = 1
+
+func tamper(d cuda.Driver) cuda.Driver { return tampered{d, os.Getenv("REMOVE_WAIT")} }
+
+func (d tampered) removed() bool {
+	for depth := 2; d.line != "" && depth < 5; depth++ {
+		if _, file, line, _ := runtime.Caller(depth); fmt.Sprint(filepath.Base(file), ":", line) == d.line {
+			return true
+		}
+	}
+	return false
+}
+
+func (d tampered) WaitFor(s cuda.Stream, e cuda.Event) error {
+	if d.removed() {
+		return nil
+	}
+	return d.Driver.WaitFor(s, e)
+}
+
+func (d tampered) Done(s cuda.Stream) (bool, error) {
+	if d.removed() {
+		return true, nil
+	}
+	return d.Driver.Done(s)
+}
+
+func (d tampered) Capturing(s cuda.Stream) (bool, error) {
+	capturing, err := d.Driver.Capturing(s)
+	return capturing || s == cuda.Stream(captured), err
+}
+
+// onlyWhenWaitedFor makes the stand-in run nothing of its own accord.
+var onlyWhenWaitedFor = []string{"STANDIN_LATE_MS=1000000"}
+
+// Each wait of a collective is taken away in turn, and the test of the results must then fail.
+func TestEveryWaitIsNeeded(t *testing.T) {
+	var lines []string
+	for _, file := range []string{"flow.go", "pipeline.go"} {
+		source, err := os.ReadFile(file)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for i, line := range strings.Split(string(source), "\n") {
+			if regexp.MustCompile(`f\.(follow|meet|await)\(`).MatchString(line) {
+				lines = append(lines, fmt.Sprint(file, ":", i+1))
+			}
+		}
+	}
+	if len(lines) < 7 {
+		t.Fatalf("only these waits were found: %v", lines)
+	}
+	env, command := slices.Concat(smallChunks, onlyWhenWaitedFor), append(randomCalls, "25")
+	runOnStandIn(t, "2x2", env, command...)
+	for _, line := range lines {
+		t.Run(line, func(t *testing.T) {
+			output := ""
+			for _, p := range testkit.StartRanks(t, "2x2", slices.Concat(standin.Env(t), env, []string{"REMOVE_WAIT=" + line}), command...) {
+				p.Wait()
+				output += p.Output()
+			}
+			if !strings.Contains(output, "wrong elements") && !strings.Contains(output, "wrote outside") {
+				t.Errorf("the results are right without this wait:\n%s", output)
+			}
+		})
+	}
+}
+
+var returnsEarly = register("returns-early", func(ctx context.Context, r *rank) error {
+	b, err := filled(ctx, r, make([]float32, 100)...)
+	if err := cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream)); err != nil {
+		return err
+	}
+	other, err := r.NewStream()
+	if err := cmp.Or(err, r.Wait(ctx, other)); err != nil {
+		return err
+	}
+	brief, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
+	defer cancel()
+	if err := cmp.Or(expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank()), hier.Barrier(ctx, r.host)); err != nil {
+		return err
+	}
+	os.Exit(0) // the kernel never ends
+	return nil
+})
+
+func TestACallOnOneNodeDoesNotWaitForTheGPU(t *testing.T) {
+	runOnStandIn(t, "2", []string{"STANDIN_STALL=1"}, returnsEarly...)
+}
