@@ -23,7 +23,7 @@ import (
 )
 
 // smallChunks takes short vectors through many chunks and windows.
-var smallChunks = []string{"HIER_CHUNK=2k"}
+var smallChunks = []string{"HIER_CHUNK=512"}
 
 const (
 	longest    = 100 << 10 // the most bytes in a vector: three windows and a bit

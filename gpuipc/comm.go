@@ -25,7 +25,7 @@ type Comm struct {
 
 	world  team
 	island team // the node's ranks; unused if they are apart
-	lane   team // nil unless this rank leads one
+	lane   team // empty unless this rank leads one
 
 	// main is the stream of all collectives, which keeps them in order.
 	main     cuda.Stream
@@ -148,7 +148,7 @@ func (c *Comm) joinLane(ctx context.Context) (err error) {
 	if c.lane.Comm, err = c.world.Split(ctx, index, c.islandOf[c.rank]); err != nil || index < 0 {
 		return err
 	}
-	c.lane.ranks = c.layout.lane(index)
+	c.lane.ranks = c.ranksOfLane(index)
 	c.pipeline, err = c.newPipeline()
 	return err
 }

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/hiercoll/hiercoll/hier"
@@ -101,7 +100,7 @@ func (l *layout) explain(what hier.Call, opts []hier.Option) (*hier.Explanation,
 	if err != nil {
 		return nil, unexplainable("%w", err)
 	}
-	p, local := l.plan(s), hier.Choice{Name: "none", Why: "nothing leaves the GPUs"}
+	p, local := l.planFor(s), hier.Choice{Name: "none", Why: "nothing leaves the GPUs"}
 	e := &hier.Explanation{
 		Call: callOf(s), Levels: l.levels(), Method: l.method(&p, what.Alloc), Algorithm: local, Transport: local, Leaders: local,
 		Root: hier.Choice{Name: "none", Why: "all ranks play equal parts"}, Nodes: l.roles(), Ranks: make([]hier.Cost, l.size()),
@@ -117,14 +116,14 @@ func (l *layout) explain(what hier.Call, opts []hier.Option) (*hier.Explanation,
 		Why: "chunks are dealt to lanes, each led by one rank of every group over its own GPU's link to the host"}
 	whole := int(s.Count) / p.piece
 	// The last chunk comes first, so that the choices shown are those of a whole one if there is any.
-	err = l.countChunks(e, &p, int(s.Count)%p.piece, opts, func(lane int) int { return count(lane == whole%l.lanes) })
+	err = l.countChunks(e, &p, int(s.Count)%p.piece, opts, func(lane int) int { return oneIf(lane == whole%l.lanes) })
 	if err == nil && whole > 0 {
 		err = l.countChunks(e, &p, p.piece, opts, func(lane int) int { return (whole - lane + l.lanes - 1) / l.lanes })
 	}
 	return e, err
 }
 
-func count(condition bool) int {
+func oneIf(condition bool) int {
 	if condition {
 		return 1
 	}
@@ -170,53 +169,8 @@ func (l *layout) roles() []hier.NodeRoles {
 	for _, island := range l.islands {
 		node := &nodes[l.nodeOf[island[0]]]
 		node.Ranks, node.Groups = append(node.Ranks, island...), append(node.Groups, slices.Clone(island))
-		node.Leaders = append(slices.Grow(node.Leaders, 1), island[:l.lanes*count(l.distributed())]...)
+		node.Leaders = append(slices.Grow(node.Leaders, 1), island[:l.lanes*oneIf(l.distributed())]...)
 	}
 	// A communicator from Split may have no rank on some of the job's nodes.
 	return slices.DeleteFunc(nodes, func(node hier.NodeRoles) bool { return node.Ranks == nil })
-}
-
-func (l *layout) countLocal(e *hier.Explanation, p *plan, mapped bool) {
-	total, window := int(p.Count), p.window
-	if mapped {
-		window = max(1, total)
-	}
-	for rank := 0; p.Kind.Reduces() && rank < l.size(); rank++ {
-		share := func(elements int) int {
-			_, from, to := p.share(rank, l.size(), 0, elements)
-			return to - from
-		}
-		e.Ranks[rank].Operations = int64(l.size()-1) * int64(total/window*share(window)+share(total%window))
-	}
-}
-
-// countChunks adds the cost of the chunks of so many elements, of which each lane takes some.
-func (l *layout) countChunks(e *hier.Explanation, p *plan, elements int, opts []hier.Option, chunks func(lane int) int) error {
-	// hier.Predict numbers ranks node by node.
-	var order []int
-	var counts []string
-	for _, node := range e.Nodes {
-		counts = append(counts, strconv.Itoa(len(node.Groups)))
-		for _, group := range node.Groups {
-			order = append(order, l.islandOf[group[0]])
-		}
-	}
-	crossing := callOf(l.laneCall(p, elements))
-	crossing.Root = slices.Index(order, crossing.Root)
-	onLane, err := hier.Predict(strings.Join(counts, ","), crossing, opts...)
-	if err != nil {
-		return err
-	}
-	e.Algorithm, e.Transport = onLane.Algorithm, onLane.Transport
-	for i, cost := range onLane.Ranks {
-		island := l.islands[order[i]]
-		cost.Operations += int64(count(p.Kind.Reduces()) * (len(island) - 1) * p.blocks * elements)
-		for lane, rank := range island[:l.lanes] {
-			times, total := int64(chunks(lane)*count(elements > 0)), &e.Ranks[rank]
-			total.BytesSent += times * cost.BytesSent
-			total.Messages += times * cost.Messages
-			total.Operations += times * cost.Operations
-		}
-	}
-	return nil
 }

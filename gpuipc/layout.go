@@ -13,6 +13,8 @@ import (
 const (
 	// defaultChunk takes PCIe about 100 µs, which hides the few driver calls that a chunk costs.
 	defaultChunk = 2 << 20
+	// With HIER_CHUNK, a chunk here is so many of the host's, as by default.
+	hostChunks = 4
 	// stagingChunks is the size of the staging buffer. It gives each of the most lanes two chunks.
 	stagingChunks = 2 * config.MaxLeaders
 )
@@ -56,7 +58,7 @@ func newLayout(nodeOf []int, apart map[int]string, settings *config.Values) *lay
 func chunkBytes(nodeOf []int, settings *config.Values) int {
 	bytes, widest, ranks := defaultChunk, 0, map[int]int{}
 	if settings.Chunk != config.Auto {
-		bytes = settings.Chunk
+		bytes = hostChunks * settings.Chunk
 	}
 	for _, node := range nodeOf {
 		ranks[node]++
@@ -106,7 +108,7 @@ type plan struct {
 	local, gather, deliver gpukernel.Fold
 }
 
-func (l *layout) plan(s call.Signature) plan {
+func (l *layout) planFor(s call.Signature) plan {
 	p := plan{Signature: s, blocks: s.Kind.Blocks(l.size())}
 	wire, divisor := s.Type, 0
 	if s.Kind.Reduces() && !l.hostOnly() {
@@ -175,8 +177,7 @@ func (p *plan) isOf(party call.Party, rank, block int) bool {
 	return party == call.Everyone || party == call.Root && rank == int(p.Root) || party == call.Owner && rank == block
 }
 
-// lane lists the ranks of a lane.
-func (l *layout) lane(index int) []int {
+func (l *layout) ranksOfLane(index int) []int {
 	ranks := make([]int, len(l.islands))
 	for i, island := range l.islands {
 		ranks[i] = island[index]

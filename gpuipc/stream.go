@@ -137,6 +137,9 @@ func (c *Comm) threat() *fault.Fault {
 	if (f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && nodeOf[f.Rank] != nodeOf[c.rank] {
 		return nil
 	}
+	if idle, _ := c.driver.Done(c.main); idle { // all waits for peers pass through this stream
+		return nil
+	}
 	return f
 }
 

@@ -3,6 +3,7 @@
 package gpuipc_test
 
 import (
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -17,7 +18,9 @@ func TestManyCallsOnManyLayouts(t *testing.T) {
 
 func TestSettingsOfTheHostApply(t *testing.T) {
 	for _, setting := range []string{"HIER_SHM=off", "HIER_LEADERS=2", "HIER_LINEAR=on", "HIER_CHUNK=64", "GOMAXPROCS=1"} {
-		t.Run(setting, func(t *testing.T) { run(t, "2x3", slices.Concat(smallChunks, []string{setting}), append(randomCalls, "25")...) })
+		t.Run(setting, func(t *testing.T) {
+			run(t, "2x3", slices.Concat(smallChunks, []string{setting}), append(randomCalls, "25")...)
+		})
 	}
 }
 
@@ -30,4 +33,10 @@ func TestLargeVectors(t *testing.T) {
 			testkit.Contains(t, run(t, layout, nil, command...), "Out of bounds values : 0 OK")
 		}
 	}
+}
+
+func TestCommandsWithoutCgo(t *testing.T) {
+	hiercoll := filepath.Join(t.TempDir(), "hiercoll")
+	testkit.MustRun(t, []string{"CGO_ENABLED=0"}, "go", "build", "-o", hiercoll, testkit.Path("cmd", "hiercoll"))
+	checkWithNoDriver(t, hiercoll, "built without cgo")
 }

@@ -32,6 +32,7 @@ started it as a rank. Before each call every rank rewrites its input and passes 
 barrier, untimed. A time is each rank's median, averaged over the ranks.`,
 		Example: `  hiercoll bench allreduce -b 8 -e 64M -f 2
   hiercoll bench allreduce --ranks 4 --compare-shm --plot shm.svg
+  hiercoll bench allreduce --ranks 4 --device cuda --alloc
   mpirun -n 8 hiercoll bench bcast --json bcast.json`,
 	}
 	var b benchFlags
@@ -48,6 +49,7 @@ barrier, untimed. A time is each rank's median, averaged over the ranks.`,
 	flags.StringVarP(&b.Type, "datatype", "d", "float32", "the type of the elements, or all")
 	flags.IntVarP(&b.Root, "root", "r", 0, "the root of bcast and reduce")
 	flags.BoolVar(&b.Alloc, "alloc", false, "take the buffers from Alloc")
+	flags.Var((*deviceFlag)(&b.OnGPU), "device", deviceUsage)
 	flags.BoolVar(&b.InPlaceOnly, "in-place", false, "measure only in place")
 	flags.BoolVar(&b.CompareSHM, "compare-shm", false, "show shared memory on and off side by side, in place")
 	flags.StringVar(&b.json, "json", "", "write the results to this file; - prints them instead of the table")

@@ -30,6 +30,7 @@ func explainCommand() *cobra.Command {
 	op := flags.StringP("op", "o", "sum", "the operation")
 	flags.IntVarP(&what.Root, "root", "r", 0, "the root of bcast and reduce")
 	flags.BoolVar(&what.Alloc, "alloc", false, "the buffers come from Alloc")
+	device := addDeviceFlag(flags)
 	machine := flags.String("machine", "", "bind each node's ranks as on the machine whose sysfs is under this folder; / is this one")
 	asJSON := flags.Bool("json", false, "print JSON")
 	settings := addSettingFlags(flags)
@@ -47,7 +48,7 @@ func explainCommand() *cobra.Command {
 		if err := errors.Join(nameErr, countErr, placeErr, what.Op.UnmarshalText([]byte(*op))); err != nil {
 			return err
 		}
-		explanation, err := hier.Predict(*layout, what, settings.option(), func(o *config.Options) { o.Places = places })
+		explanation, err := device.predict(*layout, what, settings.option(), func(o *config.Options) { o.Places = places })
 		if err != nil {
 			return errors.Unwrap(err) // without the name of the Go function
 		}

@@ -12,7 +12,7 @@ import (
 )
 
 func topoCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "topo", Short: "Show this machine's CPUs, caches, NUMA nodes and network devices", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "topo", Short: "Show this machine's CPUs, caches, NUMA nodes, network devices and GPUs", Args: cobra.NoArgs}
 	root := cmd.Flags().String("root", "/", "read the recorded machine whose sys folder lies here")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -20,10 +20,11 @@ func topoCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		described := withGPUs(machine, *root)
 		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), machine)
+			return printJSON(cmd.OutOrStdout(), described)
 		}
-		_, err = fmt.Fprint(cmd.OutOrStdout(), tree(machine))
+		_, err = fmt.Fprint(cmd.OutOrStdout(), tree(machine), described.gpuLines())
 		return err
 	}
 	return cmd

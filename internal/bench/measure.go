@@ -27,6 +27,11 @@ func (p *Plan) Run(ctx context.Context, c *hier.Comm, table, terminal io.Writer)
 	if err := m.prepare(ctx); err != nil {
 		return nil, err
 	}
+	if p.OnGPU {
+		if report.GPU, err = m.prepareGPU(ctx); err != nil {
+			return nil, err
+		}
+	}
 	if c.Rank() != 0 {
 		table, terminal = io.Discard, nil
 	}
@@ -50,6 +55,7 @@ func (p *Plan) Run(ctx context.Context, c *hier.Comm, table, terminal io.Writer)
 type measurer struct {
 	*Plan
 	comm, withoutSHM *hier.Comm
+	gpu              *onGPU // nil on the host
 	memory           []byte
 	whole, apart     []byte // apart is the input of calls that are not in place
 }
@@ -75,7 +81,7 @@ func (m *measurer) prepare(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if !m.Alloc {
+	if !m.Alloc || m.OnGPU {
 		m.memory = make([]byte, bytes)
 	} else if m.memory, err = hier.Alloc[byte](ctx, m.comm, bytes); err != nil {
 		return err
@@ -85,7 +91,9 @@ func (m *measurer) prepare(ctx context.Context) (err error) {
 }
 
 func (m *measurer) release() {
-	if m.Alloc {
+	if m.gpu != nil {
+		_ = m.gpu.Close() // the process is about to end
+	} else if m.Alloc {
 		_ = hier.Free(m.memory) // the process is about to end
 	}
 }
@@ -111,6 +119,9 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 		dst, src = m.whole[:dstLength], m.apart[:srcLength]
 	}
 	clear(dst) // or an earlier result could pass the check
+	if m.OnGPU {
+		return m.measureOnGPU(ctx, k, dst, src)
+	}
 	fill := k.Filler(c.Rank())
 	typical, err := Time(ctx, c, m.Warmups, cmp.Or(m.Iterations, Iterations(s.Bytes(c.Size()))),
 		func() { fill(src) }, untyped.Bind(ctx, c, s, dst, src))
@@ -127,6 +138,10 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 		}
 		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
 	}
+	return m.checked(ctx, c, k, dst, result)
+}
+
+func (m *measurer) checked(ctx context.Context, c *hier.Comm, k oracle.Case, dst []byte, result *Result) (*Result, error) {
 	if m.Check == 0 {
 		return result, nil
 	}

@@ -31,6 +31,7 @@ type Report struct {
 	Kernels    string `json:"kernels"`
 	Transport  string `json:"transport"`
 	Alloc      bool   `json:"alloc"`
+	GPU        *GPU   `json:"gpu,omitempty"`
 	Rows       []Row  `json:"rows"`
 
 	columns []column

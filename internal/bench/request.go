@@ -30,6 +30,7 @@ type Request struct {
 
 	Iterations, Warmups, Check     int
 	Alloc, InPlaceOnly, CompareSHM bool
+	OnGPU                          bool
 }
 
 // A Plan is a Request, checked.
@@ -51,7 +52,7 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 	p := &Plan{Request: r, kind: kind}
 	if kind == call.Barrier {
 		p.calls = []call.Signature{{Kind: kind}}
-		return p, nil
+		return p, r.checkOnGPU(p.calls[0])
 	}
 	if !kind.Reduces() {
 		ops = []kernel.Op{kernel.Sum}
@@ -63,7 +64,7 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 			if kind.Rooted() {
 				s.Root = int32(r.Root)
 			}
-			if unfit = s.Check(ranks); unfit != nil {
+			if unfit = cmp.Or(s.Check(ranks), r.checkOnGPU(s)); unfit != nil {
 				continue
 			}
 			for _, size := range sizes {

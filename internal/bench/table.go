@@ -30,6 +30,9 @@ func (r *Report) title() string {
 	if r.Alloc {
 		memory = "memory from Alloc"
 	}
+	if r.GPU != nil {
+		memory = r.GPU.describe(r.Alloc)
+	}
 	return fmt.Sprintf("%s, %d rank(s) on %d node(s), %s", r.Collective, r.Ranks, r.Nodes, memory)
 }
 

@@ -86,7 +86,7 @@ var rules = map[string]struct {
 	"freed while in use": {"ILLEGAL_ADDRESS", func(s scene) error {
 		return cmp.Or(s.Zero(s.memory, 1, s.stream), s.Free(s.memory), s.Synchronize(s.stream))
 	}},
-	"its own handle": {"INVALID_CONTEXT", func(s scene) error { return second(s.ImportMemory(must(s.ExportMemory(s.memory)))) }},
+	"its own handle":           {"INVALID_CONTEXT", func(s scene) error { return second(s.ImportMemory(must(s.ExportMemory(s.memory)))) }},
 	"exporting the middle":     {"not an allocation's base", func(s scene) error { return second(s.ExportMemory(s.memory + 256)) }},
 	"exporting managed memory": {"INVALID_VALUE", func(s scene) error { return second(s.ExportMemory(must(s.AllocManaged(size)))) }},
 	"exporting a plain event":  {"INVALID_HANDLE", func(s scene) error { return second(s.ExportEvent(s.event)) }},

@@ -47,7 +47,7 @@ func Machine(settings *config.Config, settingsErr error, size, local int) []Find
 	}
 	return []Finding{
 		checkSettings(settings, settingsErr), checkSharedMemory(settings, local), checkDeathNotice(),
-		checkFiles(size), checkCPUs(local), checkInterfaces(settings), checkRDMA(settings),
+		checkFiles(size), checkCPUs(local), checkInterfaces(settings), checkRDMA(settings), checkGPUs(settings),
 	}
 }
 

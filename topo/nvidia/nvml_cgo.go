@@ -105,7 +105,9 @@ func (d *device) describe(sysfs string) nvml.Return {
 }
 
 // address is as sysfs writes it. NVML's own text has a longer domain.
-func address(pci nvml.PciInfo) string { return fmt.Sprintf("%04x:%02x:%02x.0", pci.Domain, pci.Bus, pci.Device) }
+func address(pci nvml.PciInfo) string {
+	return fmt.Sprintf("%04x:%02x:%02x.0", pci.Domain, pci.Bus, pci.Device)
+}
 
 func (d *device) followLinks(lib nvml.Interface) {
 	// Calling a function that an older library lacks would end the process.

@@ -1,0 +1,46 @@
+package gpuipc_test
+
+import (
+	"path/filepath"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func TestTheExample(t *testing.T) {
+	testkit.Contains(t, run(t, "2x2", nil, testkit.Build(t, "examples/gpu")), "averaged 6 layers over 4 ranks")
+}
+
+func TestBenchOnGPUs(t *testing.T) {
+	hiercoll := testkit.Build(t, "cmd/hiercoll")
+	for plan, args := range map[string][]string{
+		"ipc\n":        {"allreduce", "--alloc", "-d", "all"},
+		"ipc-staged\n": {"reducescatter"},
+		"ipc-staged/":  {"allgather", "--layout", "2,1"},
+		"host":         {"bcast", "--gpu-ipc", "off"},
+	} {
+		command := append([]string{hiercoll, "bench", "--device", "CUDA", "--sizes", "0,100k", "-n", "2", "-w", "0"}, args...)
+		testkit.Contains(t, testkit.MustRun(t, standin.UnlessRealGPU(t), command...), plan, "which copies", "Out of bounds values : 0 OK")
+	}
+	testkit.Contains(t, testkit.MustRun(t, standin.Env(t), hiercoll, "doctor"), "CUDA 11.4: GPU 0 is stand-in")
+}
+
+func TestCommandsWithNoDriver(t *testing.T) {
+	if standin.RealGPU() {
+		t.Skip("this machine has a driver")
+	}
+	testkit.Need(t, cuda.Supported, "cgo on Linux")
+	checkWithNoDriver(t, testkit.Build(t, "cmd/hiercoll"), "there is no NVIDIA driver")
+}
+
+func checkWithNoDriver(t *testing.T, hiercoll, why string) {
+	output, status := testkit.Run(t, nil, hiercoll, "bench", "--device", "cuda", "--json", filepath.Join(t.TempDir(), "none.json"))
+	if testkit.Contains(t, output, cuda.Library); status != 1 {
+		t.Errorf("bench exited with %d", status)
+	}
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "topo"), why)
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "doctor"), why)
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "explain", "--device", "cuda"), "overlaps kernel, copies and network")
+}
