@@ -78,7 +78,7 @@ func TestEveryWaitIsNeeded(t *testing.T) {
 	if len(lines) < 7 {
 		t.Fatalf("only these waits were found: %v", lines)
 	}
-	env, command := slices.Concat(smallChunks, onlyWhenWaitedFor), append(randomCalls, "25")
+	env, command := slices.Concat(smallChunks, onlyWhenWaitedFor), slices.Concat(randomCalls, []string{"25"})
 	runOnStandIn(t, "2x2", env, command...)
 	for _, line := range lines {
 		t.Run(line, func(t *testing.T) {

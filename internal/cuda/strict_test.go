@@ -52,9 +52,7 @@ func (s scene) firstByte() error {
 
 // importElsewhere has another process open a handle, and end without closing it.
 func importElsewhere(h cuda.Handle) error {
-	output, _ := exec.Command(os.Args[0], os.Args[1], os.Args[2], "import", hex.EncodeToString(h[:])).CombinedOutput()
-	fmt.Printf("%s", output)
-	return nil
+	return exec.Command(os.Args[0], os.Args[1], os.Args[2], "import", hex.EncodeToString(h[:])).Run()
 }
 
 // rules each break one of the driver's, and say how the stand-in must answer.
