@@ -22,7 +22,81 @@ TEXT ·avx512SumFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMOVUPS -128(R10)(DI*4), Z3
+	VADDPS  Z3, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -128(R11)(DI*4)
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMOVUPS -64(R10)(DI*4), Z3
+	VADDPS  Z3, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMOVUPS -128(R10)(DI*4), Z3
+	VADDPS  Z3, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -128(R11)(DI*4)
+	VMOVUPS Z2, -128(R12)(DI*4)
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMOVUPS -64(R10)(DI*4), Z3
+	VADDPS  Z3, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -64(R11)(DI*4)
+	VMOVUPS Z2, -64(R12)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
@@ -142,7 +216,81 @@ TEXT ·avx512SumFloat64(SB), $0-64
 	MOVSD        divisor+56(FP), X1
 	VMOVQ        X1, R8
 	VBROADCASTSD X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMOVUPS -128(R10)(DI*8), Z3
+	VADDPD  Z3, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -128(R11)(DI*8)
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMOVUPS -64(R10)(DI*8), Z3
+	VADDPD  Z3, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMOVUPS -128(R10)(DI*8), Z3
+	VADDPD  Z3, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -128(R11)(DI*8)
+	VMOVUPS Z2, -128(R12)(DI*8)
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMOVUPS -64(R10)(DI*8), Z3
+	VADDPD  Z3, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -64(R11)(DI*8)
+	VMOVUPS Z2, -64(R12)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
@@ -263,7 +411,85 @@ TEXT ·avx512SumFloat16(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VCVTPH2PS -64(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*2)
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VCVTPH2PS -32(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VCVTPH2PS -64(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*2)
+	VMOVUPS   Y2, -64(R12)(DI*2)
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VCVTPH2PS -32(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*2)
+	VMOVUPS   Y2, -32(R12)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
@@ -395,7 +621,113 @@ TEXT ·avx512SumBFloat16(SB), $0-64
 	VMOVQ        X3, R8
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Z3
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -64(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VPMOVZXWD -64(R10)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VADDPS    Z5, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z1, Z5, Z5
+	VPADDD    Z2, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -64(R11)(DI*2)
+	VPMOVZXWD -32(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VPMOVZXWD -32(R10)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VADDPS    Z5, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z1, Z5, Z5
+	VPADDD    Z2, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VPMOVZXWD -64(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VPMOVZXWD -64(R10)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VADDPS    Z5, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z1, Z5, Z5
+	VPADDD    Z2, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -64(R11)(DI*2)
+	VMOVUPS   Y4, -64(R12)(DI*2)
+	VPMOVZXWD -32(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VPMOVZXWD -32(R10)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VADDPS    Z5, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z1, Z5, Z5
+	VPADDD    Z2, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -32(R11)(DI*2)
+	VMOVUPS   Y4, -32(R12)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
@@ -549,7 +881,69 @@ TEXT ·avx512SumInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPADDD  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPADDD  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPADDD  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS Z0, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPADDD  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	VMOVUPS Z0, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -640,7 +1034,69 @@ TEXT ·avx512SumInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPADDQ  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPADDQ  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPADDQ  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS Z0, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPADDQ  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	VMOVUPS Z0, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -734,7 +1190,85 @@ TEXT ·avx512MinFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z1
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMINPS  Z1, Z2, Z3
+	VMINPS  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z1
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMINPS  Z1, Z2, Z3
+	VMINPS  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z1
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMINPS  Z1, Z2, Z3
+	VMINPS  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*4)
+	VMOVUPS Z1, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z1
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMINPS  Z1, Z2, Z3
+	VMINPS  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*4)
+	VMOVUPS Z1, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -848,7 +1382,85 @@ TEXT ·avx512MinFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z1
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMINPD  Z1, Z2, Z3
+	VMINPD  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z1
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMINPD  Z1, Z2, Z3
+	VMINPD  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z1
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMINPD  Z1, Z2, Z3
+	VMINPD  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*8)
+	VMOVUPS Z1, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z1
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMINPD  Z1, Z2, Z3
+	VMINPD  Z2, Z1, Z1
+	VORPS   Z3, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*8)
+	VMOVUPS Z1, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -962,7 +1574,89 @@ TEXT ·avx512MinFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -64(R8)(DI*2), Z1
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VMINPS    Z1, Z2, Z3
+	VMINPS    Z2, Z1, Z1
+	VORPS     Z3, Z1, Z1
+	VCMPPS    $0x03, Z1, Z1, K1
+	VMOVAPS   Z0, K1, Z1
+	VCVTPS2PH $0x00, Z1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*2)
+	VCVTPH2PS -32(R8)(DI*2), Z1
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VMINPS    Z1, Z2, Z3
+	VMINPS    Z2, Z1, Z1
+	VORPS     Z3, Z1, Z1
+	VCMPPS    $0x03, Z1, Z1, K1
+	VMOVAPS   Z0, K1, Z1
+	VCVTPS2PH $0x00, Z1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -64(R8)(DI*2), Z1
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VMINPS    Z1, Z2, Z3
+	VMINPS    Z2, Z1, Z1
+	VORPS     Z3, Z1, Z1
+	VCMPPS    $0x03, Z1, Z1, K1
+	VMOVAPS   Z0, K1, Z1
+	VCVTPS2PH $0x00, Z1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*2)
+	VMOVUPS   Y1, -64(R11)(DI*2)
+	VCVTPH2PS -32(R8)(DI*2), Z1
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VMINPS    Z1, Z2, Z3
+	VMINPS    Z2, Z1, Z1
+	VORPS     Z3, Z1, Z1
+	VCMPPS    $0x03, Z1, Z1, K1
+	VMOVAPS   Z0, K1, Z1
+	VCVTPS2PH $0x00, Z1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*2)
+	VMOVUPS   Y1, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
@@ -1087,7 +1781,117 @@ TEXT ·avx512MinBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Z2
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -64(R8)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD -64(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMINPS    Z3, Z4, Z5
+	VMINPS    Z4, Z3, Z3
+	VORPS     Z5, Z3, Z3
+	VCMPPS    $0x03, Z3, Z3, K1
+	VMOVAPS   Z0, K1, Z3
+	VPSRLD    $0x10, Z3, Z4
+	VANDPS    Z1, Z4, Z4
+	VPADDD    Z2, Z3, Z3
+	VPADDD    Z4, Z3, Z3
+	VPSRLD    $0x10, Z3, Z3
+	VPMOVDW   Z3, Y3
+	VMOVUPS   Y3, -64(R10)(DI*2)
+	VPMOVZXWD -32(R8)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD -32(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMINPS    Z3, Z4, Z5
+	VMINPS    Z4, Z3, Z3
+	VORPS     Z5, Z3, Z3
+	VCMPPS    $0x03, Z3, Z3, K1
+	VMOVAPS   Z0, K1, Z3
+	VPSRLD    $0x10, Z3, Z4
+	VANDPS    Z1, Z4, Z4
+	VPADDD    Z2, Z3, Z3
+	VPADDD    Z4, Z3, Z3
+	VPSRLD    $0x10, Z3, Z3
+	VPMOVDW   Z3, Y3
+	VMOVUPS   Y3, -32(R10)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -64(R8)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD -64(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMINPS    Z3, Z4, Z5
+	VMINPS    Z4, Z3, Z3
+	VORPS     Z5, Z3, Z3
+	VCMPPS    $0x03, Z3, Z3, K1
+	VMOVAPS   Z0, K1, Z3
+	VPSRLD    $0x10, Z3, Z4
+	VANDPS    Z1, Z4, Z4
+	VPADDD    Z2, Z3, Z3
+	VPADDD    Z4, Z3, Z3
+	VPSRLD    $0x10, Z3, Z3
+	VPMOVDW   Z3, Y3
+	VMOVUPS   Y3, -64(R10)(DI*2)
+	VMOVUPS   Y3, -64(R11)(DI*2)
+	VPMOVZXWD -32(R8)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD -32(R9)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMINPS    Z3, Z4, Z5
+	VMINPS    Z4, Z3, Z3
+	VORPS     Z5, Z3, Z3
+	VCMPPS    $0x03, Z3, Z3, K1
+	VMOVAPS   Z0, K1, Z3
+	VPSRLD    $0x10, Z3, Z4
+	VANDPS    Z1, Z4, Z4
+	VPADDD    Z2, Z3, Z3
+	VPADDD    Z4, Z3, Z3
+	VPSRLD    $0x10, Z3, Z3
+	VPMOVDW   Z3, Y3
+	VMOVUPS   Y3, -32(R10)(DI*2)
+	VMOVUPS   Y3, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
@@ -1238,7 +2042,69 @@ TEXT ·avx512MinInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPMINSD Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPMINSD Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPMINSD Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS Z0, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPMINSD Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	VMOVUPS Z0, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -1329,7 +2195,69 @@ TEXT ·avx512MinInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPMINSQ Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPMINSQ Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPMINSQ Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS Z0, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPMINSQ Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	VMOVUPS Z0, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -1426,7 +2354,97 @@ TEXT ·avx512MaxFloat32(SB), $0-64
 	MOVQ         $0x8000000080000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Z1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -128(R9)(DI*4), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPS  Z2, Z3, Z4
+	VMINPS  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -64(R9)(DI*4), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPS  Z2, Z3, Z4
+	VMINPS  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -128(R9)(DI*4), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPS  Z2, Z3, Z4
+	VMINPS  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -128(R10)(DI*4)
+	VMOVUPS Z2, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -64(R9)(DI*4), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPS  Z2, Z3, Z4
+	VMINPS  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K1
+	VMOVAPS Z0, K1, Z2
+	VMOVUPS Z2, -64(R10)(DI*4)
+	VMOVUPS Z2, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -1558,7 +2576,97 @@ TEXT ·avx512MaxFloat64(SB), $0-64
 	MOVQ         $0x8000000000000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Z1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -128(R9)(DI*8), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPD  Z2, Z3, Z4
+	VMINPD  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -64(R9)(DI*8), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPD  Z2, Z3, Z4
+	VMINPD  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -128(R9)(DI*8), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPD  Z2, Z3, Z4
+	VMINPD  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -128(R10)(DI*8)
+	VMOVUPS Z2, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z2
+	VXORPS  Z1, Z2, Z2
+	VMOVUPS -64(R9)(DI*8), Z3
+	VXORPS  Z1, Z3, Z3
+	VMINPD  Z2, Z3, Z4
+	VMINPD  Z3, Z2, Z2
+	VORPS   Z4, Z2, Z2
+	VXORPS  Z1, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K1
+	VMOVAPD Z0, K1, Z2
+	VMOVUPS Z2, -64(R10)(DI*8)
+	VMOVUPS Z2, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -1690,7 +2798,101 @@ TEXT ·avx512MaxFloat16(SB), $0-64
 	MOVQ         $0x8000000080000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Z1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -64(R8)(DI*2), Z2
+	VXORPS    Z1, Z2, Z2
+	VCVTPH2PS -64(R9)(DI*2), Z3
+	VXORPS    Z1, Z3, Z3
+	VMINPS    Z2, Z3, Z4
+	VMINPS    Z3, Z2, Z2
+	VORPS     Z4, Z2, Z2
+	VXORPS    Z1, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*2)
+	VCVTPH2PS -32(R8)(DI*2), Z2
+	VXORPS    Z1, Z2, Z2
+	VCVTPH2PS -32(R9)(DI*2), Z3
+	VXORPS    Z1, Z3, Z3
+	VMINPS    Z2, Z3, Z4
+	VMINPS    Z3, Z2, Z2
+	VORPS     Z4, Z2, Z2
+	VXORPS    Z1, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -64(R8)(DI*2), Z2
+	VXORPS    Z1, Z2, Z2
+	VCVTPH2PS -64(R9)(DI*2), Z3
+	VXORPS    Z1, Z3, Z3
+	VMINPS    Z2, Z3, Z4
+	VMINPS    Z3, Z2, Z2
+	VORPS     Z4, Z2, Z2
+	VXORPS    Z1, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*2)
+	VMOVUPS   Y2, -64(R11)(DI*2)
+	VCVTPH2PS -32(R8)(DI*2), Z2
+	VXORPS    Z1, Z2, Z2
+	VCVTPH2PS -32(R9)(DI*2), Z3
+	VXORPS    Z1, Z3, Z3
+	VMINPS    Z2, Z3, Z4
+	VMINPS    Z3, Z2, Z2
+	VORPS     Z4, Z2, Z2
+	VXORPS    Z1, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*2)
+	VMOVUPS   Y2, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
@@ -1833,7 +3035,129 @@ TEXT ·avx512MaxBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X3
 	VPBROADCASTQ X3, Z3
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -64(R8)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VPMOVZXWD -64(R9)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VXORPS    Z1, Z5, Z5
+	VMINPS    Z4, Z5, Z6
+	VMINPS    Z5, Z4, Z4
+	VORPS     Z6, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z2, Z5, Z5
+	VPADDD    Z3, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -64(R10)(DI*2)
+	VPMOVZXWD -32(R8)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VPMOVZXWD -32(R9)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VXORPS    Z1, Z5, Z5
+	VMINPS    Z4, Z5, Z6
+	VMINPS    Z5, Z4, Z4
+	VORPS     Z6, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z2, Z5, Z5
+	VPADDD    Z3, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -32(R10)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -64(R8)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VPMOVZXWD -64(R9)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VXORPS    Z1, Z5, Z5
+	VMINPS    Z4, Z5, Z6
+	VMINPS    Z5, Z4, Z4
+	VORPS     Z6, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z2, Z5, Z5
+	VPADDD    Z3, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -64(R10)(DI*2)
+	VMOVUPS   Y4, -64(R11)(DI*2)
+	VPMOVZXWD -32(R8)(DI*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VPMOVZXWD -32(R9)(DI*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VXORPS    Z1, Z5, Z5
+	VMINPS    Z4, Z5, Z6
+	VMINPS    Z5, Z4, Z4
+	VORPS     Z6, Z4, Z4
+	VXORPS    Z1, Z4, Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VMOVAPS   Z0, K1, Z4
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z2, Z5, Z5
+	VPADDD    Z3, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VPSRLD    $0x10, Z4, Z4
+	VPMOVDW   Z4, Y4
+	VMOVUPS   Y4, -32(R10)(DI*2)
+	VMOVUPS   Y4, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
@@ -1999,7 +3323,69 @@ TEXT ·avx512MaxInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPMAXSD Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPMAXSD Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z0
+	VMOVUPS -128(R9)(DI*4), Z1
+	VPMAXSD Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*4)
+	VMOVUPS Z0, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z0
+	VMOVUPS -64(R9)(DI*4), Z1
+	VPMAXSD Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*4)
+	VMOVUPS Z0, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -2090,7 +3476,69 @@ TEXT ·avx512MaxInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPMAXSQ Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPMAXSQ Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z0
+	VMOVUPS -128(R9)(DI*8), Z1
+	VPMAXSQ Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*8)
+	VMOVUPS Z0, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z0
+	VMOVUPS -64(R9)(DI*8), Z1
+	VPMAXSQ Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*8)
+	VMOVUPS Z0, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -2181,7 +3629,69 @@ TEXT ·avx512SumInt8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000080, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VPADDB  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VPADDB  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000080, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000080, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VPADDB  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS Z0, -128(R11)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VPADDB  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	VMOVUPS Z0, -64(R11)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000080, DI
+
+pairedTo2:
 step4:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
@@ -2272,7 +3782,69 @@ TEXT ·avx512SumInt16(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*2), Z0
+	VMOVUPS -128(R9)(DI*2), Z1
+	VPADDW  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*2)
+	VMOVUPS -64(R8)(DI*2), Z0
+	VMOVUPS -64(R9)(DI*2), Z1
+	VPADDW  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*2)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*2), Z0
+	VMOVUPS -128(R9)(DI*2), Z1
+	VPADDW  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*2)
+	VMOVUPS Z0, -128(R11)(DI*2)
+	VMOVUPS -64(R8)(DI*2), Z0
+	VMOVUPS -64(R9)(DI*2), Z1
+	VPADDW  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*2)
+	VMOVUPS Z0, -64(R11)(DI*2)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
 step4:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
@@ -2366,7 +3938,77 @@ TEXT ·avx512ProdFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*4), Z1
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z1
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*4), Z1
+	VMOVUPS -128(R9)(DI*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*4)
+	VMOVUPS Z1, -128(R11)(DI*4)
+	VMOVUPS -64(R8)(DI*4), Z1
+	VMOVUPS -64(R9)(DI*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VCMPPS  $0x03, Z1, Z1, K1
+	VMOVAPS Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*4)
+	VMOVUPS Z1, -64(R11)(DI*4)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -2470,7 +4112,77 @@ TEXT ·avx512ProdFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*8), Z1
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z1
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*8), Z1
+	VMOVUPS -128(R9)(DI*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -128(R10)(DI*8)
+	VMOVUPS Z1, -128(R11)(DI*8)
+	VMOVUPS -64(R8)(DI*8), Z1
+	VMOVUPS -64(R9)(DI*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VCMPPD  $0x03, Z1, Z1, K1
+	VMOVAPD Z0, K1, Z1
+	VMOVUPS Z1, -64(R10)(DI*8)
+	VMOVUPS Z1, -64(R11)(DI*8)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -2571,7 +4283,69 @@ TEXT ·avx512AndUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000080, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VANDPS  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VANDPS  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000080, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000080, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VANDPS  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS Z0, -128(R11)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VANDPS  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	VMOVUPS Z0, -64(R11)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000080, DI
+
+pairedTo2:
 step4:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
@@ -2662,7 +4436,69 @@ TEXT ·avx512OrUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000080, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000080, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000080, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS Z0, -128(R11)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	VMOVUPS Z0, -64(R11)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000080, DI
+
+pairedTo2:
 step4:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
@@ -2753,7 +4589,69 @@ TEXT ·avx512XorUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000080, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VXORPS  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VXORPS  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000080, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000080, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R8)(DI*1), Z0
+	VMOVUPS -128(R9)(DI*1), Z1
+	VXORPS  Z1, Z0, Z0
+	VMOVUPS Z0, -128(R10)(DI*1)
+	VMOVUPS Z0, -128(R11)(DI*1)
+	VMOVUPS -64(R8)(DI*1), Z0
+	VMOVUPS -64(R9)(DI*1), Z1
+	VXORPS  Z1, Z0, Z0
+	VMOVUPS Z0, -64(R10)(DI*1)
+	VMOVUPS Z0, -64(R11)(DI*1)
+	ADDQ    $0x00000080, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000080, DI
+
+pairedTo2:
 step4:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
@@ -2851,7 +4749,81 @@ TEXT ·avx512SumFloat16ToFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VCVTPH2PS -64(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -128(R11)(DI*4)
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VCVTPH2PS -32(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -64(R11)(DI*4)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VCVTPH2PS -64(R9)(DI*2), Z2
+	VCVTPH2PS -64(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -128(R11)(DI*4)
+	VMOVUPS   Z2, -128(R12)(DI*4)
+	VCVTPH2PS -32(R9)(DI*2), Z2
+	VCVTPH2PS -32(R10)(DI*2), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -64(R11)(DI*4)
+	VMOVUPS   Z2, -64(R12)(DI*4)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
@@ -2972,7 +4944,85 @@ TEXT ·avx512SumFloat32ToFloat16(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -128(R9)(DI*4), Z2
+	VMOVUPS   -128(R10)(DI*4), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*2)
+	VMOVUPS   -64(R9)(DI*4), Z2
+	VMOVUPS   -64(R10)(DI*4), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS   -128(R9)(DI*4), Z2
+	VMOVUPS   -128(R10)(DI*4), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*2)
+	VMOVUPS   Y2, -64(R12)(DI*2)
+	VMOVUPS   -64(R9)(DI*4), Z2
+	VMOVUPS   -64(R10)(DI*4), Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*2)
+	VMOVUPS   Y2, -32(R12)(DI*2)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
@@ -3098,7 +5148,89 @@ TEXT ·avx512SumBFloat16ToFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -64(R9)(DI*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD -64(R10)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -128(R11)(DI*4)
+	VPMOVZXWD -32(R9)(DI*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD -32(R10)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -64(R11)(DI*4)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VPMOVZXWD -64(R9)(DI*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD -64(R10)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -128(R11)(DI*4)
+	VMOVUPS   Z2, -128(R12)(DI*4)
+	VPMOVZXWD -32(R9)(DI*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD -32(R10)(DI*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VADDPS    Z3, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K1
+	VMOVAPS   Z0, K1, Z2
+	VMOVUPS   Z2, -64(R11)(DI*4)
+	VMOVUPS   Z2, -64(R12)(DI*4)
+	ADDQ      $0x00000020, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
@@ -3235,7 +5367,105 @@ TEXT ·avx512SumFloat32ToBFloat16(SB), $0-64
 	VMOVQ        X3, R8
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Z3
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000020, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS -128(R9)(DI*4), Z4
+	VMOVUPS -128(R10)(DI*4), Z5
+	VADDPS  Z5, Z4, Z4
+	VCMPPS  $0x03, Z4, Z4, K1
+	VMOVAPS Z0, K1, Z4
+	VPSRLD  $0x10, Z4, Z5
+	VANDPS  Z1, Z5, Z5
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	VMOVUPS Y4, -64(R11)(DI*2)
+	VMOVUPS -64(R9)(DI*4), Z4
+	VMOVUPS -64(R10)(DI*4), Z5
+	VADDPS  Z5, Z4, Z4
+	VCMPPS  $0x03, Z4, Z4, K1
+	VMOVAPS Z0, K1, Z4
+	VPSRLD  $0x10, Z4, Z5
+	VANDPS  Z1, Z5, Z5
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	VMOVUPS Y4, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000020, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS -128(R9)(DI*4), Z4
+	VMOVUPS -128(R10)(DI*4), Z5
+	VADDPS  Z5, Z4, Z4
+	VCMPPS  $0x03, Z4, Z4, K1
+	VMOVAPS Z0, K1, Z4
+	VPSRLD  $0x10, Z4, Z5
+	VANDPS  Z1, Z5, Z5
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	VMOVUPS Y4, -64(R11)(DI*2)
+	VMOVUPS Y4, -64(R12)(DI*2)
+	VMOVUPS -64(R9)(DI*4), Z4
+	VMOVUPS -64(R10)(DI*4), Z5
+	VADDPS  Z5, Z4, Z4
+	VCMPPS  $0x03, Z4, Z4, K1
+	VMOVAPS Z0, K1, Z4
+	VPSRLD  $0x10, Z4, Z5
+	VANDPS  Z1, Z5, Z5
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z5, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	VMOVUPS Y4, -32(R11)(DI*2)
+	VMOVUPS Y4, -32(R12)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
@@ -3386,7 +5616,81 @@ TEXT ·avx2SumFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMOVUPS   -64(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMOVUPS   -32(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMOVUPS   -64(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VMOVUPS   Y2, -64(R12)(DI*4)
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMOVUPS   -32(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	VMOVUPS   Y2, -32(R12)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
@@ -3506,7 +5810,81 @@ TEXT ·avx2SumFloat64(SB), $0-64
 	MOVSD        divisor+56(FP), X1
 	VMOVQ        X1, R8
 	VBROADCASTSD X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMOVUPS   -64(R10)(DI*8), Y3
+	VADDPD    Y3, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*8)
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMOVUPS   -32(R10)(DI*8), Y3
+	VADDPD    Y3, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000008, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMOVUPS   -64(R10)(DI*8), Y3
+	VADDPD    Y3, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*8)
+	VMOVUPS   Y2, -64(R12)(DI*8)
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMOVUPS   -32(R10)(DI*8), Y3
+	VADDPD    Y3, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*8)
+	VMOVUPS   Y2, -32(R12)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R9
 	CMPQ    R9, SI
@@ -3627,7 +6005,85 @@ TEXT ·avx2SumFloat16(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VCVTPH2PS -32(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R11)(DI*2)
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VCVTPH2PS -16(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VCVTPH2PS -32(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R11)(DI*2)
+	VMOVUPS   X2, -32(R12)(DI*2)
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VCVTPH2PS -16(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R11)(DI*2)
+	VMOVUPS   X2, -16(R12)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
@@ -3759,7 +6215,117 @@ TEXT ·avx2SumBFloat16(SB), $0-64
 	VMOVQ        X3, R8
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Y3
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD -32(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R11)(DI*2)
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD -16(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD -32(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R11)(DI*2)
+	VMOVUPS   X4, -32(R12)(DI*2)
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD -16(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R11)(DI*2)
+	VMOVUPS   X4, -16(R12)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
@@ -3918,7 +6484,69 @@ TEXT ·avx2SumInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPADDD  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPADDD  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPADDD  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPADDD  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -4009,7 +6637,69 @@ TEXT ·avx2SumInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000008, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*8), Y0
+	VMOVUPS -64(R9)(DI*8), Y1
+	VPADDQ  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*8)
+	VMOVUPS -32(R8)(DI*8), Y0
+	VMOVUPS -32(R9)(DI*8), Y1
+	VPADDQ  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*8)
+	ADDQ    $0x00000008, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*8), Y0
+	VMOVUPS -64(R9)(DI*8), Y1
+	VPADDQ  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*8)
+	VMOVUPS Y0, -64(R11)(DI*8)
+	VMOVUPS -32(R8)(DI*8), Y0
+	VMOVUPS -32(R9)(DI*8), Y1
+	VPADDQ  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*8)
+	VMOVUPS Y0, -32(R11)(DI*8)
+	ADDQ    $0x00000008, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -4103,7 +6793,85 @@ TEXT ·avx2MinFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   Y1, -64(R11)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	VMOVUPS   Y1, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -4217,7 +6985,85 @@ TEXT ·avx2MinFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMINPD    Y1, Y2, Y3
+	VMINPD    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMINPD    Y1, Y2, Y3
+	VMINPD    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMINPD    Y1, Y2, Y3
+	VMINPD    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   Y1, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMINPD    Y1, Y2, Y3
+	VMINPD    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	VMOVUPS   Y1, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -4331,7 +7177,89 @@ TEXT ·avx2MinFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VMOVUPS   X1, -32(R11)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	VMOVUPS   X1, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
@@ -4456,7 +7384,121 @@ TEXT ·avx2MinBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Y2
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -32(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VMOVUPS   X3, -32(R11)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	VMOVUPS   X3, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
@@ -4612,7 +7654,69 @@ TEXT ·avx2MinInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMINSD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMINSD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMINSD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMINSD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -4703,7 +7807,73 @@ TEXT ·avx2MinInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000008, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y0
+	VMOVUPS   -64(R9)(DI*8), Y1
+	VPCMPGTQ  Y1, Y0, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y0
+	VMOVUPS   -32(R9)(DI*8), Y1
+	VPCMPGTQ  Y1, Y0, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y0
+	VMOVUPS   -64(R9)(DI*8), Y1
+	VPCMPGTQ  Y1, Y0, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -64(R10)(DI*8)
+	VMOVUPS   Y0, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y0
+	VMOVUPS   -32(R9)(DI*8), Y1
+	VPCMPGTQ  Y1, Y0, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -32(R10)(DI*8)
+	VMOVUPS   Y0, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -4805,7 +7975,97 @@ TEXT ·avx2MaxFloat32(SB), $0-64
 	MOVQ         $0x8000000080000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Y1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -64(R9)(DI*4), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -32(R9)(DI*4), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -64(R9)(DI*4), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*4)
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -32(R9)(DI*4), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*4)
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -4937,7 +8197,97 @@ TEXT ·avx2MaxFloat64(SB), $0-64
 	MOVQ         $0x8000000000000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Y1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -64(R9)(DI*8), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPD    Y2, Y3, Y4
+	VMINPD    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -32(R9)(DI*8), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPD    Y2, Y3, Y4
+	VMINPD    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -64(R9)(DI*8), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPD    Y2, Y3, Y4
+	VMINPD    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R10)(DI*8)
+	VMOVUPS   Y2, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y2
+	VXORPS    Y1, Y2, Y2
+	VMOVUPS   -32(R9)(DI*8), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPD    Y2, Y3, Y4
+	VMINPD    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R10)(DI*8)
+	VMOVUPS   Y2, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -5069,7 +8419,101 @@ TEXT ·avx2MaxFloat16(SB), $0-64
 	MOVQ         $0x8000000080000000, R8
 	VMOVQ        R8, X1
 	VPBROADCASTQ X1, Y1
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -32(R8)(DI*2), Y2
+	VXORPS    Y1, Y2, Y2
+	VCVTPH2PS -32(R9)(DI*2), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R10)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y2
+	VXORPS    Y1, Y2, Y2
+	VCVTPH2PS -16(R9)(DI*2), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R8)(DI*2), Y2
+	VXORPS    Y1, Y2, Y2
+	VCVTPH2PS -32(R9)(DI*2), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R10)(DI*2)
+	VMOVUPS   X2, -32(R11)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y2
+	VXORPS    Y1, Y2, Y2
+	VCVTPH2PS -16(R9)(DI*2), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R10)(DI*2)
+	VMOVUPS   X2, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
@@ -5212,7 +8656,133 @@ TEXT ·avx2MaxBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X3
 	VPBROADCASTQ X3, Y3
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -32(R8)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VPMOVZXWD -32(R9)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R10)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VPMOVZXWD -16(R9)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R8)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VPMOVZXWD -32(R9)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R10)(DI*2)
+	VMOVUPS   X4, -32(R11)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VPMOVZXWD -16(R9)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R10)(DI*2)
+	VMOVUPS   X4, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
@@ -5383,7 +8953,69 @@ TEXT ·avx2MaxInt32(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMAXSD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMAXSD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMAXSD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMAXSD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -5474,7 +9106,73 @@ TEXT ·avx2MaxInt64(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000008, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y0
+	VMOVUPS   -64(R9)(DI*8), Y1
+	VPCMPGTQ  Y0, Y1, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y0
+	VMOVUPS   -32(R9)(DI*8), Y1
+	VPCMPGTQ  Y0, Y1, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y0
+	VMOVUPS   -64(R9)(DI*8), Y1
+	VPCMPGTQ  Y0, Y1, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -64(R10)(DI*8)
+	VMOVUPS   Y0, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y0
+	VMOVUPS   -32(R9)(DI*8), Y1
+	VPCMPGTQ  Y0, Y1, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVUPS   Y0, -32(R10)(DI*8)
+	VMOVUPS   Y0, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -5570,7 +9268,69 @@ TEXT ·avx2SumInt8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPADDB  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPADDB  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPADDB  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPADDB  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
 step4:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
@@ -5661,7 +9421,69 @@ TEXT ·avx2SumInt16(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPADDW  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPADDW  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPADDW  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPADDW  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
 step4:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
@@ -5755,7 +9577,77 @@ TEXT ·avx2ProdFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   Y1, -64(R11)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	VMOVUPS   Y1, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
@@ -5859,7 +9751,77 @@ TEXT ·avx2ProdFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMULPD    Y2, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMULPD    Y2, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VMULPD    Y2, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   Y1, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VMULPD    Y2, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	VMOVUPS   Y1, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
 step4:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
@@ -5960,7 +9922,69 @@ TEXT ·avx2AndUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VANDPS  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VANDPS  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VANDPS  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VANDPS  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
 step4:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
@@ -6051,7 +10075,69 @@ TEXT ·avx2OrUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
 step4:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
@@ -6142,7 +10228,69 @@ TEXT ·avx2XorUint8(SB), $0-64
 	ADDQ   DX, BX
 	MOVQ   count+48(FP), SI
 	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
 
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VXORPS  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VXORPS  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VXORPS  Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VXORPS  Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
 step4:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
@@ -6240,7 +10388,81 @@ TEXT ·avx2SumFloat16ToFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VCVTPH2PS -32(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VCVTPH2PS -16(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VCVTPH2PS -32(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VMOVUPS   Y2, -64(R12)(DI*4)
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VCVTPH2PS -16(R10)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	VMOVUPS   Y2, -32(R12)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
@@ -6361,7 +10583,85 @@ TEXT ·avx2SumFloat32ToFloat16(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMOVUPS   -64(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R11)(DI*2)
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMOVUPS   -32(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMOVUPS   -64(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -32(R11)(DI*2)
+	VMOVUPS   X2, -32(R12)(DI*2)
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMOVUPS   -32(R10)(DI*4), Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VMOVUPS   X2, -16(R11)(DI*2)
+	VMOVUPS   X2, -16(R12)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
@@ -6487,7 +10787,89 @@ TEXT ·avx2SumBFloat16ToFloat32(SB), $0-64
 	VMOVQ        X1, R8
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VPMOVZXWD -32(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD -32(R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VPMOVZXWD -16(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD -16(R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD -32(R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -64(R11)(DI*4)
+	VMOVUPS   Y2, -64(R12)(DI*4)
+	VPMOVZXWD -16(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD -16(R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VMOVUPS   Y2, -32(R11)(DI*4)
+	VMOVUPS   Y2, -32(R12)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
@@ -6624,7 +11006,109 @@ TEXT ·avx2SumFloat32ToBFloat16(SB), $0-64
 	VMOVQ        X3, R8
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Y3
+	MOVQ         srcs_len+32(FP), R9
+	CMPQ         R9, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R9
+	CMPQ         R9, $0x01
+	JNE          pairedTo1
+	TESTQ        R8, R8
+	JNE          pairedTo1
+	MOVQ         (AX), R9
+	MOVQ         24(AX), R10
+	MOVQ         (DX), R11
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
 
+pairTo1:
+	VMOVUPS   -64(R9)(DI*4), Y4
+	VMOVUPS   -64(R10)(DI*4), Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R11)(DI*2)
+	VMOVUPS   -32(R9)(DI*4), Y4
+	VMOVUPS   -32(R10)(DI*4), Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ  srcs_len+32(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	MOVQ  dsts_len+8(FP), R9
+	CMPQ  R9, $0x02
+	JNE   pairedTo2
+	TESTQ R8, R8
+	JNE   pairedTo2
+	MOVQ  (AX), R9
+	MOVQ  24(AX), R10
+	MOVQ  (DX), R11
+	MOVQ  24(DX), R12
+	ADDQ  $0x00000010, DI
+	CMPQ  DI, SI
+	JG    pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R9)(DI*4), Y4
+	VMOVUPS   -64(R10)(DI*4), Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -32(R11)(DI*2)
+	VMOVUPS   X4, -32(R12)(DI*2)
+	VMOVUPS   -32(R9)(DI*4), Y4
+	VMOVUPS   -32(R10)(DI*4), Y5
+	VADDPS    Y5, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VMOVUPS   X4, -16(R11)(DI*2)
+	VMOVUPS   X4, -16(R12)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
 step4:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
