@@ -8,13 +8,12 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/mesh"
 )
 
 const nilContext = "the context is nil: pass context.Background() if there is no other"
 
-// noticeGrace is how long a rank whose link broke waits to hear why. A peer that
-// fails says so before it closes its links, but the notice takes another route.
-const noticeGrace = 500 * time.Millisecond
+const noticeGrace = mesh.NoticeGrace
 
 // call runs body as one call of the communicator.
 func (c *Comm) call(ctx context.Context, kind call.Kind, body func() error) error {

@@ -33,6 +33,7 @@ type Comm struct {
 	gate    gate
 	newest  atomic.Pointer[Request] // nil if every request has ended
 	monitor monitor
+	post    post
 	engine
 	observer
 
@@ -139,8 +140,9 @@ func (c *Comm) Close() (err error) {
 }
 
 func (c *Comm) release() error {
+	defer c.stopOffice()()
 	c.gate.close(c.monitor.Wake)
-	c.group.Publish(c.departure().At(c.group.Started.Load() + 1))
+	c.group.Depart(c.departure().At(c.group.Started.Load() + 1))
 	c.monitor.stop()
 	c.group.Leave() // from here on, the mesh leaves the segment alone
 	return c.engine.close()

@@ -86,6 +86,10 @@ func (c *Comm) Stats() (s Stats) {
 			s.Last = callOf(p.Signature, c.inPlace)
 		}
 	})
+	if o := c.post.office.Load(); o != nil {
+		bytes, messages := o.Sent()
+		s.Cost = s.plus(Cost{BytesSent: bytes, Messages: messages}, 1)
+	}
 	return s
 }
 

@@ -149,6 +149,7 @@ func (m *monitor) Wake() {
 	if bell := m.bell.Load(); bell != nil {
 		bell.Ring(wait.Anyone)
 	}
+	m.comm.wakeOffice()
 }
 
 // Completed is the last round that a rank finished, if shared memory shows that.
@@ -161,6 +162,9 @@ func (m *monitor) Completed(rank int) (round uint64, known bool) {
 
 // Activity says whether a call is in progress, and whom it last waited for.
 func (m *monitor) Activity() (inCall bool, awaited []int) {
+	if o := m.comm.post.office.Load(); o != nil && o.Awaited() != nil {
+		return true, o.Awaited()
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.comm.gate.inCall(), slices.Clone(m.awaited)

@@ -7,28 +7,45 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/mail"
 	"github.com/hiercoll/hiercoll/internal/raw"
 )
 
 // A Request is a call that runs while its caller goes on.
 //
-// A communicator's calls run in the order in which they were started, blocking
+// A communicator's collectives run in the order in which they were started, blocking
 // ones included: a blocking call first waits for the requests before it. Other
 // ranks may make the same call either way. Until a request is done, its buffers
 // belong to the library and its context must stay alive.
 type Request struct {
 	done chan struct{}
 	err  error
+
+	// A message has these instead.
+	message *mail.Job
+	kind    call.Kind
+}
+
+func endedRequest(err error) *Request {
+	r := &Request{done: make(chan struct{}), err: err}
+	close(r.done)
+	return r
 }
 
 // Wait returns the call's error, once it has ended.
 func (r *Request) Wait() error {
+	if r.message != nil {
+		return messageError(r.kind, r.message.Wait())
+	}
 	<-r.done
 	return r.err
 }
 
 // Test reports whether the call has ended, and if so its error.
 func (r *Request) Test() (done bool, err error) {
+	if r.message != nil && r.message.Test() {
+		return true, r.Wait()
+	}
 	select {
 	case <-r.done:
 		return true, r.err
@@ -39,7 +56,12 @@ func (r *Request) Test() (done bool, err error) {
 }
 
 // Done is closed when the call has ended.
-func (r *Request) Done() <-chan struct{} { return r.done }
+func (r *Request) Done() <-chan struct{} {
+	if r.message != nil {
+		return r.message.Done()
+	}
+	return r.done
+}
 
 // StartAllreduce starts an [Allreduce].
 func StartAllreduce[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
@@ -77,12 +99,10 @@ func (c *Comm) startCollective(ctx context.Context, kind call.Kind, t kernel.Typ
 
 // start runs body as a call, in a goroutine that first waits for the request before it.
 func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Request {
-	r := &Request{done: make(chan struct{})}
 	if c.Size() == 0 {
-		r.err = nilError(kind)
-		close(r.done)
-		return r
+		return endedRequest(nilError(kind))
 	}
+	r := &Request{done: make(chan struct{})}
 	previous := c.newest.Swap(r)
 	go func() {
 		defer close(r.done)

@@ -22,6 +22,7 @@ import "github.com/hiercoll/hiercoll/internal/wait"
 //
 // Ranks whose calls differ expect different lengths. So that they can find that
 // out, the signature that starts a message arrives whatever length is expected.
+// Likewise, a message of up to DivisibleBytes may be received as several shorter ones.
 // Package transporttest checks all this.
 type Transport interface {
 	Send(w *wait.Waiter, to int, data []byte) (int, error)
@@ -29,6 +30,9 @@ type Transport interface {
 	// Close releases the links. Messages whose Send has finished still arrive.
 	Close()
 }
+
+// DivisibleBytes is the longest message that every Transport lets its receiver divide.
+const DivisibleBytes = 16 << 10
 
 // A LinkError says that the link to a rank broke or could not be made.
 type LinkError struct {

@@ -22,6 +22,12 @@ func New(group *mesh.Group, lane int) inter.Transport {
 	return &transport{group: group, lane: lane, sockets: map[int]sys.FD{}}
 }
 
+// Is reports whether t is from New. It is then a stream, whose receiver may divide any message.
+func Is(t inter.Transport) bool {
+	_, is := t.(*transport)
+	return is
+}
+
 func (t *transport) Send(w *wait.Waiter, to int, data []byte) (int, error) {
 	return t.transfer(w, to, data, sys.FD.Send, sys.Writable)
 }

@@ -50,14 +50,18 @@ type memory struct {
 // locked is what the whole process has registered.
 var locked atomic.Int64
 
-const (
-	arrivingBytes = inboxBytes + stages*stageBytes
-	leavingBytes  = shortBytes + stages*stageBytes
-)
+const leavingBytes = shortBytes + stages*stageBytes
+
+func (lane Lane) arrivingBytes() int {
+	if lane.NoInbox {
+		return stages * stageBytes
+	}
+	return inboxBytes + stages*stageBytes
+}
 
 // lockedFor is the locked memory that a lane needs.
 func lockedFor(lane Lane) int64 {
-	return int64(len(lane.Chunks) + arrivingBytes + leavingBytes + min(lane.Peers, linksPerBlock)*(linkBytes+queueBytes))
+	return int64(len(lane.Chunks) + lane.arrivingBytes() + leavingBytes + min(lane.Peers, linksPerBlock)*(linkBytes+queueBytes))
 }
 
 func (m *memory) register(device ibv.Device, lane Lane) (err error) {
@@ -68,13 +72,13 @@ func (m *memory) register(device ibv.Device, lane Lane) (err error) {
 			return err
 		}
 	}
-	if m.arriving, err = m.allocate(arrivingBytes, ibv.PeerWrites); err != nil {
+	if m.arriving, err = m.allocate(lane.arrivingBytes(), ibv.PeerWrites); err != nil {
 		return err
 	}
 	if m.leaving, err = m.allocate(leavingBytes, ibv.ReadOnly); err != nil {
 		return err
 	}
-	m.inbox = m.arriving.Memory[:inboxBytes]
+	m.inbox = m.arriving.Memory[:lane.arrivingBytes()-stages*stageBytes]
 	m.spare, err = m.allocate(min(lane.Peers, linksPerBlock)*linkBytes, ibv.Receives)
 	return err
 }

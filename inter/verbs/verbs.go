@@ -28,6 +28,8 @@ type Lane struct {
 	Peers int
 	// Chunks is the memory in which most messages will lie, if there is any that is not Go's.
 	Chunks []byte
+	// NoInbox saves the memory of Inbox, where nothing is reduced.
+	NoInbox bool
 }
 
 // A Transport is an inter.Transport for one lane.

@@ -24,6 +24,10 @@ const (
 	Dup
 	Split
 	SplitType
+	Send
+	Recv
+	SendRecv
+	Multicast
 	NumKinds
 
 	// NumDataKinds counts the kinds that move the caller's data.
@@ -32,6 +36,7 @@ const (
 
 var kindNames = [NumKinds]string{
 	"Allreduce", "Reduce", "Bcast", "Allgather", "ReduceScatter", "Barrier", "Alloc", "Init", "Dup", "Split", "SplitType",
+	"Send", "Recv", "SendRecv", "Multicast",
 }
 
 // CollectiveNames lists the kinds that can be measured and explained, indexed by Kind.

@@ -40,6 +40,7 @@ type Group struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	dialing sync.WaitGroup
+	door
 
 	// Under the mesh's lock.
 	owner   Owner
@@ -78,6 +79,9 @@ func (g *Group) Start(members []int, owner Owner) {
 		g.rankOf[worldRank] = rank
 	}
 	g.rank = g.rankOf[m.rank]
+	if early := g.breach.Swap(nil); early != nil {
+		defer g.recordBreach(early)
+	}
 	if early := g.fault.Swap(nil); early != nil {
 		g.record(early)
 	}
@@ -93,7 +97,10 @@ func (g *Group) Leave() {
 	for _, p := range g.parcels {
 		sys.CloseAll(p.fds)
 	}
-	g.owner, g.parcels = nil, nil
+	for _, knock := range g.knocks {
+		sys.CloseAll(knock.FDs)
+	}
+	g.owner, g.parcels, g.knocks = nil, nil, nil
 }
 
 // Fault is the known fault with the earliest round, or nil.
@@ -105,7 +112,7 @@ func (g *Group) Publish(f *fault.Fault) {
 	g.mesh.mu.Lock()
 	defer g.mesh.mu.Unlock()
 	if g.owner != nil {
-		g.record(f)
+		g.recordBreach(f)
 	}
 }
 
@@ -115,12 +122,13 @@ func (g *Group) PublishOwn(f *fault.Fault) {
 	defer g.mesh.mu.Unlock()
 	if g.owner != nil {
 		completed, _ := g.owner.Completed(g.rank)
-		g.record(f.At(completed + 1))
+		g.recordBreach(f.At(completed + 1))
 	}
 }
 
 // record keeps f if it is news, and passes it on. The caller holds the mesh's lock.
 func (g *Group) record(f *fault.Fault) {
+	g.noteGone(f)
 	if f.Kind == fault.Died && g.owner != nil {
 		// The dead rank may have finished its part of the current round. It cannot
 		// have finished one that this rank has not begun.
@@ -134,13 +142,17 @@ func (g *Group) record(f *fault.Fault) {
 		return
 	}
 	// The neighbours hear first: once the owner sees the fault, the process may exit.
-	for l := range g.mesh.links {
-		if _, isMember := g.rankOf[l.peer]; isMember {
-			l.send(notice{g.id, f.Remote()})
-		}
-	}
+	g.tell(notice{Group: g.id, Fault: f.Remote()})
 	g.fault.Store(f)
 	g.wake()
+}
+
+func (g *Group) tell(n notice) {
+	for l := range g.mesh.links {
+		if _, isMember := g.rankOf[l.peer]; isMember {
+			l.send(n)
+		}
+	}
 }
 
 // Wake wakes the owner, unless it has left.

@@ -64,6 +64,7 @@ const (
 	forLane                    // a socket for a lane's data
 	forParcel                  // descriptors follow
 	forStatus                  // the answer is a Status
+	forKnock                   // see knock.go
 )
 
 // A request says why a rank calls.
@@ -157,7 +158,7 @@ func (m *Mesh) answer(ctx context.Context, conn net.Conn, r request) {
 			p = laneParcel(conn)
 		}
 	case *net.UnixConn:
-		if r.Purpose == forParcel {
+		if r.Purpose == forParcel || r.Purpose == forKnock {
 			p.err = wire.Within(ctx, conn, func() (err error) {
 				p.fds, err = sys.RecvFDs(conn)
 				return err
@@ -166,6 +167,10 @@ func (m *Mesh) answer(ctx context.Context, conn net.Conn, r request) {
 	}
 	if r.Purpose == forStatus {
 		_ = wire.Write(conn, m.status(r.Group)) // the caller takes silence for an answer too
+		return
+	}
+	if r.Purpose == forKnock {
+		_ = wire.Write(conn, m.answerKnock(ctx, r, p)) // likewise
 		return
 	}
 	m.deliver(r.Group, parcelKey{r.From, r.Purpose, r.Tag}, p)

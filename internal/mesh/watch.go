@@ -28,8 +28,9 @@ const (
 
 // A notice says that a communicator has broken.
 type notice struct {
-	Group ID
-	Fault *fault.Fault
+	Group  ID
+	Fault  *fault.Fault
+	Breach bool // a call has failed; see door
 }
 
 // A link carries notices to and from one rank. That it ends shows that the rank has.
@@ -83,9 +84,9 @@ func (g *Group) Watch(ranks []int) {
 			switch err := g.mesh.link(g.ctx, g.members[rank]); {
 			case err == nil || g.ctx.Err() != nil || IsOwnFailure(err):
 			case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT):
-				g.Publish(g.gone(rank))
+				g.report(g.gone(rank))
 			default:
-				g.Publish(g.ending(rank, err))
+				g.report(g.ending(rank, err))
 			}
 		})
 	}
@@ -150,7 +151,10 @@ func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, st
 	m.links[l] = true
 	for _, g := range m.groups {
 		if _, isMember := g.rankOf[peer]; isMember && g.Fault() != nil {
-			l.send(notice{g.id, g.Fault().Remote()})
+			if breach := g.Breach(); breach != nil {
+				l.send(notice{g.id, breach.Remote(), true})
+			}
+			l.send(notice{g.id, g.Fault().Remote(), false})
 		}
 	}
 	return l, stop, nil
@@ -216,7 +220,11 @@ func (m *Mesh) handle(e event) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if e.err == nil {
-		if g := m.groups[e.notice.Group]; g != nil && e.notice.Fault != nil {
+		switch g := m.groups[e.notice.Group]; {
+		case g == nil || e.notice.Fault == nil:
+		case e.notice.Breach:
+			g.recordBreach(e.notice.Fault.Remote())
+		default:
 			g.record(e.notice.Fault.Remote())
 		}
 		return

@@ -51,3 +51,8 @@ func WithLock(file *os.File, use func() error) error {
 	}
 	return errors.Join(use(), os.NewSyscallError("flock", unix.Flock(int(file.Fd()), unix.LOCK_UN)))
 }
+
+// MakeReadOnly forbids writing to a mapping.
+func MakeReadOnly(mapping []byte) error {
+	return os.NewSyscallError("mprotect", unix.Mprotect(mapping, unix.PROT_READ))
+}

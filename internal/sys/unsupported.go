@@ -49,3 +49,6 @@ func ChildAttributes() *syscall.SysProcAttr             { return nil }
 func DetachedAttributes() *syscall.SysProcAttr          { return nil }
 func IgnoreTerminalStops()                              {}
 func SignalGroup(int, syscall.Signal)                   {}
+func Park([]PollFD, time.Duration)                      {}
+func (FD) Dup() (FD, error)                             { return NoFD, errUnsupported }
+func MakeReadOnly([]byte) error                         { return errUnsupported }

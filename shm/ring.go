@@ -1,0 +1,119 @@
+package shm
+
+import (
+	"sync/atomic"
+
+	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+const (
+	ringCells = 128
+	// InlineBytes is what fits in a cell, beside its stamp.
+	InlineBytes = lineBytes - 16
+	bulkBytes   = 128 << 10
+	// bulkPiece is the most that one cell announces, so the reader copies a piece while the writer copies the next.
+	bulkPiece = 16 << 10
+
+	// Which of its two reasons to sleep a rank is woken for.
+	forData, forRoom = 0, 1
+)
+
+// ringMemory carries a stream of bytes from one rank to another.
+//
+//	cells  the writer fills one and then stores its stamp; a short write is one cache line
+//	bulk   the bytes that did not fit in their cells, in the same order
+//	read   the reader's count of the cells that it has finished with
+type ringMemory struct {
+	cells [ringCells]cell
+	bulk  [bulkBytes]byte
+	read  flag
+}
+
+type cell struct {
+	stamp        atomic.Uint64 // how many cells have been written, with this one
+	inline, bulk uint32        // lengths
+	data         [InlineBytes]byte
+}
+
+// RingBytes is the size of the memory that a ring needs.
+func RingBytes() int { return raw.SizeOf[ringMemory]() }
+
+// A RingEnd is what the writer, or the reader, keeps of a ring. Neither ever waits.
+type RingEnd struct {
+	*ringMemory
+	peer         wait.Bell
+	count, bytes uint64 // cells, and bulk bytes, so far
+
+	// The writer's.
+	knownRead uint64
+	starts    [ringCells]uint64 // each cell's place in the bulk
+	// The reader's: what is left of the current cell.
+	restInline, restBulk []byte
+}
+
+// NewRingEnd returns one end of the zeroed ring in memory. Peer wakes the other.
+func NewRingEnd(memory []byte, peer wait.Bell) *RingEnd {
+	return &RingEnd{ringMemory: &raw.As[ringMemory](memory)[0], peer: peer}
+}
+
+// Write adds head and then body to the stream, as far as there is room, and returns how many bytes it took.
+func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
+	for len(head)+len(body) > 0 {
+		at := int(r.bytes % bulkBytes)
+		piece := 0
+		if len(head) <= InlineBytes && len(head)+len(body) > InlineBytes {
+			piece = min(len(body), bulkPiece, bulkBytes-at)
+		}
+		if !r.hasRoom(piece) {
+			if r.knownRead = r.read.Load(); !r.hasRoom(piece) {
+				w.OnLocal(forRoom, 0)
+				return n
+			}
+		}
+		c := &r.cells[r.count%ringCells]
+		taken := copy(r.bulk[at:at+piece], body)
+		inline := copy(c.data[:], head)
+		if head = head[inline:]; piece == 0 {
+			taken = copy(c.data[inline:], body)
+			inline += taken
+		}
+		c.inline, c.bulk, body = uint32(inline), uint32(piece), body[taken:]
+		r.starts[r.count%ringCells] = r.bytes
+		r.count, r.bytes, n = r.count+1, r.bytes+uint64(roundUp(piece, lineBytes)), n+inline+piece
+		c.stamp.Store(r.count)
+		r.peer.Ring(wait.LocalRank(forData))
+	}
+	return n
+}
+
+func (r *RingEnd) hasRoom(piece int) bool {
+	unread := r.count - r.knownRead
+	return unread == 0 || unread < ringCells && r.bytes+uint64(piece)-r.starts[r.knownRead%ringCells] <= bulkBytes
+}
+
+// Read fills into from the stream, as far as that has come, and returns how many bytes it gave.
+func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
+	for n < len(into) {
+		if len(r.restInline)+len(r.restBulk) == 0 {
+			c := &r.cells[r.count%ringCells]
+			if c.stamp.Load() <= r.count {
+				w.OnLocal(forData, 0)
+				return n
+			}
+			r.restInline, r.restBulk = c.data[:c.inline], r.bulk[r.bytes%bulkBytes:][:c.bulk]
+			r.bytes += uint64(roundUp(int(c.bulk), lineBytes))
+		}
+		rest := &r.restInline
+		if len(*rest) == 0 {
+			rest = &r.restBulk
+		}
+		copied := copy(into[n:], *rest)
+		if n, *rest = n+copied, (*rest)[copied:]; len(r.restInline)+len(r.restBulk) == 0 {
+			r.count++
+			r.read.Store(r.count)
+			r.peer.Ring(wait.LocalRank(forRoom))
+		}
+	}
+	return n
+}
