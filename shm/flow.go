@@ -1,7 +1,8 @@
 package shm
 
 // localDepth is the chunks in flight where every rank has a core and no network
-// intervenes. More would only push each other out of the cache.
+// intervenes. More would only push each other out of the cache, except where data
+// flows one way: there a deep ring lets the givers leave early.
 const localDepth = 3
 
 // A flow takes a message through the node in chunks. Each rank owns a slice of
@@ -53,7 +54,7 @@ func (n *Node) StartFlow() {
 	}
 
 	depth, elements, alone := f.chunks, f.blocks*p.Piece, len(n.Ranks) == 1
-	if !n.Crowded && !n.layout.Distributed() {
+	if !n.Crowded && !n.layout.Distributed() && !p.Kind.Rooted() {
 		depth = min(depth, localDepth)
 	}
 	f.stage = newRing(elements*p.Local.InSize, depth)

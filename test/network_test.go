@@ -33,8 +33,8 @@ func startOnHosts(t *testing.T, nodeOf []int, env []string, command ...string) (
 	return ranks
 }
 
-func shellOn(t *testing.T, node int, script string) string {
-	return testkit.MustRun(t, nil, testkit.On(hostName(node), nil, "sh", "-ec", script)...)
+func shellOn(t *testing.T, node int, script string) {
+	testkit.MustRun(t, nil, testkit.On(hostName(node), nil, "sh", "-ec", script)...)
 }
 
 func TestChaosOnTheNetwork(t *testing.T) {

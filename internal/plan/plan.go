@@ -116,6 +116,9 @@ func (p *Plan) chooseDistributed(l *Layout, settings *config.Values) {
 	nodes, bytes := len(l.Nodes), p.Bytes(l.Size())
 	rounds := bits.Len(uint(nodes - 1))
 	limit := orElse(settings.Small, min(config.MaxSmall/rounds, smallLeaderBudget/l.MostLocal))
+	if p.Kind == call.ReduceScatter && settings.Small == config.Auto {
+		limit /= 4 // all blocks ride to every node, where a ring sends each node only its own
+	}
 	if p.Type.IsHalf() {
 		limit = min(limit, config.MaxSmall/2) // sums may be float32
 	}
