@@ -34,6 +34,7 @@ type Comm struct {
 	newest  atomic.Pointer[Request] // nil if every request has ended
 	monitor monitor
 	post    post
+	dealing *dealer // nil until a call needs it
 	engine
 	observer
 

@@ -58,7 +58,7 @@ func (e *engine) newLevels(layout *plan.Layout, rank int, memory []byte, transpo
 }
 
 func (e *engine) planFor(signature call.Signature, settings *config.Values) *plan.Plan {
-	p := &e.plans[signature.Kind]
+	p := &e.plans[signature.Caller()]
 	if p.Signature != signature || p.Why == "" {
 		p.Choose(signature, e.levels.layout, settings)
 	}

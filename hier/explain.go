@@ -15,9 +15,11 @@ import (
 
 // A Call describes a collective call, for [Comm.Explain] and [Predict].
 type Call struct {
-	// Collective is allreduce, reduce, bcast, allgather, reducescatter or barrier.
+	// Collective is allreduce, reduce, bcast, allgather, reducescatter, barrier, gather,
+	// scatter, alltoall, scan or exscan. Or it is a pattern of messages: pingpong between the
+	// two halves of the ranks, sendrecv in a ring, or multicast from the root to all others.
 	Collective string `json:"collective"`
-	// Count is the number of elements; for allgather and reducescatter, in one rank's block.
+	// Count is the number of elements; where there is a block for each rank, in one block.
 	Count int `json:"count"`
 	// Type is the name of the element type, such as int64 or bfloat16. Empty means float32.
 	Type string `json:"type"`
@@ -82,8 +84,8 @@ func (c *Comm) Stats() (s Stats) {
 	}
 	c.gate.hold(func() {
 		s = Stats{Cost: costOf(&c.meter), Calls: c.calls}
-		if p := c.last; p != nil && p.Kind <= call.Barrier {
-			s.Last = callOf(p.Signature, c.inPlace)
+		if p := c.last; p != nil && p.Caller() < call.Alloc {
+			s.Last = callOf(p.AsCalled(c.Size()), c.inPlace)
 		}
 	})
 	if o := c.post.office.Load(); o != nil {

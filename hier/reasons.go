@@ -28,8 +28,14 @@ func (s *scene) explain(what Call) (*Explanation, error) {
 	}
 	layout := plan.NewLayout(s.members, &s.settings.Values)
 	var p plan.Plan
-	p.Choose(signature, layout, &s.settings.Values)
-	costs, inPlace, err := rehearse(&p, s.members, layout, what.Alloc)
+	var costs []Cost
+	var inPlace bool
+	if signature.Kind.IsDealt() {
+		costs, err = s.rehearseDealt(signature, &p, layout)
+	} else {
+		p.Choose(signature, layout, &s.settings.Values)
+		costs, inPlace, err = rehearse(&p, s.members, layout, what.Alloc)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -40,6 +46,9 @@ func (s *scene) explain(what Call) (*Explanation, error) {
 		Call: callOf(signature, what.Alloc), Ranks: costs, Transport: s.transport,
 		Levels: s.levels(&p, layout), Method: methodChoice(&p, layout, inPlace), Algorithm: Choice{algorithmName(&p), p.Why},
 		Leaders: s.leaders(&p, layout), Root: rootChoice(&p, layout),
+	}
+	if signature.Kind.IsDealt() {
+		e.retell(signature, &p, layout)
 	}
 	if !layout.Distributed() {
 		e.Transport = Choice{"none", "nothing leaves the node"}

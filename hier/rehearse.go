@@ -76,7 +76,7 @@ func (r *rehearsal) reserve(bytes int, alloc bool) (release func(), err error) {
 	return func() { _, _ = shm.Release(r.buffer) }, nil
 }
 
-func (r *rehearsal) run(rank int, p *plan.Plan) Cost {
+func (r *rehearsal) engineOf(rank int) *engine {
 	e := new(engine)
 	e.meter.Dry, e.meter.Touch, e.waiter.Monitor = true, r.touch, unhurried{}
 	noTransport := func(int) inter.Transport { return nil }
@@ -84,6 +84,11 @@ func (r *rehearsal) run(rank int, p *plan.Plan) Cost {
 	if r.flat != nil {
 		e.flat = e.newLevels(r.flat, rank, r.flatSegment, noTransport)
 	}
+	return e
+}
+
+func (r *rehearsal) run(rank int, p *plan.Plan) Cost {
+	e := r.engineOf(rank)
 	whole := r.buffer[:p.Bytes(r.layout.Size())]
 	dst, src := whole, whole
 	if block := whole[:int(p.Count)*p.Type.Size()]; p.Kind == call.Allgather {

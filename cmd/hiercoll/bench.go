@@ -23,9 +23,13 @@ type benchFlags struct {
 
 func benchCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "bench [allreduce|reduce|bcast|allgather|reducescatter|barrier]",
+		Use:   "bench [COLLECTIVE]",
 		Short: "Measure a collective, and check its results",
 		Long: `Measure a collective, and check its results. The flags and columns are those of nccl-tests.
+
+The collectives are allreduce, reduce, bcast, allgather, reducescatter, barrier, gather,
+scatter, alltoall, scan and exscan. Messages have three patterns: pingpong (a round trip
+between the two halves of the ranks), sendrecv (a ring) and multicast (root to all others).
 
 It starts two ranks of its own, or those that the flags ask for, unless a launcher
 started it as a rank. Before each call every rank rewrites its input and passes a
@@ -47,7 +51,7 @@ barrier, untimed. A time is each rank's median, averaged over the ranks.`,
 	flags.IntVarP(&b.Check, "check", "c", 1, "check the results: 1 or 0")
 	flags.StringVarP(&b.Op, "op", "o", "sum", "the operation, or all")
 	flags.StringVarP(&b.Type, "datatype", "d", "float32", "the type of the elements, or all")
-	flags.IntVarP(&b.Root, "root", "r", 0, "the root of bcast and reduce")
+	flags.IntVarP(&b.Root, "root", "r", 0, "the root, where the call has one")
 	flags.BoolVar(&b.Alloc, "alloc", false, "take the buffers from Alloc")
 	flags.Var((*deviceFlag)(&b.OnGPU), "device", deviceUsage)
 	flags.BoolVar(&b.InPlaceOnly, "in-place", false, "measure only in place")

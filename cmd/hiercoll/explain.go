@@ -25,10 +25,10 @@ func explainCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	layout := flags.String("layout", "2x4", "the nodes and their ranks: 4, 2x4, 3,1,2 or 2x4:cyclic")
-	count := flags.String("count", "1M", "elements; for allgather and reducescatter, in one rank's block")
+	count := flags.String("count", "1M", "elements; where there is a block for each rank, in one block")
 	flags.StringVarP(&what.Type, "datatype", "d", "float32", "the type of the elements")
 	op := flags.StringP("op", "o", "sum", "the operation")
-	flags.IntVarP(&what.Root, "root", "r", 0, "the root of bcast and reduce")
+	flags.IntVarP(&what.Root, "root", "r", 0, "the root, where the call has one")
 	flags.BoolVar(&what.Alloc, "alloc", false, "the buffers come from Alloc")
 	device := addDeviceFlag(flags)
 	machine := flags.String("machine", "", "bind each node's ranks as on the machine whose sysfs is under this folder; / is this one")

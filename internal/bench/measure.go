@@ -67,7 +67,7 @@ func (m *measurer) prepare(ctx context.Context) (err error) {
 	}
 	longest = (longest + 4095) &^ 4095
 	bytes := 2 * longest
-	if m.InPlaceOnly || m.CompareSHM {
+	if (m.InPlaceOnly || m.CompareSHM) && !needsTwoBuffers(m.kind) {
 		bytes = longest
 	}
 	if need, have := int64(bytes)*int64(m.comm.LocalSize()), host.MemoryAvailable(); need > have {
@@ -89,6 +89,9 @@ func (m *measurer) prepare(ctx context.Context) (err error) {
 	m.whole, m.apart = m.memory[:longest], m.memory[longest:]
 	return nil
 }
+
+// needsTwoBuffers is true of the calls that cannot work in place. They use two buffers in every column.
+func needsTwoBuffers(kind call.Kind) bool { return kind == call.PingPong || kind == call.SendRecv }
 
 func (m *measurer) release() {
 	if m.gpu != nil {
@@ -115,7 +118,7 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 	k := oracle.Case{Signature: s, Size: c.Size(), Seed: uint64(s.Count)}
 	dstLength, srcLength := k.Lengths()
 	dst, src := untyped.InPlace(s, c.Rank(), m.whole[:s.Bytes(c.Size())])
-	if !inPlace && s.Kind != call.Bcast {
+	if !inPlace && s.Kind != call.Bcast && s.Kind != call.Multicast || needsTwoBuffers(s.Kind) {
 		dst, src = m.whole[:dstLength], m.apart[:srcLength]
 	}
 	clear(dst) // or an earlier result could pass the check

@@ -100,7 +100,9 @@ func newResult(s call.Signature, ranks int, microseconds float64) *Result {
 	switch others := float64(ranks-1) / float64(ranks); s.Kind {
 	case call.Allreduce:
 		r.BusBW = r.AlgBW * 2 * others
-	case call.Allgather, call.ReduceScatter:
+	case call.PingPong: // the time is that of a round trip
+		r.BusBW = r.AlgBW * 2
+	case call.Allgather, call.ReduceScatter, call.Gather, call.Scatter, call.Alltoall:
 		r.BusBW = r.AlgBW * others
 	default:
 		r.BusBW = r.AlgBW

@@ -19,6 +19,14 @@ const (
 	Allgather
 	ReduceScatter
 	Barrier
+	Gather
+	Scatter
+	Alltoall
+	Scan
+	Exscan
+	PingPong
+	SendRecv
+	Multicast
 	Alloc
 	Init
 	Dup
@@ -26,21 +34,28 @@ const (
 	SplitType
 	Send
 	Recv
-	SendRecv
-	Multicast
+	GatherV
+	ScatterV
+	AlltoallV
+	AllgatherV
+	AllreduceFunc
+	Share
+	ShareFrom
 	NumKinds
 
-	// NumDataKinds counts the kinds that move the caller's data.
+	// NumDataKinds counts the kinds whose rounds move data.
 	NumDataKinds = Barrier
 )
 
 var kindNames = [NumKinds]string{
-	"Allreduce", "Reduce", "Bcast", "Allgather", "ReduceScatter", "Barrier", "Alloc", "Init", "Dup", "Split", "SplitType",
-	"Send", "Recv", "SendRecv", "Multicast",
+	"Allreduce", "Reduce", "Bcast", "Allgather", "ReduceScatter", "Barrier",
+	"Gather", "Scatter", "Alltoall", "Scan", "Exscan", "PingPong", "SendRecv", "Multicast",
+	"Alloc", "Init", "Dup", "Split", "SplitType",
+	"Send", "Recv", "GatherV", "ScatterV", "AlltoallV", "AllgatherV", "AllreduceFunc", "Share", "ShareFrom",
 }
 
 // CollectiveNames lists the kinds that can be measured and explained, indexed by Kind.
-func CollectiveNames() []string { return kindNames[:Barrier+1] }
+func CollectiveNames() []string { return kindNames[:Multicast+1] }
 
 func (k Kind) String() string {
 	if k >= NumKinds {
@@ -69,6 +84,12 @@ var parties = [NumKinds]struct{ from, to Party }{
 	Bcast:         {Root, Everyone},
 	Allgather:     {Owner, Everyone},
 	ReduceScatter: {Everyone, Owner},
+	Gather:        {Owner, Root},
+	Scatter:       {Root, Owner},
+	Alltoall:      {Owner, Owner},
+	Scan:          {Everyone, Everyone},
+	Exscan:        {Everyone, Everyone},
+	Multicast:     {Root, Everyone},
 }
 
 // From is who gives an element.
@@ -96,11 +117,12 @@ func (k Kind) Blocks(size int) int {
 type Signature struct {
 	_     structs.HostLayout
 	Count int64 // elements in one block
-	Root  int32 // for SplitType, the level
+	Root  int32 // for SplitType, the level; for AllreduceFunc, the bytes in an element
 	Kind  Kind
 	Type  kernel.Type
 	Op    kernel.Op
-	_     uint8
+	// For is the user's call, where this round is of another kind. Allreduce never is, so zero means none.
+	For Kind
 }
 
 // SignatureBytes is the size of a Signature.
@@ -110,14 +132,23 @@ const SignatureBytes = 16
 func (s Signature) Bytes(size int) int { return int(s.Count) * s.Kind.Blocks(size) * s.Type.Size() }
 
 func (s Signature) String() string {
-	switch {
+	carried := s.For != 0
+	switch s.Kind = s.Caller(); {
 	case s.Kind == SplitType:
 		return fmt.Sprintf("SplitType(level %d)", s.Root)
-	case s.Kind >= NumDataKinds && s.Kind != Alloc:
+	case s.Kind == AllreduceFunc:
+		return fmt.Sprintf("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(max(1, s.Root)), s.Root)
+	case carried && (s.Kind == GatherV || s.Kind == ScatterV || s.Kind == ShareFrom):
+		return fmt.Sprintf("%v(%v, root %d)", s.Kind, s.Type, s.Root)
+	case carried && (s.Kind == AlltoallV || s.Kind == AllgatherV):
+		return fmt.Sprintf("%v(%v)", s.Kind, s.Type)
+	case s.Kind >= NumDataKinds && s.Kind != Alloc && !s.Kind.IsDealt() && s.Count == 0:
 		return s.Kind.String()
 	}
 	text := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type)
-	if s.Kind.Blocks(2) > 1 {
+	if carried && s.Kind.To() == Owner {
+		text += " in all"
+	} else if s.Kind.Blocks(2) > 1 {
 		text += " a rank"
 	}
 	if s.Kind.Reduces() {

@@ -10,7 +10,8 @@ import (
 
 // aliases are the names that NCCL, MPI and PyTorch use.
 var aliases = map[string]string{
-	"broadcast": "bcast", "float": "float32", "double": "float64", "half": "float16", "int": "int32",
+	"broadcast": "bcast", "send": "pingpong", "recv": "pingpong",
+	"float": "float32", "double": "float64", "half": "float16", "int": "int32",
 	"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "byte": "uint8",
 	"product": "prod", "mean": "avg", "band": "and", "bor": "or", "bxor": "xor",
 }

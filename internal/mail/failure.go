@@ -154,7 +154,7 @@ func (o *Office) audit(urgent bool) {
 	if passed < auditGap && !urgent {
 		return
 	}
-	o.lastAudit = o.lastAudit.Add(passed)
+	o.lastAudit = time.Now()
 	var awaited []int
 	for i := 0; i < len(o.jobs); i++ {
 		job := o.jobs[i]

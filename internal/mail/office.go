@@ -14,6 +14,7 @@ package mail
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -62,6 +63,19 @@ type Part struct {
 	Tag    int32
 	Type   kernel.Type
 	Data   []byte
+}
+
+// Crossings is how often a part of some rank's crosses the network.
+func (p *Part) Crossings(rank int, nodeOf []int) int {
+	if !p.Sends {
+		return 0
+	}
+	nodes := []int{nodeOf[rank], nodeOf[p.Peer]}
+	for _, other := range p.Others {
+		nodes = append(nodes, nodeOf[other])
+	}
+	slices.Sort(nodes)
+	return len(slices.Compact(nodes)) - 1
 }
 
 // A Job is parts that are under way together.
@@ -237,7 +251,7 @@ func (o *Office) finish(job *Job, err error) {
 	if job.left, job.err = 0, err; job.unwatch != nil {
 		job.unwatch()
 	}
-	if job.awaited && o.awaiting.Load() != nil {
+	if job.awaited && err == nil && o.awaiting.Load() != nil {
 		o.awaiting.Store(nil)
 	}
 	if job.done != nil {

@@ -9,16 +9,7 @@ import (
 )
 
 // Lengths returns the bytes in a rank's output and input.
-func (c Case) Lengths() (dst, src int) {
-	dst, src = c.Bytes(c.Size), c.Bytes(c.Size)
-	switch c.Kind {
-	case call.Allgather:
-		src /= c.Size
-	case call.ReduceScatter:
-		dst /= c.Size
-	}
-	return dst, src
-}
+func (c Case) Lengths() (dst, src int) { return c.Signature.Lengths(c.Size) }
 
 // pattern is one period of a sequence, from its element first on, or less if that fills length bytes.
 func (c Case) pattern(first, length int, element func(index int) value) []byte {
@@ -44,24 +35,34 @@ func (c Case) Filler(rank int) func(src []byte) {
 // Wrong counts the elements of a rank's output that are not as they should be.
 func (c Case) Wrong(rank int, dst []byte) (wrong int) {
 	from := func(giver int, block []byte) int {
-		return c.differences(block, c.pattern(0, len(block), func(index int) value { return c.input(giver, index) }))
+		first := 0
+		if c.Kind.To() == call.Owner {
+			first = rank * int(c.Count)
+		}
+		return c.differences(block, c.pattern(first, len(block), func(index int) value { return c.input(giver, index) }))
+	}
+	if c.Kind.To() == call.Root && rank != int(c.Root) {
+		return 0
 	}
 	switch c.Kind {
-	case call.Bcast:
+	case call.Bcast, call.Scatter, call.Multicast:
 		return from(int(c.Root), dst)
-	case call.Allgather:
+	case call.PingPong, call.SendRecv:
+		giver, _ := c.Neighbours(rank, c.Size)
+		return from(giver, dst)
+	case call.Scan:
+		return c.differences(dst, c.pattern(0, len(dst), c.reducedOver(rank+1)))
+	case call.Exscan:
+		return c.differences(dst, c.pattern(0, len(dst), c.reducedOver(rank)))
+	case call.Allgather, call.Gather, call.Alltoall:
 		for giver := range c.Size {
 			wrong += from(giver, dst[giver*len(dst)/c.Size:][:len(dst)/c.Size])
 		}
 		return wrong
 	case call.ReduceScatter:
-		return c.differences(dst, c.pattern(rank*int(c.Count), len(dst), c.reduced))
-	case call.Reduce:
-		if rank != int(c.Root) {
-			return 0
-		}
+		return c.differences(dst, c.pattern(rank*int(c.Count), len(dst), c.reducedOver(c.Size)))
 	}
-	return c.differences(dst, c.pattern(0, len(dst), c.reduced))
+	return c.differences(dst, c.pattern(0, len(dst), c.reducedOver(c.Size)))
 }
 
 func (c Case) differences(got, pattern []byte) (count int) {

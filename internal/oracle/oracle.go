@@ -84,15 +84,21 @@ func (c Case) combine(a, b value) value {
 	return value{a.bits + b.bits, a.float + b.float}
 }
 
-func (c Case) reduced(index int) value {
-	result := c.input(0, index)
-	for rank := 1; rank < c.Size; rank++ {
-		result = c.combine(result, c.input(rank, index))
+// reducedOver gives the elements of the result of the first so many ranks. Of none, they are zero.
+func (c Case) reducedOver(ranks int) func(index int) value {
+	return func(index int) (result value) {
+		if ranks == 0 {
+			return result
+		}
+		result = c.input(0, index)
+		for rank := 1; rank < ranks; rank++ {
+			result = c.combine(result, c.input(rank, index))
+		}
+		if c.Op == kernel.Avg {
+			result.float = complex(real(result.float)/float64(ranks), imag(result.float)/float64(ranks))
+		}
+		return result
 	}
-	if c.Op == kernel.Avg {
-		result.float = complex(real(result.float)/float64(c.Size), imag(result.float)/float64(c.Size))
-	}
-	return result
 }
 
 func (c Case) encode(b []byte, v value) []byte {

@@ -158,6 +158,9 @@ func (p *Plan) needsWide(nodes int, a *inter.Algorithm) bool {
 
 func (p *Plan) chooseReducers(l *Layout, nodes int, ordered bool) {
 	size := l.Size()
+	if !p.Kind.Reduces() { // its Op may be that of a call that it carries
+		size = 1
+	}
 	partial, wire := p.Type, p.Type
 	if p.Type.IsHalf() && p.Kind.Reduces() && p.Op.Rounds() {
 		partial = kernel.Float32

@@ -43,11 +43,46 @@ func (typed[T]) bind(ctx context.Context, c *hier.Comm, s call.Signature, dstByt
 		return func() error { return hier.Allgather(ctx, c, dst, src) }
 	case call.ReduceScatter:
 		return func() error { return hier.ReduceScatter(ctx, c, dst, src, op) }
+	case call.Gather:
+		return func() error { return hier.Gather(ctx, c, dst, src, int(s.Root)) }
+	case call.Scatter:
+		return func() error { return hier.Scatter(ctx, c, dst, src, int(s.Root)) }
+	case call.Alltoall:
+		return func() error { return hier.Alltoall(ctx, c, dst, src) }
+	case call.Scan:
+		return func() error { return hier.Scan(ctx, c, dst, src, op) }
+	case call.Exscan:
+		return func() error { return hier.Exscan(ctx, c, dst, src, op) }
+	case call.PingPong, call.SendRecv, call.Multicast:
+		return bindMessages(ctx, c, s, dst, src)
 	}
 	return func() error { return hier.Barrier(ctx, c) }
 }
 
-// Start is Bind's call, started at once and not waited for.
+// bindMessages is a rank's part in a pattern of messages. Multicast works on dst, and the others need src apart from it.
+func bindMessages[T hier.Number](ctx context.Context, c *hier.Comm, s call.Signature, dst, src []T) func() error {
+	from, to := s.Neighbours(c.Rank(), c.Size())
+	switch {
+	case from < 0:
+		return func() error { return hier.Multicast(ctx, c, dst, to, 0) }
+	case to == nil:
+		return func() error { return hier.Recv(ctx, c, dst, from, 0) }
+	case s.Kind == call.SendRecv || from == c.Rank():
+		return func() error { return hier.SendRecv(ctx, c, dst, from, src, to[0], 0) }
+	}
+	first, second := func() error { return hier.Send(ctx, c, src, from, 0) }, func() error { return hier.Recv(ctx, c, dst, from, 0) }
+	if from < c.Rank() {
+		first, second = second, first
+	}
+	return func() error {
+		if err := first(); err != nil {
+			return err
+		}
+		return second()
+	}
+}
+
+// Start is Bind's call, started at once and not waited for. Its kind is Barrier or one before it.
 func Start(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) *hier.Request {
 	return byType[s.Type].start(ctx, c, s, dst, src)
 }
@@ -74,9 +109,9 @@ func (typed[T]) start(ctx context.Context, c *hier.Comm, s call.Signature, dstBy
 func InPlace(s call.Signature, rank int, whole []byte) (dst, src []byte) {
 	block := int(s.Count) * s.Type.Size()
 	switch s.Kind {
-	case call.Allgather:
+	case call.Allgather, call.Gather:
 		return whole, whole[rank*block:][:block]
-	case call.ReduceScatter:
+	case call.ReduceScatter, call.Scatter:
 		return whole[rank*block:][:block], whole
 	}
 	return whole, whole
