@@ -1,9 +1,11 @@
 // Package ddp keeps a model's replicas in step, for data-parallel training.
 //
-// Register the parameters once with [New]. In each step, add each sample's
-// gradient to [Model.Grad], call [Model.Ready] as the backward pass finishes with
-// a parameter, and then [Model.Finish]. Gradients travel in buckets, each of
-// which starts as soon as it is ready, while the backward pass goes on.
+// Register the parameters once with [New]. In each step, call [Model.ZeroGrad], add
+// each sample's gradient to [Model.Grad], and call [Model.Finish]. The gradient of
+// a batch's mean loss must first be multiplied by the batch's size.
+//
+// Gradients travel in buckets. Call [Model.Ready] as the backward pass finishes
+// with each parameter, and a bucket starts while the pass goes on.
 package ddp
 
 import (
@@ -45,7 +47,8 @@ type Model struct {
 }
 
 // New registers a model's parameters, in the order of the forward pass, and
-// overwrites them with rank 0's. Every rank must call it, with the same shapes.
+// overwrites them with rank 0's. It keeps no reference to them. Every rank must
+// call it, with the same shapes.
 //
 // The model has a communicator of its own, so c stays free for other calls.
 // Aborting the world ends its calls too.
@@ -125,7 +128,7 @@ func (m *Model) Ready(ctx context.Context, param int) error {
 
 // Finish ends a step in which this rank added up the gradients of so many
 // samples, which may be none. Each gradient is then the mean over all ranks'
-// samples, whose number it returns.
+// samples, whose number it returns. With none at all, it is the sum.
 func (m *Model) Finish(ctx context.Context, samples int) (total int, err error) {
 	if samples < 0 {
 		err = m.misuse("%d is not a number of samples: give 0 or more", samples)

@@ -19,7 +19,9 @@ const (
 	// In the small method each rank reads every input, so ranks times bytes is what counts.
 	smallNodeBudget = 24 << 10
 	// Ranks that share cores gain more from waiting once than from dividing the work.
-	smallCrowded = 32 << 10
+	smallCrowdedBudget = 512 << 10
+	// Where nothing is summed, each rank reads the message once however many ranks there are.
+	smallCopy = 32 << 10
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
 	// From here on, memory from Alloc is worth the second wait that using it in place costs.
@@ -94,8 +96,10 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 func (p *Plan) chooseLocal(l *Layout, settings *config.Values, forced *inter.Algorithm) {
 	node := &l.Nodes[0]
 	limit, bytes := max(TinyBytes, smallNodeBudget/l.Size()), p.Bytes(l.Size())
-	if node.Crowded || !p.Kind.Reduces() {
-		limit = smallCrowded
+	if node.Crowded {
+		limit = min(config.MaxSmall, max(smallCopy, smallCrowdedBudget/l.Size()))
+	} else if !p.Kind.Reduces() {
+		limit = smallCopy
 	}
 	if p.Type.IsHalf() && len(node.Groups) > 1 {
 		bytes *= 2 // groups' sums are float32
@@ -142,6 +146,10 @@ func (p *Plan) chooseDistributed(l *Layout, settings *config.Values) {
 		p.Algorithm, p.Why = inter.RecursiveDoubling, "a ring's slices would be too short to pay for its N-1 rounds"
 	case p.Kind == call.Allreduce && nodes <= maxPairwiseNodes && p.needsWide(nodes, inter.Ring) && !p.needsWide(nodes, inter.Pairwise):
 		p.Algorithm, p.Why = inter.Pairwise, "it sends as few bytes as a ring, and does not round half floats at every hop"
+	case p.Kind == call.Allreduce && bytes <= networkChunk && nodes == 2:
+		p.Algorithm, p.Why = inter.RecursiveDoubling, "two nodes can swap one chunk whole: as few bytes as a ring sends, in one round"
+	case p.Kind == call.Allreduce && bytes <= networkChunk && bits.OnesCount(uint(nodes)) == 1:
+		p.Algorithm, p.Why = inter.Rabenseifner, "on a power of two of nodes it sends one chunk in as few bytes as a ring, and fewer rounds"
 	default:
 		p.Algorithm, p.Why = inter.Ring, "the message is large, and a ring sends the fewest bytes"
 	}
