@@ -163,16 +163,20 @@ func (m *move) abandon() {
 	}
 }
 
-var errSilence = fmt.Errorf("nothing arrived for %v; check that the nodes' RDMA ports reach each other, or choose them with %s", trialPatience, config.Iface)
+var errSilence = fmt.Errorf("check that the nodes' RDMA ports reach each other, or choose them with %s", config.Iface)
 
 func isSilence(objection []byte) bool { return bytes.Contains(objection, []byte(errSilence.Error())) }
 
 // A trialMonitor ends a trial when its call must end, or when its patience does.
 type trialMonitor struct{ *monitor }
 
-func (trialMonitor) Stalled(idle time.Duration, _ []int) error {
-	if idle > trialPatience {
-		return errSilence
+func (m trialMonitor) Stalled(idle time.Duration, _ []int) error {
+	patience := trialPatience
+	if timeout := m.comm.settings.Timeout; timeout > 0 {
+		patience = min(patience, timeout/3) // end before the ranks that are done warn of this one, or time out
+	}
+	if idle > patience {
+		return fmt.Errorf("nothing arrived for %v; %w", patience, errSilence)
 	}
 	return nil
 }

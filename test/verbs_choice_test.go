@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"testing"
@@ -119,9 +120,16 @@ func TestGuestFailedTrialFallsBack(t *testing.T) {
 	needGuest(t)
 	addSecondDevice(t)
 	testkit.MustRun(t, nil, "ip", "-4", "address", "flush", "dev", "second0")
-	output := runGuestJob(t, "4x1", nil, onRank(2, "export HIER_IFACE=rxe1", dupAndExplain)...)
-	const why = " tcp: rank 1 cannot use verbs: a trial exchange on rxe0:1"
-	testkit.Contains(t, output, "world"+why, "child"+why, "different kinds of network")
+	// The timeout is shorter than a trial's usual patience, and must not turn the fallback into a failure.
+	output := runGuestJob(t, "4x1", []string{"HIER_TIMEOUT=8s"}, onRank(2, "export HIER_IFACE=rxe1", dupAndExplain)...)
+	// Rank 2 may give up before rank 1 has learnt its address, so either can be the first to object.
+	why := regexp.MustCompile(`(world|child) tcp: rank [12] cannot use verbs: a trial exchange on .* different kinds of network`)
+	if len(why.FindAllString(output, -1)) != 2*4 {
+		t.Error(output)
+	}
+
+	doctor := onRank(1, "export HIER_IFACE=rxe1", []string{testkit.Build(t, "cmd/hiercoll"), "doctor"})
+	testkit.Contains(t, runGuestJob(t, "1,1", nil, doctor...), "warn  transport", "different kinds of network", "mend: give every node a port")
 }
 
 func TestGuestCommandsShowThePorts(t *testing.T) {

@@ -27,7 +27,7 @@ func Job(ctx context.Context, c *hier.Comm, settings *config.Config) (sections [
 		return nil, err
 	}
 	if leaders != nil {
-		own := Section{fmt.Sprintf("%s (%d ranks)", Hostname(), c.LocalSize()), Machine(settings, nil, c.Size(), c.LocalSize()), host.BootID()}
+		own := Section{nodeTitle(c.LocalSize()), Machine(settings, nil, c.Size(), c.LocalSize()), host.BootID()}
 		if settings.Node != "" {
 			own.Kernel += "/" + settings.Node // these are apart on purpose
 		}
@@ -36,13 +36,20 @@ func Job(ctx context.Context, c *hier.Comm, settings *config.Config) (sections [
 		}
 	}
 	// The others wait here, so that they take no CPU from the leaders.
-	job := Section{Title: "job", Findings: checkNetwork(ctx, leaders)}
+	job := Section{Title: "job", Findings: checkNetwork(ctx, leaders, settings)}
 	sum, err := checkSum(ctx, c)
 	job.Findings = slices.Concat(job.Findings, checkContainers(sections), []Finding{sum})
 	if c.Rank() == 0 {
 		err = nil // the finding has it
 	}
 	return append(sections, job), err
+}
+
+func nodeTitle(ranks int) string {
+	if ranks == 1 {
+		return Hostname() + " (1 rank)"
+	}
+	return fmt.Sprintf("%s (%d ranks)", Hostname(), ranks)
 }
 
 func checkContainers(nodes []Section) []Finding {
@@ -77,7 +84,7 @@ func gather(ctx context.Context, c *hier.Comm, own Section) ([]Section, error) {
 }
 
 // checkNetwork has every node send to every other, and times the ways between them.
-func checkNetwork(ctx context.Context, leaders *hier.Comm) []Finding {
+func checkNetwork(ctx context.Context, leaders *hier.Comm, settings *config.Config) []Finding {
 	if leaders.Size() < 2 {
 		return nil
 	}
@@ -110,7 +117,7 @@ func checkNetwork(ctx context.Context, leaders *hier.Comm) []Finding {
 	nodes := float64(leaders.Size())
 	return []Finding{
 		{"reach", OK, fmt.Sprintf("each of %d nodes reaches every other", leaders.Size()), ""},
-		{"transport", OK, explanation.Transport.Name + ": " + explanation.Transport.Why, ""},
+		checkTransport(explanation.Transport, settings),
 		{"speed", OK, fmt.Sprintf("%.0f µs for a small Allreduce; %.2f Gbit/s a node for a large one", times[0], 2*(nodes-1)/nodes*8*bytes/times[1]/1e3), ""},
 	}
 }

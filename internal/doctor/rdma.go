@@ -2,8 +2,10 @@ package doctor
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
+	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/inter/verbs"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/topo"
@@ -33,6 +35,16 @@ func checkRDMA(settings *config.Config) Finding {
 		return Finding{check, Fail, seen(err.Error()), "do that, or unset " + config.Net}
 	}
 	return Finding{check, Warn, seen("nodes will talk over TCP: " + err.Error()), "do that, or set " + config.Net + "=tcp"}
+}
+
+// checkTransport warns of a job that passes this machine's active ports by, though nobody told it to.
+func checkTransport(used hier.Choice, settings *config.Config) Finding {
+	found := Finding{"transport", OK, used.Name + ": " + used.Why, ""}
+	machine, err := topo.Read("/")
+	if err == nil && used.Name == "tcp" && settings.Net == "auto" && slices.ContainsFunc(machine.Ports, topo.Port.IsActive) {
+		found.Verdict, found.Mend = Warn, "give every node a port that reaches the others, or set "+config.Net+"=tcp"
+	}
+	return found
 }
 
 func probePorts(choice string) (used []string, err error) {

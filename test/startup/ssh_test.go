@@ -42,7 +42,7 @@ func TestRunOverSSH(t *testing.T) {
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "-H", "localhost,node1", sum)...), 1, 1)
 		hostfile := write(t, t.TempDir()+"/hosts", "# the cluster\r\nNODE1 slots=2\r\n\r\nnode2:4\r\n")
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "--hostfile", hostfile, "-n", 3, sum)...), 2, 2, 1)
-		testkit.Contains(t, testkit.MustRun(t, nil, hiercoll(t), "doctor", ssh, "-H", "node1,node2"), "node2 (1 ranks)", "reaches every other")
+		testkit.Contains(t, testkit.MustRun(t, nil, hiercoll(t), "doctor", ssh, "-H", "node1,node2"), "node2 (1 rank)", "reaches every other")
 	})
 	t.Run("arguments and settings", func(t *testing.T) {
 		wantWordsKept(t, ssh, "-H", "node1")
