@@ -34,7 +34,7 @@ func main() {
 		Use: launch.AgentCommand, Hidden: true,
 		RunE: func(*cobra.Command, []string) error { return launch.Agent(os.Stdin, os.Stdout) },
 	})
-	root.SetArgs(respellNP(os.Args[1:]))
+	root.SetArgs(respell(os.Args[1:]))
 
 	err := root.Execute()
 	status, hasStatus := errors.AsType[exitStatus](err)

@@ -18,12 +18,12 @@ import (
 
 // placement is the flags that say where ranks run.
 type placement struct {
-	flags                   *pflag.FlagSet
-	ranks                   int
-	layout, hosts, hostfile string
-	bind, ssh, agent        string
-	exported                []string
-	settings                settingFlags
+	flags            *pflag.FlagSet
+	ranks            int
+	layout, hostfile string
+	bind, ssh, agent string
+	hosts, exported  []string
+	settings         settingFlags
 }
 
 // addPlacement adds the flags. Shorthand is that of --ranks, if it has one.
@@ -32,7 +32,7 @@ func addPlacement(flags *pflag.FlagSet, shorthand string) *placement {
 	flags.SortFlags = false
 	flags.IntVarP(&p.ranks, "ranks", shorthand, 0, "the number of ranks (-np works too)")
 	flags.StringVar(&p.layout, "layout", "", "simulate nodes on this machine: 2x4, 3,1,2 or 2x4:cyclic")
-	flags.StringVarP(&p.hosts, "hosts", "H", "", "start ranks over ssh: a:4,b:4")
+	flags.StringArrayVarP(&p.hosts, "hosts", "H", nil, "start ranks over ssh: a:4,b:4")
 	flags.StringVar(&p.hostfile, "hostfile", "", "a file of hosts, one a line: a:4 or a slots=4")
 	flags.StringVar(&p.bind, "bind", launch.BindAuto, "bind each rank to its share of the cores: auto (where there are enough), core or none")
 	flags.StringVar(&p.ssh, "ssh", "ssh", "the shell command that reaches a host, with its options")
@@ -79,7 +79,7 @@ func (p *placement) place(j *launch.Job, defaultRanks int) (err error) {
 	case len(given) > 1:
 		return fmt.Errorf("--%s and --%s both say where the ranks run: give one", given[0], given[1])
 	case len(given) == 0 && !counted && defaultRanks == 0:
-		return errors.New("say how many ranks to start: -n 4, --layout 2x4 or -H a:4,b:4")
+		return errors.New("say how many ranks to start, before the program: -n 4, --layout 2x4 or -H a:4,b:4")
 	case len(given) == 0:
 		j.NodeOf = make([]int, cmp.Or(p.ranks, defaultRanks))
 		return nil
@@ -89,7 +89,7 @@ func (p *placement) place(j *launch.Job, defaultRanks int) (err error) {
 		}
 		return err
 	case given[0] == "hosts":
-		slots, err = launch.ParseHosts(p.hosts)
+		slots, err = launch.ParseHosts(strings.Join(p.hosts, ","))
 	default:
 		slots, err = launch.ReadHostfile(p.hostfile)
 	}
@@ -122,6 +122,9 @@ func (p *placement) environ(j *launch.Job) error {
 	for _, variable := range p.exported {
 		value, isSet := os.LookupEnv(variable)
 		switch name, _, hasValue := strings.Cut(variable, "="); {
+		case slices.Contains([]string{config.Rank, config.Size, config.Addr, config.Token}, name):
+			return fmt.Errorf("-x %s: hiercoll sets that itself; leave it out (with hosts, %s in the environment chooses where rank 0 listens)",
+				name, config.Addr)
 		case hasValue && name != "":
 			j.Env = append(j.Env, variable)
 		case isSet:
@@ -142,7 +145,8 @@ func addRankFlag(cmd *cobra.Command) *bool {
 
 // startSelf runs this same command as the ranks of a job, with some more flags.
 func startSelf(cmd *cobra.Command, j *launch.Job, more ...string) error {
-	j.Args = slices.Concat(os.Args[1:], []string{"--as-rank"}, more)
+	end := slices.Index(append(slices.Clone(os.Args), "--"), "--") // past it, they would not be flags
+	j.Args = slices.Concat(os.Args[1:end], []string{"--as-rank"}, more, os.Args[end:])
 	return start(cmd, j)
 }
 

@@ -52,13 +52,18 @@ stopped, and the exit status is that rank's.`,
 	return cmd
 }
 
-// respellNP turns mpirun's -np into --ranks, and leaves the program's own arguments alone.
-func respellNP(args []string) []string {
+// mpiFlags are the names that mpirun and mpiexec have for the flags here.
+var mpiFlags = map[string]string{
+	"-np": "--ranks", "--np": "--ranks", "-host": "--hosts", "--host": "--hosts", "-hosts": "--hosts", "-hostfile": "--hostfile",
+}
+
+// respell replaces mpiFlags, and leaves the program's own arguments alone.
+func respell(args []string) []string {
 	args = slices.Clone(args)
 	for i := 1; i < len(args) && args[i] != "--"; i++ {
-		name, value, hasValue := strings.Cut(args[i], "=")
-		if name == "-np" || name == "--np" {
-			args[i] = strings.TrimSuffix("--ranks="+value, "=")
+		name, _, hasValue := strings.Cut(args[i], "=")
+		if own, isMPI := mpiFlags[name]; isMPI {
+			args[i] = own + args[i][len(name):]
 		}
 		switch {
 		case args[0] != "run":

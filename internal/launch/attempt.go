@@ -63,10 +63,11 @@ type attempt struct {
 	events  chan event
 	sites   []site
 
-	failures  []ending // of ranks that were not told to stop
-	interrupt syscall.Signal
-	sent      syscall.Signal
-	next      <-chan time.Time
+	failures   []ending // of ranks that were not told to stop
+	lostOutput bool
+	interrupt  syscall.Signal
+	sent       syscall.Signal
+	next       <-chan time.Time
 }
 
 func (a *attempt) run(program program) (status int) {
@@ -129,9 +130,14 @@ func (a *attempt) print(e event) {
 			text = fmt.Appendf(text, "[%d] %s", e.Rank, line)
 		}
 	}
-	if _, err := out.Write(text); errors.Is(err, syscall.EPIPE) && a.interrupt == 0 {
+	switch _, err := out.Write(text); {
+	case err == nil, a.interrupt != 0:
+	case errors.Is(err, syscall.EPIPE):
 		a.interrupt = syscall.SIGPIPE
 		a.stop(syscall.SIGTERM)
+	case !a.lostOutput: // the work may be worth more than its log, so it goes on
+		a.lostOutput = true
+		a.say("output is being lost: %v", err)
 	}
 }
 
@@ -164,6 +170,7 @@ func (a *attempt) stop(signal syscall.Signal) {
 
 // status is that of the rank that failed first. The ranks that then report its
 // failure can end sooner than it does, so a signal or an unusual status comes first.
+// That is a guess, so the first to end is named too.
 func (a *attempt) status() int {
 	if a.interrupt != 0 {
 		return statusSignal + int(a.interrupt)
@@ -181,6 +188,9 @@ func (a *attempt) status() int {
 		return 2
 	}
 	first := slices.MinFunc(a.failures, func(x, y ending) int { return ordinary(x) - ordinary(y) })
+	if earliest := a.failures[0]; earliest.Status != first.Status {
+		first.Text += "; before that, " + earliest.Text
+	}
 	a.say("%s", first.Text)
 	return first.Status
 }

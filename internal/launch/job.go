@@ -125,7 +125,10 @@ func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.
 	}
 	for restarts := 0; ; restarts++ {
 		a := &attempt{Job: j, sweeper: sweeper, signals: signals, events: make(chan event)}
-		if status = a.run(program); status == 0 || a.interrupt != 0 || restarts == j.MaxRestarts {
+		switch status = a.run(program); {
+		case status == 0 && a.lostOutput:
+			return 1, nil
+		case status == 0, a.interrupt != 0, restarts == j.MaxRestarts:
 			return status, nil
 		}
 		j.say("restart %d of %d", restarts+1, j.MaxRestarts)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"sync"
 	"syscall"
 
@@ -66,6 +67,8 @@ func (s *sweeper) finish() {
 
 // Sweep collects chores until its input ends, and then does them.
 func Sweep(in io.Reader) {
+	// A scheduler that ends a job signals all its processes, this one too.
+	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGHUP)
 	var dirs []string
 	groups := map[int]bool{}
 	for decoder := gob.NewDecoder(in); ; {

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -18,10 +19,10 @@ func run(t *testing.T, parts ...any) []string { return with(hiercoll(t), "run", 
 func TestRunPlacesRanks(t *testing.T) {
 	t.Parallel()
 	var jobs []*testkit.Process // at once, since jobs on one machine must not mix
-	for _, flags := range []string{"-n 2", "-np 2", "-np=2", "--layout 2,1", "-H localhost:2"} {
+	for _, flags := range []string{"-n 2", "-np 2", "-np=2", "--layout 2,1", "-H localhost:2", "-H localhost -host localhost"} {
 		jobs = append(jobs, testkit.Start(t, nil, run(t, strings.Fields(flags), sum)...))
 	}
-	for i, locals := range [][]int{{2, 2}, {2, 2}, {2, 2}, {2, 2, 1}, {2, 2}} {
+	for i, locals := range [][]int{{2, 2}, {2, 2}, {2, 2}, {2, 2, 1}, {2, 2}, {2, 2}} {
 		wantSums(t, finish(t, 0, jobs[i]), locals...)
 	}
 }
@@ -44,6 +45,8 @@ func TestRunRefusesBadInput(t *testing.T) {
 		{with("-n", 1, "--bind", "socket", "true"), 1, "auto, core or none"},
 		{with("-n", 1, "--shm", "maybe", "true"), 1, "HIER_SHM"},
 		{with("-n", 1, "-x", "NO_SUCH_VARIABLE", "true"), 1, "no such variable"},
+		{with("-H", "localhost", "-x", "HIER_ADDR=localhost:29400", "true"), 1, "sets that itself"},
+		{with("-hostfile", plain, "true"), 1, "no host is named"},
 		{with("-n", 2, "no-such-program"), 127, "there is no program"},
 		{with("-n", 2, plain), 127, "chmod +x"},
 		{with("-n", 2, write(t, plain+".sh", "echo\n")), 127, "needs a #! line"},
@@ -106,6 +109,23 @@ func TestRunExitsWithTheStatusOfTheRankThatFailed(t *testing.T) {
 	testkit.Contains(t, output, "rank 2: peer failed", "hiercoll: rank 2 exited with status 7")
 }
 
+// Rank 0 ends as a program does that panics on its peer's failure.
+func TestRunAlsoNamesTheRankThatEndedFirst(t *testing.T) {
+	t.Parallel()
+	script := `[ $HIER_RANK = 1 ] && echo $$ >"$0" && exit 1
+		until [ -s "$0" ] && [ ! -e /proc/$(cat "$0") ]; do sleep 0.01; done; sleep 0.3; exit 2`
+	output := finish(t, 2, testkit.Start(t, nil, run(t, "-n", 2, "sh", "-c", script, t.TempDir()+"/pid")...))
+	testkit.Contains(t, output, "rank 0 exited with status 2; before that, rank 1 exited with status 1")
+}
+
+func TestRunReportsLostOutput(t *testing.T) {
+	t.Parallel()
+	command := with("sh", "-c", `"$@" >/dev/full`, "sh", run(t, "-n", 2, "--max-restarts", 1, "echo", "result"))
+	if output := finish(t, 1, testkit.Start(t, nil, command...)); strings.Count(output, "\n") != 1 || !strings.Contains(output, "no space left") {
+		t.Error(output)
+	}
+}
+
 func TestRunStopsRanksThatIgnoreAFailure(t *testing.T) {
 	t.Parallel()
 	script := `trap '' TERM; echo "; pid $$"; [ $HIER_RANK = 1 ] && kill -KILL $$; sleep 1000`
@@ -149,9 +169,29 @@ func TestAKilledLauncherLeavesNoBuiltProgram(t *testing.T) {
 	write(t, source+"/main.go", "package main\nimport \"syscall\"\nfunc main() { println(\"; pid\", syscall.Getpid()); for { syscall.Pause() } }")
 	job := testkit.Start(t, with("TMPDIR="+temp), run(t, "-n", 2, source)...)
 	pids := pidsOf(t, job, 2)
+	// A scheduler first signals every process of the job, and so the sweeper.
+	_ = sweeperOf(t, job).Signal(syscall.SIGTERM)
 	job.Kill()
 	wantGone(t, pids)
 	wantEmpty(t, temp)
+}
+
+func sweeperOf(t *testing.T, job *testkit.Process) *os.Process {
+	t.Helper()
+	paths, _ := filepath.Glob("/proc/[0-9]*")
+	for _, path := range paths {
+		status, _ := os.ReadFile(path + "/status")
+		if !strings.Contains(string(status), fmt.Sprintf("\nPPid:\t%d\n", job.Process.Pid)) {
+			continue
+		}
+		if line, _ := os.ReadFile(path + "/cmdline"); strings.Contains(string(line), "--as-sweeper") {
+			pid, _ := strconv.Atoi(filepath.Base(path))
+			process, _ := os.FindProcess(pid)
+			return process
+		}
+	}
+	t.Fatal("the launcher has no sweeper")
+	return nil
 }
 
 func TestRunOutlivesAHangUpUnderNohup(t *testing.T) {
@@ -183,6 +223,6 @@ func TestDoctor(t *testing.T) {
 	testkit.Contains(t, doctor(0, nil), "ok    shared memory", "ok    settings")
 	testkit.Contains(t, doctor(0, with("HIER_SHM=off", "HIER_TIMEOT=1s")), "warn  shared memory", "did you mean HIER_TIMEOUT", "mend: ")
 	testkit.Contains(t, doctor(1, with("HIER_IFACE=eth9", "HIER_SHM=maybe"), "--json"), `"verdict": "fail"`, "eth9", "maybe")
-	testkit.Contains(t, doctor(0, nil, "--layout", "2,1"), "(2 ranks)", "each of 2 nodes reaches every other", "all 3 ranks got the right sum")
+	testkit.Contains(t, doctor(0, nil, "--layout", "2,1", "--"), "(2 ranks)", "each of 2 nodes reaches every other", "all 3 ranks got the right sum")
 	testkit.Contains(t, doctor(1, byHand(1, 2, freeAddr(t), "HIER_TIMEOUT=100ms")), "fail  start-up", "rank 0 did not answer")
 }
