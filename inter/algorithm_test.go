@@ -62,7 +62,7 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 		}
 	}
 	for node, result := range results {
-		if node%max(1, k.Size/16) == 0 && k.Wrong(node, result) > 0 || network.Unread() > 0 && node == 0 {
+		if node%max(1, k.Size/16) == 0 && k.Wrong(node, result) > 0 || node == 0 && network.Unread() > 0 {
 			t.Fatalf("%s, %v on %d nodes: node %d is wrong, or a message is left", a.Name, k.Signature, k.Size, node)
 		}
 		mostSent = max(mostSent, network.Sent(node))
