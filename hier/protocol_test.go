@@ -190,7 +190,7 @@ func interleave(m *model, calls []oracle.Case, random *rand.Rand, quitAt int) er
 		}
 		return -1
 	}
-	for turn, running, delay := 0, size, 1+random.IntN(40); running > 0; turn++ {
+	for turn, running, delay := 0, size, 1+random.IntN(200); running > 0; turn++ {
 		rank := nextReady(random.IntN(size))
 		if turn-delay == quitAt || rank < 0 && turn > quitAt && !m.aborted.Load() {
 			m.abort()
@@ -217,7 +217,7 @@ func TestForcedInterleavings(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		m, calls := randomModel(t, random)
 		release := m.share()
-		err := interleave(m, calls, random, random.IntN(600))
+		err := interleave(m, calls, random, random.IntN(25<<random.IntN(5)))
 		if release(); err != nil {
 			t.Fatalf("seed %d, %s: %v", seed, m.name, err)
 		}

@@ -3,6 +3,8 @@ package inter_test
 import (
 	"math"
 	"math/bits"
+	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hiercoll/hiercoll/inter"
@@ -34,7 +36,7 @@ func upTo(n int) []int {
 func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 	t.Helper()
 	var network transporttest.Network
-	var waiter wait.Waiter
+	waiters := make([]wait.Waiter, k.Size)
 	starts, reducer := upTo(k.Size+1), kernel.New(k.Op, k.Type, k.Type, 1)
 	lanes, results := make([]*inter.Lane, k.Size), make([][]byte, k.Size)
 	for node := range lanes {
@@ -46,23 +48,28 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 			results[node] = own
 		}
 		k.Filler(node)(input)
+		waiters[node].Bell.Word = new(atomic.Uint32)
 		lanes[node] = inter.NewLane(network.Transport(node), starts[:k.Size], new(kernel.Meter))
 		lanes[node].Start(a, problemOf(k, node, starts), whole, &reducer)
 	}
-	for still, busy := 0, true; busy; still++ {
-		busy = false
-		for _, lane := range lanes {
-			moved, err := lane.Advance(&waiter)
-			if waiter.Moved(); err != nil || still > 3 {
-				t.Fatalf("%s, %v on %d nodes: stuck (%v)", a.Name, k.Signature, k.Size, err)
-			}
-			if busy = busy || lane.Busy(); moved {
-				still = 0
+	for rung := true; rung; { // a lane is tried again only once the network has rung its bell
+		rung = false
+		for node, lane := range lanes {
+			if w := &waiters[node]; w.Bell.Word.Load() == 0 {
+				w.Bell.Word.Store(uint32(wait.Anyone))
+				_, err := lane.Advance(w)
+				if w.Moved(); err != nil {
+					t.Fatal(err)
+				}
+				rung = true
 			}
 		}
 	}
+	if slices.ContainsFunc(lanes, (*inter.Lane).Busy) {
+		t.Fatalf("%s, %v on %d nodes: stuck", a.Name, k.Signature, k.Size)
+	}
 	for node, result := range results {
-		if node%max(1, k.Size/16) == 0 && k.Wrong(node, result) > 0 || node == 0 && network.Unread() > 0 {
+		if (k.Size < 100 || node%(k.Size/3) == 0) && k.Wrong(node, result) > 0 || node == 0 && network.Unread() > 0 {
 			t.Fatalf("%s, %v on %d nodes: node %d is wrong, or a message is left", a.Name, k.Signature, k.Size, node)
 		}
 		mostSent = max(mostSent, network.Sent(node))
