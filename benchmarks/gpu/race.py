@@ -43,9 +43,7 @@ def time_hiercoll(args: argparse.Namespace, method: str) -> tuple[float, str, fl
     report = json.loads(subprocess.check_output(command + MODES[method]))
     result = report["rows"][0]["in_place"]
     if result["method"] != method:
-        sys.exit(
-            f"the call ran as {result['method']}, not {method}: the warning above says why"
-        )
+        sys.exit(f"the call ran as {result['method']}, not {method}: the warning above says why")
     return result["time_us"], report["gpu"]["name"], report["gpu"]["copy_gbps"]
 
 
@@ -62,12 +60,7 @@ def time_gloo(args: argparse.Namespace) -> float | None:
             "--store",
             f"{folder}/store",
         ]
-        if (
-            subprocess.run(
-                command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=False
-            ).returncode
-            != 0
-        ):
+        if subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=False).returncode != 0:
             return None
         with open(f"{folder}/store.time") as file:
             return float(file.read())
@@ -81,9 +74,7 @@ def be_gloo_rank(args: argparse.Namespace) -> None:
     if on_gpu:
         torch.cuda.set_device(rank % max(1, torch.cuda.device_count()))
     finish = torch.cuda.synchronize if on_gpu else lambda: None
-    dist.init_process_group(
-        "gloo", init_method=f"file://{args.store}", rank=rank, world_size=args.ranks
-    )
+    dist.init_process_group("gloo", init_method=f"file://{args.store}", rank=rank, world_size=args.ranks)
     tensor, times = torch.empty(args.bytes // 4, device=args.gloo_device), []
     for _ in range(WARMUPS + args.calls):
         tensor.fill_(rank)
@@ -119,25 +110,17 @@ def race(args: argparse.Namespace) -> bool:
     print(f"{args.ranks} ranks, {args.bytes} bytes, on {name}")
     ratios = {}
     for contender, own in times.items():
-        ratios[contender] = statistics.median(
-            theirs / ipc for theirs, ipc in zip(own, times["ipc"], strict=True)
-        )
-        print(
-            f"{contender:>10}: {statistics.median(own):12.0f} us, {ratios[contender]:6.2f} times the time of ipc"
-        )
+        ratios[contender] = statistics.median(theirs / ipc for theirs, ipc in zip(own, times["ipc"], strict=True))
+        print(f"{contender:>10}: {statistics.median(own):12.0f} us, {ratios[contender]:6.2f} times the time of ipc")
     # Every rank's buffer is read once and written once, as one copy of it would be.
     moved, copy = (
         args.ranks * args.bytes / statistics.median(times["ipc"]) / 1e3,
         statistics.median(rates),
     )
-    print(
-        f"ipc moves {moved:.1f} GB/s in all: {moved / copy:.0%} of the {copy:.1f} GB/s that one card copies"
-    )
+    print(f"ipc moves {moved:.1f} GB/s in all: {moved / copy:.0%} of the {copy:.1f} GB/s that one card copies")
 
     targets = {f"{OVER_HOST} times as fast as the host": ratios["host"] >= OVER_HOST}
-    targets["ahead of Gloo" if "gloo" in ratios else "Gloo could be run"] = (
-        ratios.get("gloo", 0) > 1
-    )
+    targets["ahead of Gloo" if "gloo" in ratios else "Gloo could be run"] = ratios.get("gloo", 0) > 1
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
     return all(targets.values())

@@ -1,0 +1,120 @@
+"""Turns tensors into the library's calls."""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from hiercoll._library import Call
+
+
+# The numbers here are those of Go's packages internal/call and internal/kernel.
+class Kind(IntEnum):
+    ALLREDUCE = 0
+    REDUCE = 1
+    BCAST = 2
+    ALLGATHER = 3
+    REDUCE_SCATTER = 4
+    BARRIER = 5
+
+
+_BYTE = 4
+_TYPES = {
+    torch.int8: 0, torch.int16: 1, torch.int32: 2, torch.int64: 3,
+    torch.uint8: _BYTE, torch.bool: _BYTE, torch.uint16: 5, torch.uint32: 6, torch.uint64: 7,
+    torch.float16: 8, torch.bfloat16: 9, torch.float32: 10, torch.float64: 11,
+    torch.complex64: 12, torch.complex128: 13,
+}  # fmt: skip
+_OPS = {"SUM": 0, "AVG": 1, "PRODUCT": 2, "MIN": 3, "MAX": 4, "BAND": 5, "BOR": 6, "BXOR": 7}
+
+
+def _op_for(name: str, dtype: torch.dtype) -> int | None:
+    inexact = dtype.is_floating_point or dtype.is_complex
+    if name.startswith("B") if inexact else name == "AVG":
+        return None
+    if dtype.is_complex and name in ("MIN", "MAX"):
+        return None
+    return _OPS["MAX" if (name, dtype) == ("SUM", torch.bool) else name]  # True + True is True
+
+
+_REDUCTIONS = {(int(getattr(ReduceOp, name)), dtype): _op_for(name, dtype) for name in _OPS for dtype in _TYPES}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Reports whether a tensor's memory is its values in order, and refuses one that has no such form."""
+    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_quantized:
+        raise NotImplementedError(
+            f"hier serves dense tensors on the CPU, not a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}: "
+            'convert it with to_dense(), cpu() or dequantize(), or use new_group(backend="gloo")'
+        )
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    address, length = tensor.data_ptr(), tensor.nbytes
+    if length and not address:
+        raise NotImplementedError(f"hier cannot use a {type(tensor).__name__} that has no memory of its own")
+    return address, length
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    return bool(a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes)
+
+
+def blank(like: Tensor, *shape: int) -> Tensor:
+    _is_plain(like)
+    return torch.empty(shape, dtype=like.dtype, device="cpu")
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    """Copies as a collective writes: unseen by autograd, and whatever the two shapes."""
+    with torch.inference_mode():
+        target.data.copy_(source.data.reshape(target.shape))
+
+
+class Batch:
+    """The calls that make up one collective, and the copies that follow them."""
+
+    __slots__ = ("calls", "copies", "results", "tensors")
+
+    def __init__(self, results: list[Tensor]) -> None:
+        self.results = results
+        self.calls: list[Call] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self.tensors: list[Tensor] = []  # whose memory the calls use
+
+    def input(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor itself if the library can use it, or else a copy."""
+        if _is_plain(tensor):
+            return tensor
+        staged = blank(tensor, *tensor.shape)
+        copy(staged, tensor)
+        return staged
+
+    def output(self, tensor: Tensor) -> Tensor:
+        """Is input, for a tensor that is to get what the calls write."""
+        staged = self.input(tensor)
+        if staged is not tensor:
+            self.copies.append((tensor, staged))
+        return staged
+
+    def move(self, kind: Kind, dst: Tensor, src: Tensor, root: int = 0, op: int = 0) -> None:
+        self.tensors += dst, src
+        extent = _extent(dst)
+        # Any type can be moved as bytes.
+        self.calls.append(
+            (kind, _TYPES.get(src.dtype, _BYTE), op, root, *extent, *(extent if src is dst else _extent(src)))
+        )
+
+    def reduce(self, kind: Kind, dst: Tensor, src: Tensor, op: ReduceOp, root: int = 0) -> None:
+        number = _REDUCTIONS.get((op.op.value, src.dtype))
+        if number is None:
+            raise NotImplementedError(
+                f"hier has no {op.op.name} of {src.dtype}: choose another op, or convert the tensor"
+            )
+        self.move(kind, dst, src, root, number)
+
+    def finish(self) -> None:
+        for target, source in self.copies:
+            copy(target, source)

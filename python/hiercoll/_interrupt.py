@@ -1,0 +1,33 @@
+"""Ctrl-C ends a wait. The waiting thread runs no Python, so another aborts its communicator."""
+
+import signal
+import threading
+
+from hiercoll._library import Communicator, interrupt_counter
+
+# A call that ends within this many seconds of a Ctrl-C is left alone, and so is its group.
+_GRACE = 0.2
+
+
+class InterruptWatcher:
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._count = interrupt_counter()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=[self._count()], name="hier-ctrl-c", daemon=True)
+        self._thread.start()
+
+    def _watch(self, seen: int) -> None:
+        call = presses = 0  # the call in progress at the last look, and the Ctrl-Cs since it was first seen
+        while not self._stopped.wait(_GRACE):
+            count, current = self._count(), self._communicator.current_call()
+            if current != call or not current:
+                call, presses = current, 0
+            # A program's own handler may only want to stop after this step, so it takes a second press.
+            elif presses >= (1 if signal.getsignal(signal.SIGINT) is signal.default_int_handler else 2):
+                self._communicator.abort("interrupted by Ctrl-C")
+            presses, seen = presses + count - seen, count
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()

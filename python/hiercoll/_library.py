@@ -1,0 +1,119 @@
+"""The Go library, behind ctypes."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+# A collective, a type, an op and a root; then the address and bytes of the output, and of the input.
+Call = tuple[int, int, int, int, int, int, int, int]
+
+_PATH = str(Path(__file__).with_name("libhiercoll.so"))
+_STORE_KEY = "hiercoll"
+_MAX_TEXT = 64 << 10
+_MAX_POLL_MILLISECONDS = 100
+
+# True in a child that was forked once Go ran: it has none of Go's threads, and a call into Go could hang.
+forked = False
+
+
+def _note_fork() -> None:
+    global forked
+    forked = True
+
+
+def refuse_fork() -> None:
+    if forked:
+        raise dist.DistBackendError(
+            "hier: this process was forked from one that had a process group, and cannot use the backend: "
+            'make the call in the parent, or start processes with "spawn"'
+        )
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    """Starts Go. That is left until a group is made, so that a program may fork its ranks after the import."""
+    library = ctypes.CDLL(_PATH)
+    os.register_at_fork(after_in_child=_note_fork)
+    number, address, text, flag = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool
+    call = [number] * 5 + [address, number] * 2
+    signatures: list[tuple[Any, Any, list[Any]]] = [
+        (library.hierOpen, number, [number, number, text]),
+        (library.hierJoined, flag, [number, number]),
+        (library.hierInvitation, number, [number, address, number]),
+        (library.hierInvite, None, [number, text]),
+        (library.hierFailure, number, [number, address, number]),
+        (library.hierRun, flag, call),
+        (library.hierCurrent, number, [number]),
+        (library.hierAbort, None, [number, text]),
+        (library.hierClose, None, [number]),
+    ]
+    for function, result, arguments in signatures:
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def interrupt_counter() -> Callable[[], int]:
+    """Returns the function that counts Ctrl-Cs. It keeps the GIL, and so cannot race with signal.signal."""
+    return ctypes.PyDLL(_PATH).hierInterrupts
+
+
+def _timeout_setting(timeout: timedelta) -> str:
+    if timeout == dist.default_pg_timeout and os.environ.get("HIER_TIMEOUT"):
+        return ""
+    return f"{timeout // timedelta(microseconds=1)}us"
+
+
+class Communicator:
+    """One hier.Comm. Its calls must be made one at a time."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        refuse_fork()
+        self._go = _load()
+        self._number = self._go.hierOpen(rank, size, _timeout_setting(timeout).encode())
+        try:
+            self._meet(store, rank)
+            self._raise_failure()
+        except BaseException:
+            self.close()
+            raise
+
+    def _meet(self, store: dist.Store, rank: int) -> None:
+        """Carries rank 0's invitation. The others keep reading, as the store may still hold an earlier group's."""
+        pause, published = 1, False
+        while not self._go.hierJoined(self._number, pause):
+            pause = min(pause + 1, _MAX_POLL_MILLISECONDS)
+            if rank != 0:
+                if store.check([_STORE_KEY]):
+                    self._go.hierInvite(self._number, store.get(_STORE_KEY))
+            elif not published and (invitation := self._read(self._go.hierInvitation)):
+                store.set(_STORE_KEY, invitation)
+                published = True
+
+    def _read(self, source: Callable[..., int]) -> str:
+        buffer = ctypes.create_string_buffer(_MAX_TEXT)
+        length = source(self._number, buffer, _MAX_TEXT)
+        return buffer.raw[:length].decode(errors="replace")
+
+    def _raise_failure(self) -> None:
+        if failure := self._read(self._go.hierFailure):
+            raise dist.DistBackendError(failure)
+
+    def run(self, call: Call) -> None:
+        if not self._go.hierRun(self._number, *call):
+            self._raise_failure()
+
+    def current_call(self) -> int:
+        """Numbers the call in progress, or is 0 if there is none."""
+        return int(self._go.hierCurrent(self._number))
+
+    def abort(self, cause: str) -> None:
+        self._go.hierAbort(self._number, cause.encode())
+
+    def close(self) -> None:
+        self._go.hierClose(self._number)

@@ -1,0 +1,149 @@
+"""Runs batches, at once or in the background, and gives PyTorch their Work."""
+
+import queue
+import threading
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from hiercoll import _library
+from hiercoll._batch import Batch
+from hiercoll._interrupt import InterruptWatcher
+from hiercoll._library import Communicator
+
+
+class Finished(dist.Work):
+    """The Work of a call that has succeeded."""
+
+    def __init__(self, results: list[Tensor]) -> None:
+        super().__init__()
+        self._results = results
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def get_future(self) -> Future[list[Tensor]]:
+        future: Future[list[Tensor]] = Future()
+        future.set_result(self._results)
+        return future
+
+
+class Started(Finished):
+    """The Work of a call that runs in the background."""
+
+    def __init__(self, results: list[Tensor]) -> None:
+        super().__init__(results)
+        self.done = threading.Event()  # set once the future's callbacks have run too
+        self._error: Exception | None = None
+        self._settler: int | None = None
+        self._outcome: Future[list[Tensor]] = Future()
+        # C++ takes set_exception's value for a result. Only a callback that raises makes a future fail there.
+        self._future = self._outcome.then(lambda outcome: outcome.wait())
+
+    def settle(self, error: Exception | None) -> None:
+        self._error, self._settler = error, threading.get_ident()
+        if error is None:
+            self._outcome.set_result(self._results)
+        else:
+            self._outcome.set_exception(error)
+        self.done.set()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        _library.refuse_fork()
+        in_callback = self._settler == threading.get_ident()
+        if not in_callback and not self.done.wait(timeout.total_seconds() if timeout else None):
+            raise dist.DistBackendError(f"hier: timed out: the call has not ended after {timeout}, and goes on")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._settler is not None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return self._future
+
+
+class Runner:
+    """Gives a communicator its calls in one order: on the caller's thread, or on a worker's.
+
+    The worker makes blocking calls. With Go's non-blocking ones a thread here would still have to
+    settle the futures, and waking both made a step of benchmarks/fashion_mnist.py 7% longer.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
+        self._watcher = InterruptWatcher(communicator)
+        self._calling, self._queueing = threading.Lock(), threading.Lock()
+        self._closed = False
+        self._newest: threading.Event | None = None
+        self._pending: queue.SimpleQueue[tuple[Batch, Started] | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="hier-work", daemon=True)
+        self._worker.start()
+
+    def submit(self, batch: Batch, background: bool) -> Finished:
+        _library.refuse_fork()
+        # A future's callback runs on the worker, and may wait for the call that it makes.
+        if background and threading.current_thread() is not self._worker:
+            with self._queueing:
+                if not self._closed:
+                    work = Started(batch.results)
+                    self._pending.put((batch, work))
+                    self._newest = work.done
+                    return work
+        self.drain()
+        self._run(batch)
+        return Finished(batch.results)
+
+    def drain(self) -> None:
+        """Waits for the calls that are in the background."""
+        newest = self._newest
+        if newest is not None and not newest.is_set() and threading.current_thread() is not self._worker:
+            newest.wait()
+
+    def _run(self, batch: Batch) -> None:
+        with self._calling:
+            for call in batch.calls:
+                self.communicator.run(call)
+        batch.finish()
+
+    def _work(self) -> None:
+        while entry := self._pending.get():
+            self._settle(*entry)
+            del entry  # its tensors are not to be held until the next call
+
+    def _settle(self, batch: Batch, work: Started) -> None:
+        try:
+            self._run(batch)
+        except Exception as error:
+            work.settle(error)
+        else:
+            work.settle(None)
+
+    def close(self) -> None:
+        """Ends the calls in progress, and the threads."""
+        self._watcher.stop()
+        self.communicator.close()
+        with self._queueing:
+            self._closed = True
+            self._pending.put(None)
+        if threading.current_thread() is not self._worker:
+            self._worker.join()

@@ -1,0 +1,77 @@
+//go:build linux && cgo
+
+package main
+
+// extern char **environ;
+import "C"
+
+import (
+	"context"
+	"errors"
+	"time"
+	"unsafe"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/untyped"
+)
+
+func view(address unsafe.Pointer, length int) []byte { return unsafe.Slice((*byte)(address), length) }
+
+//export hierOpen
+func hierOpen(rank, size int, timeout *C.char) int64 {
+	var environ []string
+	for entry := C.environ; entry != nil && *entry != nil; entry = (**C.char)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(entry))) {
+		environ = append(environ, C.GoString(*entry))
+	}
+	refreshSettings(environ)
+	return open(rank, size, C.GoString(timeout))
+}
+
+// hierJoined waits a little for Init, and reports whether it has ended.
+//
+//export hierJoined
+func hierJoined(number int64, milliseconds int) bool {
+	select {
+	case <-find(number).joined:
+		return true
+	case <-time.After(time.Duration(milliseconds) * time.Millisecond):
+		return false
+	}
+}
+
+//export hierInvitation
+func hierInvitation(number int64, into unsafe.Pointer, limit int) int {
+	return copy(view(into, limit), find(number).board.read())
+}
+
+//export hierInvite
+func hierInvite(number int64, invitation *C.char) { find(number).board.post(C.GoString(invitation)) }
+
+//export hierFailure
+func hierFailure(number int64, into unsafe.Pointer, limit int) int {
+	if err := find(number).failure.Load(); err != nil {
+		return copy(view(into, limit), (*err).Error())
+	}
+	return 0
+}
+
+// hierRun makes a call on the caller's own thread: waking another would cost more than a small call does.
+//
+//export hierRun
+func hierRun(number int64, kind, dtype, op, root int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
+	g := find(number)
+	g.current.Store(g.calls.Add(1))
+	defer g.current.Store(0)
+	s := call.Signature{Kind: call.Kind(kind), Type: kernel.Type(dtype), Op: kernel.Op(op), Root: int32(root)}
+	return g.note(untyped.Bind(context.Background(), g.comm, s, view(dst, dstLength), view(src, srcLength))())
+}
+
+//export hierCurrent
+func hierCurrent(number int64) int64 { return find(number).current.Load() }
+
+//export hierAbort
+func hierAbort(number int64, cause *C.char) { find(number).comm.Abort(errors.New(C.GoString(cause))) }
+
+//export hierClose
+func hierClose(number int64) { closeGroup(number) }

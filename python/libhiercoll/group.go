@@ -1,0 +1,130 @@
+//go:build linux && cgo
+
+// Command libhiercoll is the shared library under the Python package. Its
+// functions are private to that package, which checks their arguments.
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/config"
+)
+
+func main() {}
+
+// A group is one of PyTorch's process groups.
+type group struct {
+	board  board
+	cancel context.CancelFunc
+	joined chan struct{}
+	comm   *hier.Comm // valid once joined is closed; nil if Init failed
+
+	// failure is the first error. It has broken the communicator, so all later ones repeat it.
+	failure atomic.Pointer[error]
+	// current numbers the call in progress, from 1. Between calls it is 0.
+	calls, current atomic.Int64
+}
+
+// groups holds the open groups by number. Unlike a cgo.Handle, a number stays safe to use after its group is closed.
+var (
+	groups    sync.Map
+	lastGroup atomic.Int64
+	closed    = &group{}
+)
+
+func init() { closed.note(errors.New("hier: the process group has been destroyed")) }
+
+func find(number int64) *group {
+	if g, open := groups.Load(number); open {
+		return g.(*group)
+	}
+	return closed
+}
+
+// refreshSettings brings Go's copy of the environment, which dates from the
+// start of the process, up to date with what Python has done to os.environ.
+func refreshSettings(environ []string) {
+	stale := os.Environ()
+	for _, variable := range slices.Concat(stale, environ) {
+		switch name, value, _ := strings.Cut(variable, "="); {
+		case !strings.HasPrefix(name, "HIER_"):
+		case !slices.Contains(environ, variable):
+			_ = os.Unsetenv(name) // the name is valid; a new value follows, if there is one
+		case !slices.Contains(stale, variable):
+			_ = os.Setenv(name, value)
+		}
+	}
+}
+
+// open starts Init, which runs while Python carries the invitation through its store.
+func open(rank, size int, timeout string) (number int64) {
+	ctx, cancel := context.WithCancel(context.Background())
+	g := &group{board: board{publishes: rank == 0, posted: make(chan struct{})}, cancel: cancel, joined: make(chan struct{})}
+	go func() {
+		defer close(g.joined)
+		var err error
+		g.comm, err = hier.Init(ctx, func(o *config.Options) { o.Store = &g.board }, hier.WithSetting(config.Timeout, timeout),
+			hier.WithSetting(config.Rank, strconv.Itoa(rank)), hier.WithSetting(config.Size, strconv.Itoa(size)))
+		g.note(err)
+	}()
+	number = lastGroup.Add(1)
+	groups.Store(number, g)
+	return number
+}
+
+func closeGroup(number int64) {
+	if value, open := groups.LoadAndDelete(number); open {
+		g := value.(*group)
+		g.cancel()
+		<-g.joined
+		_ = g.comm.Close() // only a trace can fail, and nobody is left to tell
+	}
+}
+
+func (g *group) note(err error) (ok bool) {
+	if err != nil {
+		first := err // so that only a failure allocates
+		g.failure.CompareAndSwap(nil, &first)
+	}
+	return err == nil
+}
+
+// A board is where Go and Python leave rank 0's invitation for each other.
+type board struct {
+	publishes bool
+	value     atomic.Value
+	posted    chan struct{}
+}
+
+func (b *board) post(value string) {
+	if b.value.Swap(value) == nil {
+		close(b.posted)
+	}
+}
+
+func (b *board) read() string {
+	value, _ := b.value.Load().(string)
+	return value
+}
+
+func (b *board) Shared() string { return "" }
+
+func (b *board) Share(ctx context.Context, value string) (string, error) {
+	if b.publishes {
+		b.post(value)
+	}
+	select {
+	case <-b.posted:
+		return b.read(), nil
+	case <-ctx.Done():
+		return "", ctx.Err()
+	}
+}

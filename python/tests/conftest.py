@@ -1,0 +1,67 @@
+"""The tests run the installed package, with each rank a process of its own."""
+
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo  # DistributedDataParallel would import it in every rank
+import torch.distributed as dist
+
+import hiercoll  # noqa: F401
+
+PATIENCE = 120
+
+
+class Ranks:
+    """Forks ranks, which saves each the import of PyTorch. The test's own process never makes a group."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.processes: list[BaseProcess] = []
+
+    def _rank(self, body: Callable[[int], None], rank: int, size: int, timeout: float, backend: str | None) -> None:
+        torch.set_num_threads(1)
+        try:
+            if backend:
+                store = f"file://{self.folder}/store"
+                dist.init_process_group(backend, store, timedelta(seconds=timeout), world_size=size, rank=rank)
+            body(rank)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        except BaseException:
+            traceback.print_exc()
+            sys.exit(1)
+
+    def run(
+        self,
+        size: int,
+        body: Callable[[int], None],
+        *,
+        timeout: float = PATIENCE,
+        killed: int = -1,
+        backend: str | None = "hier",
+    ) -> None:
+        context = multiprocessing.get_context("fork")
+        self.processes = [
+            context.Process(target=self._rank, args=(body, rank, size, timeout, backend)) for rank in range(size)
+        ]
+        for process in self.processes:
+            process.start()
+        for process in self.processes:
+            process.join(PATIENCE)
+        assert [process.exitcode for process in self.processes] == [-9 if rank == killed else 0 for rank in range(size)]
+
+
+@pytest.fixture
+def ranks(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Ranks]:
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    started = Ranks(tmp_path)
+    yield started
+    for process in started.processes:
+        process.kill()
