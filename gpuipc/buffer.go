@@ -84,13 +84,31 @@ func (c *Comm) inspect(name string, s span) (a cuda.Allocation, err error) {
 		return a, c.invalid("%s is on GPU %d and the communicator on GPU %d: allocate it there", name, a.Ordinal, c.ordinal)
 	case !a.Managed && a.Context != 0 && a.Context != c.context:
 		return a, c.invalid("%s belongs to a context from cuCtxCreate: allocate it in the device's primary context", name)
-	case s.end() <= a.Base.Plus(a.Bytes):
-		return a, nil
 	}
-	// Memory that a program maps itself may run on from one reserved range into the next.
+	end, err := c.reach(a, s.end())
+	if err == nil && end < s.end() {
+		return a, c.invalid("%s has %d bytes, and its allocation ends after %d: give the length in elements", name, s.bytes(), end-s.start)
+	}
+	if err != nil || !mayBeVirtual(a) {
+		return a, err
+	}
 	last, err := c.driver.Inspect(s.end() - 1)
-	if err == nil && (a.Exportable || a.Managed || !last.OnDevice) {
-		err = c.invalid("%s has %d bytes, and its allocation ends after %d: give the length in elements", name, s.bytes(), a.Base.Plus(a.Bytes)-s.start)
+	if err == nil && !last.OnDevice {
+		err = c.invalid("%s has %d bytes, and the last lies where no memory is mapped: give the length in elements", name, s.bytes())
 	}
 	return a, err
+}
+
+// mayBeVirtual reports whether the program may have mapped the memory itself. The driver
+// then describes the range reserved for it, which may be longer or one of several.
+func mayBeVirtual(a cuda.Allocation) bool { return a.OnDevice && !a.Exportable && !a.Managed }
+
+// reach returns how far memory runs on from an allocation with no gap. It looks no further than limit.
+func (c *Comm) reach(a cuda.Allocation, limit cuda.Ptr) (end cuda.Ptr, err error) {
+	for end = a.Base.Plus(a.Bytes); end < limit && mayBeVirtual(a); end = a.Base.Plus(a.Bytes) {
+		if a, err = c.driver.Inspect(end); err != nil || !mayBeVirtual(a) || a.Base.Plus(a.Bytes) <= end {
+			break
+		}
+	}
+	return end, err
 }

@@ -23,7 +23,25 @@ const (
 
 // local runs body as a call that concerns no other rank.
 func (c *Comm) local(name string, body func() error) error {
-	return c.enter(name, func() error { return callError(name, c.within(body)) })
+	return c.enter(name, func() error {
+		err := c.within(body)
+		if err != nil {
+			c.failIfFaulted(name)
+		}
+		return callError(name, err)
+	})
+}
+
+// failIfFaulted breaks the communicator if a kernel of this process has faulted.
+// No work runs after that, so the other ranks' streams would wait for ever.
+func (c *Comm) failIfFaulted(name string) {
+	err := c.within(func() error {
+		_, err := c.driver.Done(c.main)
+		return err
+	})
+	if err != nil {
+		_ = c.fail(name, err) // the caller has its own error
+	}
 }
 
 // collective runs body as a call that every rank makes. Its failure breaks the communicator.

@@ -62,9 +62,10 @@ func (c *Comm) allocPrivate(bytes int) (cuda.Ptr, error) {
 // it, with its streams, layouts and memory from [Alloc]. It ends a call in
 // progress with hier.ErrClosed, and may be called again.
 //
-// Memory that the node's other ranks map is freed only once they have closed too.
-// Close waits two seconds for that, and then leaves it to the background. It
-// returns an error if that leaves registered memory mapped, which must not be freed.
+// Memory that the node's other ranks map is freed only once they have closed too, and
+// the driver may first wait for the whole GPU. Close gives that two seconds, and then
+// leaves it to the background. It returns an error if that leaves registered memory
+// mapped, which must not be freed.
 func (c *Comm) Close() error {
 	if c.Size() == 0 || c.closing.Swap(true) {
 		return nil
@@ -81,7 +82,9 @@ func (c *Comm) Close() error {
 
 	var err error
 	if c.device != nil {
-		err = c.within(c.drain)
+		if err = c.within(c.drain); err != nil {
+			c.failIfFaulted("Close")
+		}
 	}
 	c.closeTeams()
 	if err == nil && c.device != nil {
@@ -123,32 +126,35 @@ func (c *Comm) drain() error {
 	return nil
 }
 
+// release frees in the background, since the driver may wait there for any stream of
+// the GPU, and another communicator's may never finish.
 func (c *Comm) release() error {
-	err := c.within(func() (err error) {
-		for _, object := range slices.Collect(maps.Keys(c.owned.releases)) {
-			err = cmp.Or(err, c.owned.release(object))
-		}
-		return err
-	})
-	if c.peers == nil {
-		return cmp.Or(err, c.within(c.freeRegions))
-	}
-	parted := make(chan error, 1)
-	go func() { parted <- c.within(func() error { return c.peers.part(context.Background(), c.freeRegions) }) }()
+	freed := make(chan error, 1)
+	go func() { freed <- c.within(c.freeAll) }()
 	select {
-	case partErr := <-parted:
-		if !errors.Is(partErr, hier.ErrPeerFailed) && !errors.Is(partErr, hier.ErrClosed) {
-			return cmp.Or(err, partErr)
+	case err := <-freed:
+		if !errors.Is(err, hier.ErrPeerFailed) && !errors.Is(err, hier.ErrClosed) {
+			return err
 		}
 	case <-time.After(closePatience):
 	}
-	c.inside.Log.Info("some rank of this node has not closed the communicator, so the GPU memory that it maps stays allocated")
+	c.inside.Log.Info("some rank of this node has not closed the communicator, or the GPU is busy, so GPU memory stays allocated")
 	for _, r := range c.regions {
 		if !r.fromAlloc && r.registration != staging {
 			return fmt.Errorf("another rank may still map the registered memory at %#x, so it must not be freed: call Unregister before Close", r.Base)
 		}
 	}
-	return err
+	return nil
+}
+
+func (c *Comm) freeAll() (err error) {
+	for _, object := range slices.Collect(maps.Keys(c.owned.releases)) {
+		err = cmp.Or(err, c.owned.release(object))
+	}
+	if c.peers == nil {
+		return cmp.Or(err, c.freeRegions())
+	}
+	return cmp.Or(err, c.peers.part(context.Background(), c.freeRegions))
 }
 
 func (c *Comm) freeRegions() (err error) {

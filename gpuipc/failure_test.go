@@ -154,6 +154,12 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 			time.Sleep(testkit.Patience)
 		}
 		time.AfterFunc(50*time.Millisecond, func() { _ = r.Close() })
+	case "deserted":
+		want, says = hier.ErrPeerFailed, "rank 1: peer failed: it left before"
+		if r.Rank() == 1 {
+			fmt.Println(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.host.Close())
+			os.Exit(0)
+		}
 	}
 	err = cmp.Or(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.Wait(ctx, r.stream))
 	fmt.Println("verdict:", expect(err, want, -1, says))
@@ -163,7 +169,9 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 
 func TestEveryWaitCanEnd(t *testing.T) {
 	t.Parallel()
-	for how, env := range map[string][]string{"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "kernel": {"HIER_TIMEOUT=2s", "STANDIN_STALL=1"}} {
+	for how, env := range map[string][]string{
+		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "kernel": {"HIER_TIMEOUT=2s", "STANDIN_STALL=1"}, "deserted": {"STANDIN_STALL=1"},
+	} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
 			first := testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stall, how)...)[0]

@@ -78,12 +78,19 @@ func (c *Comm) indexed(ctx context.Context, starts []int, length int) (p *Patter
 	return p, nil
 }
 
-// Free releases the GPU memory of a Pattern from [Indexed]. The work that uses it must be done.
+// Free releases the GPU memory of a Pattern from [Indexed]. The work that uses it
+// must be done. It waits for the collectives queued so far, as [Comm.Wait] would.
 func (p *Pattern) Free() error {
 	if p == nil || p.owner == nil || p.freed.Swap(true) || p.owner.closing.Load() {
 		return nil
 	}
-	return p.owner.local("Free", func() error { return p.owner.owned.release(p.table) })
+	c := p.owner
+	return c.local("Free", func() error {
+		if err := c.await(context.Background(), c.main); err != nil { // as in alloc
+			return err
+		}
+		return c.owned.release(p.table)
+	})
 }
 
 // Pack queues a copy of the blocks that p picks from src, one after another, to

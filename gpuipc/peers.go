@@ -11,6 +11,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/hooks"
 )
 
 // granule is the size of the blocks in which the driver shares memory. A smaller
@@ -32,7 +34,8 @@ type peers struct {
 	seat   int
 	seats  []peer
 	// parting is for the last barrier. No collective uses it, so a failed one leaves it whole.
-	parting *hier.Comm
+	parting      *hier.Comm
+	partingFault func() *fault.Fault
 }
 
 // A peer is one rank's exports, at their addresses in this process.
@@ -66,7 +69,7 @@ func (c *Comm) tryIPC(ctx context.Context) (why string, err error) {
 	if err != nil {
 		return "", c.island.blame(err)
 	}
-	p := &peers{driver: c.driver, seat: c.island.Rank(), seats: make([]peer, size), parting: parting}
+	p := &peers{driver: c.driver, seat: c.island.Rank(), seats: make([]peer, size), parting: parting, partingFault: hooks.Of(parting).Fault}
 	for seat := range p.seats {
 		p.seats[seat].memory = map[uint64]cuda.Ptr{}
 	}

@@ -3,6 +3,7 @@ package gpuipc
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
@@ -13,7 +14,8 @@ import (
 )
 
 // A Stream is a cudaStream_t or CUstream of the communicator's GPU. Zero is the
-// legacy default stream. cudaStreamPerThread needs runtime.LockOSThread.
+// legacy default stream. cudaStreamPerThread needs runtime.LockOSThread. The driver
+// cannot check a stream: any other number, or a destroyed one, may crash the process.
 type Stream uintptr
 
 const (
@@ -87,7 +89,7 @@ func (c *Comm) wait(ctx context.Context, stream Stream) error {
 func (c *Comm) checkStream(stream Stream) error {
 	context, err := c.driver.ContextOf(cuda.Stream(stream))
 	if err != nil {
-		return c.invalid("%#x is not a stream: %w", stream, err)
+		return fmt.Errorf("stream %#x: %w", stream, err) // most often the fault of an earlier kernel
 	}
 	if context != c.context {
 		return c.invalid("the stream is not in the primary context of GPU %d: make it after cudaSetDevice(%[1]d)", c.ordinal)
@@ -127,20 +129,44 @@ func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
 	})
 }
 
-// threat returns a fault that may keep a stream from finishing. A rank that has
-// closed the communicator has done its part, and no stream waits for another node.
+// threat returns a fault that may keep a stream from finishing.
 func (c *Comm) threat() *fault.Fault {
-	f, nodeOf := c.inside.Fault(), c.inside.NodeOf
-	if f == nil || f.Kind == fault.Left {
-		return nil
+	f := c.inside.Fault()
+	if f != nil && c.harmless(f) {
+		f = c.deserter()
 	}
-	if (f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && nodeOf[f.Rank] != nodeOf[c.rank] {
+	if f == nil {
 		return nil
 	}
 	if idle, _ := c.driver.Done(c.main); idle { // all waits for peers pass through this stream
 		return nil
 	}
 	return f
+}
+
+// harmless reports whether a fault leaves the streams alone. Close first does its
+// rank's part, and no stream waits for another node.
+func (c *Comm) harmless(f *fault.Fault) bool {
+	nodeOf := c.inside.NodeOf
+	return f.Kind == fault.Left ||
+		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && nodeOf[f.Rank] != nodeOf[c.rank]
+}
+
+// deserter blames a rank of the island that has gone without parting. The world
+// cannot show that: it keeps only its first fault, and closing it looks like Close.
+func (c *Comm) deserter() *fault.Fault {
+	if c.peers == nil {
+		return nil
+	}
+	f := c.peers.partingFault()
+	if f == nil || f.Rank == fault.NoRank || f.Rank == c.peers.seat {
+		return nil
+	}
+	if f.Kind == fault.Left {
+		return fault.New(fault.Left, c.island.ranks[f.Rank], "it left before the node's GPUs had finished a collective; "+
+			"every rank must close the gpuipc communicator, and only then the world")
+	}
+	return fault.From(c.island.blame(f), c.rank)
 }
 
 // poll returns once a stream is done, or giveUp has an error.

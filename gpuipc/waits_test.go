@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 )
 
 // tampered is a driver that ignores the waits made on one line of the source, and has one stream in capture.
+// It can also play a Free that waits for a stuck GPU, and a range that is reserved but only partly mapped.
 type tampered struct {
 	cuda.Driver
 	line string
@@ -56,6 +58,24 @@ func (d tampered) Done(s cuda.Stream) (bool, error) {
 func (d tampered) Capturing(s cuda.Stream) (bool, error) {
 	capturing, err := d.Driver.Capturing(s)
 	return capturing || s == cuda.Stream(captured), err
+}
+
+var (
+	freeHangs  atomic.Bool
+	rangeBytes int // if not 0, what is reserved for each allocation
+)
+
+func (d tampered) Free(p cuda.Ptr) error {
+	if freeHangs.Load() {
+		time.Sleep(2 * testkit.Patience)
+	}
+	return d.Driver.Free(p)
+}
+
+func (d tampered) Inspect(p cuda.Ptr) (cuda.Allocation, error) {
+	a, err := d.Driver.Inspect(p)
+	a.Bytes = cmp.Or(rangeBytes, a.Bytes)
+	return a, err
 }
 
 // onlyWhenWaitedFor makes the stand-in run nothing of its own accord.

@@ -18,6 +18,14 @@ static CUresult inspect(attributes *a, CUdeviceptr address) {
   void *values[] = {&a->type, &a->managed, &a->exportable, &a->id, &a->context, &a->ordinal, &a->base, &a->bytes};
   return cuPointerGetAttributes(sizeof which / sizeof *which, which, values, address);
 }
+
+// These take a char *. For a void *, cgo panics if the Go object around the bytes holds a pointer.
+static CUresult upload(CUdeviceptr dst, const char *src, size_t bytes, CUstream stream) {
+  return cuMemcpyHtoDAsync_v2(dst, src, bytes, stream);
+}
+static CUresult download(char *dst, CUdeviceptr src, size_t bytes, CUstream stream) {
+  return cuMemcpyDtoHAsync_v2(dst, src, bytes, stream);
+}
 */
 import "C"
 
@@ -77,26 +85,26 @@ func (library) Zero(dst Ptr, bytes int, s Stream) error {
 }
 
 func (l library) Upload(dst Ptr, src []byte, s Stream) error {
-	return l.lend(src, s, func(host unsafe.Pointer) error {
-		return check("cuMemcpyHtoDAsync", C.cuMemcpyHtoDAsync_v2(C.CUdeviceptr(dst), host, C.size_t(len(src)), C.CUstream(s)))
+	return l.lend(src, s, func(host *C.char) error {
+		return check("cuMemcpyHtoDAsync", C.upload(C.CUdeviceptr(dst), host, C.size_t(len(src)), C.CUstream(s)))
 	})
 }
 
 func (l library) Download(dst []byte, src Ptr, s Stream) error {
-	return l.lend(dst, s, func(host unsafe.Pointer) error {
-		return check("cuMemcpyDtoHAsync", C.cuMemcpyDtoHAsync_v2(host, C.CUdeviceptr(src), C.size_t(len(dst)), C.CUstream(s)))
+	return l.lend(dst, s, func(host *C.char) error {
+		return check("cuMemcpyDtoHAsync", C.download(host, C.CUdeviceptr(src), C.size_t(len(dst)), C.CUstream(s)))
 	})
 }
 
 // lend lets the driver use Go's memory until the stream is done.
-func (l library) lend(memory []byte, s Stream, queue func(unsafe.Pointer) error) error {
+func (l library) lend(memory []byte, s Stream, queue func(*C.char) error) error {
 	if len(memory) == 0 {
 		return l.Synchronize(s)
 	}
 	var pinner runtime.Pinner
 	pinner.Pin(&memory[0])
 	defer pinner.Unpin()
-	return cmp.Or(queue(unsafe.Pointer(&memory[0])), l.Synchronize(s))
+	return cmp.Or(queue((*C.char)(unsafe.Pointer(&memory[0]))), l.Synchronize(s))
 }
 
 func (library) ExportMemory(base Ptr) (h Handle, err error) {
