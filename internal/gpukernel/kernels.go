@@ -60,7 +60,7 @@ func Load(driver cuda.Driver, device cuda.Device) (*Kernels, error) {
 func Check(s call.Signature) error {
 	switch t := s.Type; {
 	case s.Kind >= call.NumDataKinds:
-		return fmt.Errorf("%v moves no data, so it has no form for GPUs", s.Kind)
+		return fmt.Errorf("%v has no form for GPUs: use allreduce, reduce, bcast, allgather or reducescatter", s.Kind)
 	case s.Kind.Reduces() && t != kernel.Int32 && t != kernel.Int64 && (t.IsInteger() || t.IsComplex()):
 		return fmt.Errorf("GPUs do not reduce %v: use float32, float64, float16, bfloat16, int32 or int64", t)
 	}
