@@ -111,9 +111,11 @@ func (c *Comm) cause(err error) *fault.Fault {
 }
 
 // explainSilence returns the reason that a peer gave for leaving, or else suspicion.
+// Any known failure is such a reason, even one that spares this round here: the
+// peer may have seen it sooner, and its notice may have found nobody to pass it on.
 func (c *Comm) explainSilence(suspicion *fault.Fault) *fault.Fault {
 	for grace := time.After(noticeGrace); ; {
-		if known := c.group.Fault(); known != nil && (known.Round <= c.monitor.round || known.Rank == suspicion.Rank) {
+		if known := c.group.Fault(); known != nil && (known.Kind != fault.Left || known.Round <= c.monitor.round || known.Rank == suspicion.Rank) {
 			return known
 		}
 		select {

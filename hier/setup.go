@@ -53,7 +53,7 @@ func (c *Comm) setUp(kind call.Kind, work func(context.Context) error) error {
 		}
 		err := c.monitor.Check()
 		if err == nil {
-			err = c.monitor.Stalled(idle, c.neighbours())
+			err = c.monitor.Stalled(idle, append(c.neighbours(), c.group.Calling()...))
 		}
 		if err != nil {
 			cancel()

@@ -38,6 +38,26 @@ func (g *Group) ask(ctx context.Context, peer int) (s status, err error) {
 	return s, wire.Within(ctx, conn, func() error { return wire.Read(conn, wire.MaxFrame, &s) })
 }
 
+func (m *Mesh) countCall(peer, change int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.calling[peer] += change; m.calling[peer] == 0 {
+		delete(m.calling, peer)
+	}
+}
+
+// Calling lists the members that this rank is opening a link to, for any group.
+func (g *Group) Calling() (ranks []int) {
+	g.mesh.mu.Lock()
+	defer g.mesh.mu.Unlock()
+	for peer := range g.mesh.calling {
+		if rank, isMember := g.rankOf[peer]; isMember {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
 // An Absence says who holds up a round.
 type Absence struct {
 	Rank int // the first of them

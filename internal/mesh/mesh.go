@@ -89,9 +89,10 @@ type Mesh struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
-	mu     sync.Mutex
-	groups map[ID]*Group
-	links  map[*link]bool
+	mu      sync.Mutex
+	groups  map[ID]*Group
+	links   map[*link]bool
+	calling map[int]int // links being opened, by peer
 }
 
 // Listen starts a rank's mesh, listening on ip. It returns the world's Group,
@@ -114,7 +115,7 @@ func Listen(job Job, rank int, ip string) (m *Mesh, world *Group, addr string, e
 
 // New returns a mesh that nobody can reach, for a world of one rank.
 func New(job Job, rank int) *Mesh {
-	m := &Mesh{job: job, rank: rank, events: make(chan event, maxEvents), groups: map[ID]*Group{}, links: map[*link]bool{}}
+	m := &Mesh{job: job, rank: rank, events: make(chan event, maxEvents), groups: map[ID]*Group{}, links: map[*link]bool{}, calling: map[int]int{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	return m
 }

@@ -96,6 +96,8 @@ func (m *Mesh) link(ctx context.Context, peer int) error {
 	if m.isLinked(peer) {
 		return nil
 	}
+	m.countCall(peer, +1)
+	defer m.countCall(peer, -1)
 	conn, err := m.dial(ctx, peer, request{Purpose: forWatching})
 	if err != nil {
 		return err
