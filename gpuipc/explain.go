@@ -78,6 +78,8 @@ func (l *layout) signature(what hier.Call) (s call.Signature, err error) {
 	}
 	s = call.Signature{Kind: kind, Type: t, Count: int64(what.Count)}
 	switch {
+	case kind.IsDealt():
+		return s, errors.New(kind.String() + " does not run on GPU memory: use allreduce, reduce, bcast, allgather, reducescatter or barrier")
 	case s.Count < 0 || s.Count > maxBytes/int64(kind.Blocks(l.size())*t.Size()):
 		return s, errors.New("the count must be 0 or more, and the buffer 128 TiB at most")
 	case kind.Rooted() && (what.Root < 0 || what.Root >= l.size()):

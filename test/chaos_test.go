@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -102,6 +103,10 @@ func (s scenario) play(ctx context.Context, c *hier.Comm, shared []byte) error {
 	for i := 0; s.fault != "loss" || i < 12; i++ {
 		k := oracle.Case{Size: c.Size(), Seed: random.Uint64()}
 		k.Kind, k.Type = call.Kind(random.IntN(int(call.NumDataKinds))), []kernel.Type{kernel.Float32, kernel.Int64, kernel.BFloat16}[random.IntN(3)]
+		// Not every rank would notice a mismatch between two, and a rank that only sends may not notice one that leaves.
+		if dealt := call.Gather + call.Kind(random.IntN(16)); dealt.IsDealt() && (!dealt.IsMessage() || i != s.atCall) {
+			k.Kind = dealt
+		}
 		if k.Count = int64(k.Type.Count(random.IntN(chaosBytes>>(4*random.IntN(5)))) / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
 			k.Root = int32(random.IntN(k.Size))
 		}
@@ -121,8 +126,11 @@ func (s scenario) play(ctx context.Context, c *hier.Comm, shared []byte) error {
 // chaosCall makes one call: mostly a blocking collective, and at times a started one, or one that makes something.
 func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, manner int) (err error) {
 	dst, src := untyped.InPlace(k.Signature, c.Rank(), memory[:k.Bytes(k.Size)])
+	if k.Kind == call.PingPong || k.Kind == call.SendRecv {
+		src = make([]byte, len(dst))
+	}
 	k.Filler(c.Rank())(src)
-	if manner < 2 {
+	if manner < 2 && !k.Kind.IsDealt() {
 		err = untyped.Start(ctx, c, k.Signature, dst, src).Wait()
 	} else {
 		err = untyped.Bind(ctx, c, k.Signature, dst, src)()
@@ -138,6 +146,14 @@ func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, 
 	case manner == 3:
 		extra, err := hier.Alloc[byte](ctx, c, 5000)
 		return errors.Join(err, hier.Free(extra))
+	case manner == 4:
+		extra, err := hier.ShareFrom(ctx, c, memory[:5000], int(k.Root))
+		return errors.Join(err, hier.Free(extra))
+	case manner == 5:
+		counts := slices.Repeat([]int{int(k.Seed % 50_000)}, k.Size)
+		return hier.AlltoallV(ctx, c, make([]byte, k.Size*counts[0]), counts, memory[:k.Size*counts[0]], counts)
+	case manner == 6:
+		return hier.AllreduceFunc(ctx, c, memory[:k.Count], memory[:k.Count], func(a, b byte) byte { return a + b })
 	}
 	return nil
 }

@@ -10,7 +10,21 @@ import torch
 import torch.distributed as dist
 
 
+def partner() -> int:
+    return (dist.get_rank() + dist.get_world_size() // 2) % dist.get_world_size()
+
+
+def ping_pong(dst: torch.Tensor, src: torch.Tensor) -> None:
+    if dist.get_rank() < partner():
+        dist.send(src, partner())
+    dist.recv(dst, partner())
+    if dist.get_rank() > partner():
+        dist.send(src, partner())
+
+
 def bind(collective: str, whole: torch.Tensor, own: torch.Tensor) -> Callable[[], object]:
+    apart = torch.full_like(whole, dist.get_rank() % 4 + 1) if collective in ("alltoall", "pingpong") else own
+    blocks = list(whole.view(dist.get_world_size(), len(own))) if collective == "gather" and dist.get_rank() == 0 else None
     calls: dict[str, Callable[[], object]] = {
         "allreduce": lambda: dist.all_reduce(whole),
         "reduce": lambda: dist.reduce(whole, 0),
@@ -18,16 +32,21 @@ def bind(collective: str, whole: torch.Tensor, own: torch.Tensor) -> Callable[[]
         "allgather": lambda: dist.all_gather_into_tensor(whole, own),
         "reducescatter": lambda: dist.reduce_scatter_tensor(own, whole),
         "barrier": dist.barrier,
+        "gather": lambda: dist.gather(own, blocks, 0),
+        "alltoall": lambda: dist.all_to_all_single(whole, apart),
+        "pingpong": lambda: ping_pong(whole, apart),
     }
     return calls[collective]
 
 
 def is_right(collective: str, whole: torch.Tensor, own: torch.Tensor) -> bool:
     inputs = torch.arange(dist.get_world_size()) % 4 + 1
-    if collective == "allgather":
-        return bool((whole == inputs.repeat_interleave(len(own))).all())
-    if collective == "reduce" and dist.get_rank() != 0:
+    if collective in ("reduce", "gather") and dist.get_rank() != 0:
         return True
+    if collective in ("allgather", "gather", "alltoall"):
+        return bool((whole == inputs.repeat_interleave(len(own))).all())
+    if collective == "pingpong":
+        return bool((whole == inputs[partner()]).all())
     result = own if collective == "reducescatter" else whole
     return bool((result == (1 if collective == "bcast" else inputs.sum())).all())
 
@@ -35,13 +54,13 @@ def is_right(collective: str, whole: torch.Tensor, own: torch.Tensor) -> bool:
 def measure(collective: str, dtype: torch.dtype, size: int, warmups: int, calls: int) -> float:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     count = size // dtype.itemsize
-    if collective in ("allgather", "reducescatter"):
+    if collective in ("allgather", "reducescatter", "gather", "alltoall"):
         count -= count % ranks
     whole, own = torch.zeros(count, dtype=dtype), torch.zeros(count // ranks, dtype=dtype)
     run = bind(collective, whole, own)
     times = []
     for _ in range(warmups + calls):
-        (own if collective == "allgather" else whole).fill_(rank % 4 + 1)
+        (own if collective in ("allgather", "gather") else whole).fill_(rank % 4 + 1)
         dist.barrier()
         start = time.perf_counter()
         run()

@@ -1,4 +1,4 @@
-// Times an MPI collective by the method of `hiercoll bench`, in place.
+// Times an MPI collective by the method of `hiercoll bench`: in place, or from GATHER on with two buffers.
 // usage: mpi COLLECTIVE TYPE WARMUPS BYTES:CALLS...   It prints "time BYTES MICROSECONDS" for each size.
 #include <mpi.h>
 #include <stdint.h>
@@ -7,8 +7,8 @@
 #include <string.h>
 #include <time.h>
 
-enum collective { ALLREDUCE, REDUCE, BCAST, ALLGATHER, REDUCESCATTER, BARRIER, COLLECTIVES };
-static const char *names[] = {"allreduce", "reduce", "bcast", "allgather", "reducescatter", "barrier"};
+enum collective { ALLREDUCE, REDUCE, BCAST, ALLGATHER, REDUCESCATTER, BARRIER, GATHER, ALLTOALL, PINGPONG, COLLECTIVES };
+static const char *names[] = {"allreduce", "reduce", "bcast", "allgather", "reducescatter", "barrier", "gather", "alltoall", "pingpong"};
 static enum collective collective;
 static int rank, ranks, width;
 static MPI_Datatype type;
@@ -42,21 +42,31 @@ static double element(const void *buffer, long i) {
     return width == 2 ? widen(((uint16_t *)buffer)[i]) : width == 4 ? ((float *)buffer)[i] : ((double *)buffer)[i];
 }
 
-static void run(char *buffer, long count) {
+static int partner(void) { return (rank + ranks / 2) % ranks; }
+
+static void run(char *buffer, const char *input, long count) {
     switch (collective) {
     case ALLREDUCE: MPI_Allreduce(MPI_IN_PLACE, buffer, count, type, sum, MPI_COMM_WORLD); break;
     case REDUCE: MPI_Reduce(rank ? buffer : MPI_IN_PLACE, rank ? NULL : buffer, count, type, sum, 0, MPI_COMM_WORLD); break;
     case BCAST: MPI_Bcast(buffer, count, type, 0, MPI_COMM_WORLD); break;
     case ALLGATHER: MPI_Allgather(MPI_IN_PLACE, 0, type, buffer, count / ranks, type, MPI_COMM_WORLD); break;
     case REDUCESCATTER: MPI_Reduce_scatter_block(MPI_IN_PLACE, buffer, count / ranks, type, sum, MPI_COMM_WORLD); break;
+    case GATHER: MPI_Gather(input, count / ranks, type, buffer, count / ranks, type, 0, MPI_COMM_WORLD); break;
+    case ALLTOALL: MPI_Alltoall(input, count / ranks, type, buffer, count / ranks, type, MPI_COMM_WORLD); break;
+    case PINGPONG:
+        if (rank < partner()) MPI_Send(input, count, type, partner(), 0, MPI_COMM_WORLD);
+        MPI_Recv(buffer, count, type, partner(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank > partner()) MPI_Send(input, count, type, partner(), 0, MPI_COMM_WORLD);
+        break;
     default: MPI_Barrier(MPI_COMM_WORLD);
     }
 }
 
 static void check(const char *buffer, long count) {
-    long block = count / ranks, checked = collective == REDUCESCATTER ? block : collective == REDUCE && rank ? 0 : count;
+    long block = count / ranks, checked = collective == REDUCESCATTER ? block : (collective == REDUCE || collective == GATHER) && rank ? 0 : count;
     for (long i = 0; i < checked; i++) {
-        double want = collective == BCAST ? 1 : collective == ALLGATHER ? i / block % 4 + 1 : ranks / 4 * 10 + ranks % 4 * (ranks % 4 + 1) / 2;
+        double want = collective == BCAST ? 1 : collective == PINGPONG ? partner() % 4 + 1
+            : collective == ALLGATHER || collective >= GATHER ? i / block % 4 + 1 : ranks / 4 * 10 + ranks % 4 * (ranks % 4 + 1) / 2;
         if (element(buffer, i) != want) {
             fprintf(stderr, "rank %d: element %ld is %g, not %g\n", rank, i, element(buffer, i), want);
             MPI_Abort(MPI_COMM_WORLD, 1);
@@ -74,15 +84,17 @@ static int ascending(const void *a, const void *b) { return (*(double *)a > *(do
 
 static double measure(long bytes, int warmups, int calls) {
     long count = bytes / width;
-    if (collective == ALLGATHER || collective == REDUCESCATTER) count -= count % ranks;
+    if (collective == ALLGATHER || collective == REDUCESCATTER || collective == GATHER || collective == ALLTOALL) count -= count % ranks;
     char *buffer = aligned_alloc(4096, (bytes / 4096 + 1) * 4096);
+    char *input = aligned_alloc(4096, (bytes / 4096 + 1) * 4096);
     double *times = calloc(warmups + calls, sizeof *times);
     for (int i = 0; i < warmups + calls; i++) {
         if (collective == ALLGATHER) fill(buffer + count / ranks * rank * width, count / ranks, rank % 4 + 1);
+        else if (collective >= GATHER) fill(input, collective == GATHER ? count / ranks : count, rank % 4 + 1);
         else fill(buffer, count, rank % 4 + 1);
         MPI_Barrier(MPI_COMM_WORLD);
         double start = microseconds();
-        run(buffer, count);
+        run(buffer, input, count);
         times[i] = microseconds() - start;
     }
     MPI_Barrier(MPI_COMM_WORLD);
@@ -91,6 +103,7 @@ static double measure(long bytes, int warmups, int calls) {
     double median = times[warmups + calls / 2];
     MPI_Allreduce(MPI_IN_PLACE, &median, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     free(buffer);
+    free(input);
     free(times);
     return median / ranks;
 }

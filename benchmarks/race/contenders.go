@@ -33,6 +33,11 @@ func (r *race) hosts() string {
 
 func (r *race) crowded() bool { return r.ranks > runtime.NumCPU() }
 
+// apart is true of the calls that programs make with two buffers.
+func (r *race) apart() bool {
+	return slices.Contains([]string{"gather", "alltoall", "pingpong"}, r.collective)
+}
+
 func (r *race) warmups() string {
 	if r.againstFloor > 0 {
 		return "1"
@@ -53,13 +58,13 @@ func (r *race) contenders() []contender {
 	for _, size := range r.sizes {
 		sizes = append(sizes, strconv.Itoa(size))
 	}
-	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place", "--json", "-",
+	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.apart()), "--json", "-",
 		"-w", r.warmups(), "-n", strconv.Itoa(r.againstFloor), "--sizes", strings.Join(sizes, ",")}, r.placement())
 	all := []contender{{"hiercoll", true, ours}}
 	if r.againstFloor > 0 {
 		return all
 	}
-	if r.rate == "" && !r.crowded() {
+	if r.rate == "" && !r.crowded() && !r.apart() {
 		all = append(all, contender{"hiercoll, Alloc", true, append(slices.Clone(ours), "--alloc")})
 	}
 	args := []string{r.collective, r.datatype, r.warmups()}

@@ -28,7 +28,7 @@ func main() {
 	var sizes []int
 	flag.StringVar(&s.tools, "tools", "", "the folder that benchmarks/run has filled")
 	flag.StringVar(&s.plots, "plots", "", "a folder for a plot of each case")
-	flag.StringVar(&s.collective, "collective", "allreduce", "allreduce, reduce, bcast, allgather, reducescatter or barrier")
+	flag.StringVar(&s.collective, "collective", "allreduce", "allreduce, reduce, bcast, allgather, reducescatter, barrier, gather, alltoall or pingpong")
 	flag.StringVar(&s.datatype, "type", "float32", "float32, float64 or bfloat16")
 	flag.IntVar(&s.rounds, "rounds", 5, "turns for each contender")
 	flag.Func("peers", "race only the peers whose names match this regular expression", func(text string) (err error) {

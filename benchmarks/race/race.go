@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -97,7 +98,7 @@ func (r *race) turn(c contender) (times []float64, err error) {
 		err = json.Unmarshal(output, &report)
 	}
 	for _, row := range report.Rows {
-		times = append(times, row.InPlace.Microseconds)
+		times = append(times, cmp.Or(row.OutOfPlace, row.InPlace).Microseconds)
 	}
 	for line := range strings.Lines(string(output)) {
 		var size, time float64

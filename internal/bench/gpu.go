@@ -37,6 +37,8 @@ func (r Request) checkOnGPU(s call.Signature) error {
 	switch {
 	case !r.OnGPU:
 		return nil
+	case s.Kind.IsDealt():
+		return errors.New(s.Kind.String() + " does not run on GPU memory: leave out --device")
 	case r.CompareSHM:
 		return errors.New("--compare-shm is for the host: with --device cuda, compare a run with --gpu-ipc off")
 	}

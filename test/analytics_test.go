@@ -1,0 +1,48 @@
+package test
+
+import (
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+func runExample(t *testing.T, name, layout string, args ...string) string {
+	t.Helper()
+	return testkit.MustRun(t, nil, append([]string{testkit.Build(t, "cmd/hiercoll"), "run", "--layout", layout, testkit.Build(t, "examples/"+name)}, args...)...)
+}
+
+func scanAfter(t *testing.T, output, label string) (value float64) {
+	t.Helper()
+	_, rest, _ := strings.Cut(output, label)
+	if _, err := fmt.Sscan(rest, &value); err != nil {
+		t.Fatalf("no number after %q in:\n%s", label, output)
+	}
+	return value
+}
+
+func TestKMeansHoldsItsDataOnceAndAgreesWithOneRank(t *testing.T) {
+	centres := regexp.MustCompile(`centre \d+: .*`)
+	want := centres.FindAllString(runExample(t, "kmeans", "1", "-steps", "3"), -1)
+	for layout, nodes := range map[string]float64{"8": 1, "3,2": 2} {
+		output := runExample(t, "kmeans", layout, "-steps", "3")
+		if len(want) != 10 || !slices.Equal(centres.FindAllString(output, -1), want) {
+			t.Errorf("%s: the centres differ from %q:\n%s", layout, want, output)
+		}
+		if copies := scanAfter(t, output, "shared images") / scanAfter(t, output, "images:"); math.Abs(copies-nodes) > 0.1 {
+			t.Errorf("%s: the images are held %.2f times:\n%s", layout, copies, output)
+		}
+	}
+}
+
+func TestConjugateGradientsFindTheKnownSolution(t *testing.T) {
+	for layout, side := range map[string]string{"1": "40", "3,1,2": "47", "1,4:cyclic": "5"} {
+		if output := runExample(t, "cg", layout, "-n", side); scanAfter(t, output, "largest error") > 1e-8 {
+			t.Errorf("%s: %s", layout, output)
+		}
+	}
+}
