@@ -11,9 +11,11 @@ const (
 	ringCells = 128
 	// InlineBytes is what fits in a cell, beside its stamp.
 	InlineBytes = lineBytes - 16
-	bulkBytes   = 128 << 10
+	bulkBytes   = 256 << 10
 	// bulkPiece is the most that one cell announces, so the reader copies a piece while the writer copies the next.
-	bulkPiece = 16 << 10
+	bulkPiece = 32 << 10
+	// leastPiece is for the same reason, at the start of a write.
+	leastPiece = 4 << 10
 
 	// Which of its two reasons to sleep a rank is woken for.
 	forData, forRoom = 0, 1
@@ -63,7 +65,7 @@ func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
 		at := int(r.bytes % bulkBytes)
 		piece := 0
 		if len(head) <= InlineBytes && len(head)+len(body) > InlineBytes {
-			piece = min(len(body), bulkPiece, bulkBytes-at)
+			piece = min(len(body), max(leastPiece, n&^(lineBytes-1)), bulkPiece, bulkBytes-at)
 		}
 		if !r.hasRoom(piece) {
 			if r.knownRead = r.read.Load(); !r.hasRoom(piece) {

@@ -109,7 +109,7 @@ func (o *Office) await(job *Job) (locked bool) {
 		}
 		switch o.current = job; {
 		case o.turn(false):
-			_ = o.Waiter.Monitor.Check() // a failure ends the job
+			_ = (*monitor)(o).Check() // a failure ends the job
 		case job.left == 0:
 		case o.greeting > 0: // links are made by other goroutines
 			o.watchContext(job)

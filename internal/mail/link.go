@@ -81,9 +81,28 @@ func (o *Office) advance(l *link) (moved bool) {
 func (o *Office) push(l *link, f *frame) {
 	if l.ended {
 		o.drop(l, f)
+	} else if l.out != nil && len(l.queue) == 0 && len(f.body) <= EagerBytes && o.writeWhole(l, f) {
+		o.written(l, f)
 	} else if l.queue = append(l.queue, *f); len(l.queue) == 1 {
 		o.flush(l)
 	}
+}
+
+// writeWhole spares most frames of a ring the queue. What it leaves unwritten, flush goes on with.
+func (o *Office) writeWhole(l *link, f *frame) bool {
+	l.begin(f)
+	l.wrote(l.out.Write(&o.Waiter, l.head, l.body))
+	l.begun = len(l.head)+len(l.body) > 0
+	if !l.begun {
+		l.body = nil
+	}
+	return !l.begun
+}
+
+func (l *link) wrote(n int) (inHead int) {
+	inHead = min(n, len(l.head))
+	l.head, l.body = l.head[inHead:], l.body[n-inHead:]
+	return inHead
 }
 
 func (o *Office) flush(l *link) (moved bool) {
@@ -97,10 +116,9 @@ func (o *Office) flush(l *link) (moved bool) {
 			o.linkFailed(l, err)
 			return true
 		}
-		inHead := min(n, len(l.head))
-		l.head, l.body, moved = l.head[inHead:], l.body[n-inHead:], moved || n > 0
-		if len(l.head)+len(l.body) > 0 {
-			if n == 0 || inHead == 0 || len(l.head) > 0 {
+		inHead := l.wrote(n)
+		if moved = moved || n > 0; len(l.head)+len(l.body) > 0 {
+			if inHead == 0 || len(l.head) > 0 {
 				break
 			}
 			continue

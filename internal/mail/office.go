@@ -218,8 +218,9 @@ func (o *Office) submit(ctx context.Context, job *Job, note uint64, parts []Part
 		o.finish(job, o.failure)
 		return
 	}
+	job.transfers = slices.Grow(job.transfers, len(parts))[:len(parts)]
 	for i := range parts {
-		job.transfers = append(job.transfers, transfer{Part: parts[i], job: job})
+		job.transfers[i].Part, job.transfers[i].job = parts[i], job
 	}
 	for i := 0; i < len(parts) && o.failure == nil; i++ {
 		if t := &job.transfers[i]; t.Sends {

@@ -18,6 +18,7 @@ func Bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) 
 type caller interface {
 	bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) func() error
 	start(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) *hier.Request
+	startMessage(ctx context.Context, c *hier.Comm, sends bool, buf []byte, peer, tag int) *hier.Request
 }
 
 type typed[T hier.Number] struct{}
@@ -102,6 +103,18 @@ func (typed[T]) start(ctx context.Context, c *hier.Comm, s call.Signature, dstBy
 		return hier.StartReduceScatter(ctx, c, dst, src, op)
 	}
 	return hier.StartBarrier(ctx, c)
+}
+
+// StartMessage starts a send or a receive.
+func StartMessage(ctx context.Context, c *hier.Comm, sends bool, t kernel.Type, buf []byte, peer, tag int) *hier.Request {
+	return byType[t].startMessage(ctx, c, sends, buf, peer, tag)
+}
+
+func (typed[T]) startMessage(ctx context.Context, c *hier.Comm, sends bool, buf []byte, peer, tag int) *hier.Request {
+	if sends {
+		return hier.StartSend(ctx, c, raw.As[T](buf), peer, tag)
+	}
+	return hier.StartRecv(ctx, c, raw.As[T](buf), peer, tag)
 }
 
 // InPlace returns the output and input of a rank's call that works in place on
