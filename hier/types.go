@@ -56,6 +56,8 @@ var typesByKind = [...]kernel.Type{
 // typeOf is where generics stop: below it are bytes and a kernel.Type.
 func typeOf[T Number]() kernel.Type {
 	switch any((*T)(nil)).(type) {
+	case *float32: // the commonest, spared the reflection
+		return kernel.Float32
 	case *Float16:
 		return kernel.Float16
 	case *BFloat16:

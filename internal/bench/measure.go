@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"runtime"
 	"slices"
 	"time"
 
@@ -158,6 +159,7 @@ func (m *measurer) checked(ctx context.Context, c *hier.Comm, k oracle.Case, dst
 // untouched stays in its readers' caches, and flatters shared memory.
 func Time(ctx context.Context, c *hier.Comm, warmups, iterations int, prepare func(), run func() error) (float64, error) {
 	times, epoch := make([]time.Duration, warmups+iterations), time.Now()
+	runtime.GC() // or the collection that the buffers began would run on into the timing
 	for i := range times {
 		prepare()
 		if err := hier.Barrier(ctx, c); err != nil {
