@@ -53,7 +53,7 @@ func TestDealtCallsMatchTheOracleAndTheirExplanations(t *testing.T) {
 			if k.Count = int64(k.Type.Count(anyBytes(random))); k.Kind.Rooted() {
 				k.Root = int32(random.IntN(c.Size()))
 			}
-			if op := kernel.Op(random.IntN(int(kernel.NumOps))); k.Kind.Reduces() && op.Check(k.Type) == nil && !(op == kernel.Prod && k.Type.IsHalf()) {
+			if op := kernel.Op(random.IntN(int(kernel.NumOps))); k.Kind.Reduces() && op.Check(k.Type) == nil && (op != kernel.Prod || !k.Type.IsHalf()) {
 				k.Op = op
 			}
 			memory := [][]byte{private, shared}[random.IntN(2)]

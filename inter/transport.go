@@ -22,8 +22,8 @@ import "github.com/hiercoll/hiercoll/internal/wait"
 //
 // Ranks whose calls differ expect different lengths. So that they can find that
 // out, the signature that starts a message arrives whatever length is expected.
-// Likewise, a message of up to DivisibleBytes may be received as several shorter ones.
-// Package transporttest checks all this.
+// Package transporttest checks all this. A message of up to DivisibleBytes may also
+// be received as several shorter ones, which Send and Recv of package hier rest on.
 type Transport interface {
 	Send(w *wait.Waiter, to int, data []byte) (int, error)
 	Recv(w *wait.Waiter, from int, into []byte) (int, error)

@@ -12,7 +12,7 @@ const (
 	Direct              // in messages from rank to rank
 )
 
-// Switch points, measured with `hiercoll bench alltoall` and `gather`.
+// Switch points. They are estimates, from those of the other collectives.
 const (
 	// Carrying moves blocks to ranks that don't want them, and saves a second wait. These bound all blocks together.
 	carriedLocal   = 4 << 10
