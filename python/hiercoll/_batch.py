@@ -74,22 +74,23 @@ def copy(target: Tensor, source: Tensor) -> None:
 
 
 class Batch:
-    """The calls that make up one collective, and the copies that follow them."""
+    """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("calls", "copies", "results", "tensors")
+    __slots__ = ("calls", "copies", "results", "stages", "tensors")
 
     def __init__(self, results: list[Tensor]) -> None:
         self.results = results
+        self.stages: list[tuple[Tensor, Tensor]] = []  # not copied yet: an earlier call may still write the sources
         self.calls: list[Call] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []  # whose memory the calls use
 
     def input(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor itself if the library can use it, or else a copy."""
+        """Returns the tensor itself if the library can use it, or else one that start copies it to."""
         if _is_plain(tensor):
             return tensor
         staged = blank(tensor, *tensor.shape)
-        copy(staged, tensor)
+        self.stages.append((staged, tensor))
         return staged
 
     def output(self, tensor: Tensor) -> Tensor:
@@ -114,6 +115,10 @@ class Batch:
                 f"hier has no {op.op.name} of {src.dtype}: choose another op, or convert the tensor"
             )
         self.move(kind, dst, src, root, number)
+
+    def start(self) -> None:
+        for target, source in self.stages:
+            copy(target, source)
 
     def finish(self) -> None:
         for target, source in self.copies:

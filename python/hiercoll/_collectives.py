@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from hiercoll._batch import Batch, Kind, blank, copy, overlap
+from hiercoll._batch import Batch, Kind, blank, overlap
 
 # A list of tensors up to this size is packed for one call. Larger ones get a call each, and are not copied.
 _MAX_PACKED_BYTES = 32 << 10
@@ -27,11 +27,11 @@ def _packs(tensors: list[Tensor]) -> bool:
     return all(tensor.nbytes == tensors[0].nbytes <= _MAX_PACKED_BYTES for tensor in tensors)
 
 
-def _pack(name: str, tensors: list[Tensor], own: Tensor) -> Tensor:
+def _pack(batch: Batch, name: str, tensors: list[Tensor], own: Tensor) -> Tensor:
     packed = blank(own, len(tensors), own.numel())
     for block, tensor in zip(packed, tensors, strict=True):
         _check_block(name, tensor, own, 1)
-        copy(block, tensor)
+        batch.stages.append((block, batch.input(tensor)))
     return packed
 
 
@@ -82,10 +82,10 @@ def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: Reduc
 def all_gather(outputs: list[Tensor], own: Tensor, rank: int, size: int) -> Batch:
     _check_list("all_gather", outputs, own, rank, size)
     batch = Batch(outputs)
-    own, buffers = batch.input(own), [batch.output(tensor) for tensor in outputs]
+    buffers = [batch.output(tensor) for tensor in outputs]
     if _packs(buffers):
         return gather(outputs, own, size)
-    copy(buffers[rank], own)
+    batch.stages.append((buffers[rank], batch.input(own)))
     for root, buffer in enumerate(buffers):
         batch.move(Kind.BCAST, buffer, buffer, root)
     return batch
@@ -96,7 +96,7 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     batch = Batch([output])
     buffer, inputs = batch.output(output), [batch.input(tensor) for tensor in inputs]
     if _packs(inputs):
-        batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack("reduce_scatter", inputs, output), op)
+        batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack(batch, "reduce_scatter", inputs, output), op)
         return batch
     if any(overlap(buffer, tensor) for tensor in inputs if tensor is not inputs[rank]):
         buffer = blank(output, output.numel())
@@ -127,8 +127,8 @@ def scatter(output: Tensor, inputs: list[Tensor], root: int, rank: int, size: in
     """Is a Bcast of which each rank keeps its block."""
     if rank == root:
         _check_list("scatter", inputs, output, rank, size)
-    packed = _pack("scatter", inputs, output) if rank == root else blank(output, size, output.numel())
     batch = Batch([output])
+    packed = _pack(batch, "scatter", inputs, output) if rank == root else blank(output, size, output.numel())
     batch.move(Kind.BCAST, packed, packed, root)
     batch.copies.append((output, packed[rank]))
     return batch

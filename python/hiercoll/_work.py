@@ -120,6 +120,7 @@ class Runner:
             newest.wait()
 
     def _run(self, batch: Batch) -> None:
+        batch.start()
         with self._calling:
             for call in batch.calls:
                 self.communicator.run(call)

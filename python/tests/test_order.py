@@ -1,0 +1,36 @@
+"""Calls that wait behind others, and what a program may do meanwhile."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from conftest import Ranks
+
+
+@contextmanager
+def held_up(ranks: Ranks, name: str = "held") -> Iterator[None]:
+    """No call that rank 0 starts in this block can end before the block does."""
+    while dist.get_rank() != 0 and not (ranks.folder / name).exists():
+        time.sleep(0.001)
+    yield
+    (ranks.folder / name).touch()
+
+
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_a_call_reads_what_the_one_before_it_wrote(ranks: Ranks, length: int) -> None:
+    def body(rank: int) -> None:
+        tensor = torch.ones(2, length)
+        gathered, summed, scattered = torch.zeros(2, length), torch.zeros(length), torch.zeros(length)
+        with held_up(ranks):
+            dist.all_reduce(tensor, async_op=True)
+            dist.all_reduce(tensor.t(), async_op=True)
+            dist.all_gather(list(gathered), tensor[0], async_op=True)
+            dist.reduce_scatter(summed, list(tensor), async_op=True)
+            dist.scatter(scattered, None if rank else list(tensor), 0, async_op=True)
+        dist.barrier()
+        assert [result.unique().tolist() for result in (tensor, gathered, summed, scattered)] == [[4], [4], [8], [4]]
+
+    ranks.run(2, body)
