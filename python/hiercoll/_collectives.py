@@ -98,7 +98,7 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     if _packs(inputs):
         batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack(batch, "reduce_scatter", inputs, output), op)
         return batch
-    if any(overlap(buffer, tensor) for tensor in inputs if tensor is not inputs[rank]):
+    if any(overlap(buffer, tensor) for root, tensor in enumerate(inputs) if root != rank):
         buffer = blank(output, output.numel())
         batch.copies.append((output, buffer))
     for root, tensor in enumerate(inputs):

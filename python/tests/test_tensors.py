@@ -55,6 +55,9 @@ def test_lists_may_be_uneven_or_hold_the_output(ranks: Ranks) -> None:
             inputs = [torch.full((length,), 1.0), torch.full((length,), 10.0)]
             dist.reduce_scatter(inputs[1], inputs)
             assert inputs[1].unique().tolist() == [[2], [20]][rank]
+            repeated = torch.ones(length)
+            dist.reduce_scatter(repeated, [repeated, repeated])
+            assert repeated.unique().tolist() == [2]
 
     ranks.run(2, body)
 
