@@ -76,7 +76,7 @@ def copy(target: Tensor, source: Tensor) -> None:
 class Batch:
     """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("calls", "copies", "results", "stages", "tensors")
+    __slots__ = ("calls", "copies", "results", "stages", "storages", "tensors")
 
     def __init__(self, results: list[Tensor]) -> None:
         self.results = results
@@ -115,6 +115,10 @@ class Batch:
                 f"hier has no {op.op.name} of {src.dtype}: choose another op, or convert the tensor"
             )
         self.move(kind, dst, src, root, number)
+
+    def hold_memory(self) -> None:
+        """Keeps what the calls point to, should the program give a tensor other data meanwhile."""
+        self.storages = [tensor.untyped_storage() for tensor in self.tensors]
 
     def start(self) -> None:
         for target, source in self.stages:

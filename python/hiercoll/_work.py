@@ -103,6 +103,7 @@ class Runner:
         _library.refuse_fork()
         # A future's callback runs on the worker, and may wait for the call that it makes.
         if background and threading.current_thread() is not self._worker:
+            batch.hold_memory()
             with self._queueing:
                 if not self._closed:
                     work = Started(batch.results)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from conftest import Ranks
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 @contextmanager
@@ -32,5 +33,19 @@ def test_a_call_reads_what_the_one_before_it_wrote(ranks: Ranks, length: int) ->
             dist.scatter(scattered, None if rank else list(tensor), 0, async_op=True)
         dist.barrier()
         assert [result.unique().tolist() for result in (tensor, gathered, summed, scattered)] == [[4], [4], [8], [4]]
+
+    ranks.run(2, body)
+
+
+def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        tensor = torch.ones(100)
+        memory = StorageWeakRef(tensor.untyped_storage())
+        with held_up(ranks):
+            dist.all_reduce(tensor, async_op=True)
+            tensor.data = torch.zeros(1)
+            freed_early = rank == 0 and memory.expired()
+        dist.barrier()
+        assert not freed_early
 
     ranks.run(2, body)
