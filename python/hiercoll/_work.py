@@ -46,17 +46,18 @@ class Finished(dist.Work):
 class Started(Finished):
     """The Work of a call that runs in the background."""
 
-    def __init__(self, results: list[Tensor]) -> None:
+    def __init__(self, results: list[Tensor], worker: threading.Thread) -> None:
         super().__init__(results)
+        self._worker = worker
         self.done = threading.Event()  # set once the future's callbacks have run too
         self._error: Exception | None = None
-        self._settler: int | None = None
+        self._settled = False
         self._outcome: Future[list[Tensor]] = Future()
         # C++ takes set_exception's value for a result. Only a callback that raises makes a future fail there.
         self._future = self._outcome.then(lambda outcome: outcome.wait())
 
     def settle(self, error: Exception | None) -> None:
-        self._error, self._settler = error, threading.get_ident()
+        self._error, self._settled = error, True
         if error is None:
             self._outcome.set_result(self._results)
         else:
@@ -65,7 +66,12 @@ class Started(Finished):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         _library.refuse_fork()
-        in_callback = self._settler == threading.get_ident()
+        in_callback = threading.current_thread() is self._worker
+        if in_callback and not self._settled:
+            raise dist.DistBackendError(
+                "hier: a future's callback cannot wait for a later call on its group, which runs only once the "
+                "callback has returned: attach the callback to the later call"
+            )
         if not in_callback and not self.done.wait(timeout.total_seconds() if timeout else None):
             raise dist.DistBackendError(f"hier: timed out: the call has not ended after {timeout}, and goes on")
         if self._error is not None:
@@ -73,7 +79,7 @@ class Started(Finished):
         return True
 
     def is_completed(self) -> bool:
-        return self._settler is not None
+        return self._settled
 
     def exception(self) -> Exception | None:
         return self._error
@@ -106,7 +112,7 @@ class Runner:
             batch.hold_memory()
             with self._queueing:
                 if not self._closed:
-                    work = Started(batch.results)
+                    work = Started(batch.results, self._worker)
                     self._pending.put((batch, work))
                     self._newest = work.done
                     return work

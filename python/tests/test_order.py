@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 import torch
@@ -12,12 +13,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 
 @contextmanager
-def held_up(ranks: Ranks, name: str = "held") -> Iterator[None]:
+def held_up(ranks: Ranks) -> Iterator[None]:
     """No call that rank 0 starts in this block can end before the block does."""
-    while dist.get_rank() != 0 and not (ranks.folder / name).exists():
+    while dist.get_rank() != 0 and not (ranks.folder / "free").exists():
         time.sleep(0.001)
     yield
-    (ranks.folder / name).touch()
+    (ranks.folder / "free").touch()
 
 
 @pytest.mark.parametrize("length", [2, 100_000])
@@ -47,5 +48,18 @@ def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks) -> None:
             freed_early = rank == 0 and memory.expired()
         dist.barrier()
         assert not freed_early
+
+    ranks.run(2, body)
+
+
+def test_a_callback_that_waits_for_a_later_call_raises(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        with held_up(ranks):
+            first, second = dist.barrier(async_op=True), dist.barrier(async_op=True)
+            chained = first.get_future().then(lambda _: rank == 0 and second.wait(timedelta(seconds=5)))
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="cannot wait for a later call"):
+                chained.wait()
+        assert second.wait()
 
     ranks.run(2, body)
