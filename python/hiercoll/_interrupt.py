@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from hiercoll._library import Communicator, interrupt_counter
+from hiercoll._library import Communicator, interrupt_count, interrupt_counter
 
 # A call that ends within this many seconds of a Ctrl-C is left alone, and so is its group.
 _GRACE = 0.2
@@ -13,14 +13,21 @@ class InterruptWatcher:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._count = interrupt_counter()
+        self._total, self._handled = interrupt_count(), 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, args=[self._count()], name="hier-ctrl-c", daemon=True)
         self._thread.start()
+
+    def note_call(self) -> None:
+        """A main thread that makes a call has run its handlers, so earlier Ctrl-Cs were not meant for this wait."""
+        if self._total.value != self._handled and threading.current_thread() is threading.main_thread():
+            self._handled = self._total.value
 
     def _watch(self, seen: int) -> None:
         call = presses = 0  # the call in progress at the last look, and the Ctrl-Cs since it was first seen
         while not self._stopped.wait(_GRACE):
             count, current = self._count(), self._communicator.current_call()
+            presses = min(presses, count - self._handled)
             if current != call or not current:
                 call, presses = current, 0
             # A program's own handler may only want to stop after this step, so it takes a second press.

@@ -63,6 +63,11 @@ def interrupt_counter() -> Callable[[], int]:
     return ctypes.PyDLL(_PATH).hierInterrupts
 
 
+def interrupt_count() -> ctypes.c_long:
+    """Returns the variable that holds that count."""
+    return ctypes.c_long.in_dll(_load(), "hierInterruptCount")
+
+
 def _timeout_setting(timeout: timedelta) -> str:
     if timeout == dist.default_pg_timeout and os.environ.get("HIER_TIMEOUT"):
         return ""

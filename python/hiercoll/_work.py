@@ -107,6 +107,7 @@ class Runner:
 
     def submit(self, batch: Batch, background: bool) -> Finished:
         _library.refuse_fork()
+        self._watcher.note_call()
         # A future's callback runs on the worker, and may wait for the call that it makes.
         if background and threading.current_thread() is not self._worker:
             batch.hold_memory()

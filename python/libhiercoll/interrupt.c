@@ -8,10 +8,10 @@
 #include <stddef.h>
 
 static void (*pythonHandler)(int);
-static atomic_long interrupts;
+atomic_long hierInterruptCount; // Python reads it at each call, where a function would cost too much
 
 static void count(int signal) {
-	interrupts++;
+	hierInterruptCount++;
 	pythonHandler(signal);
 }
 
@@ -27,5 +27,5 @@ long hierInterrupts(void) {
 		action.sa_handler = count;
 		sigaction(SIGINT, &action, NULL);
 	}
-	return interrupts;
+	return hierInterruptCount;
 }

@@ -84,6 +84,20 @@ def test_a_programs_own_handler_takes_two_presses(ranks: Ranks) -> None:
     ranks.run(2, body, timeout=3600)
 
 
+def test_a_call_may_follow_a_ctrl_c_that_was_caught(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        if rank == 0:
+            time.sleep(1.5)  # it saves a checkpoint
+        else:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                press_ctrl_c(0.5)
+                time.sleep(60)
+        dist.barrier()
+
+    ranks.run(2, body)
+
+
 def test_init_ends_at_ctrl_c_or_its_timeout(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         for alone_as in 0, 1:
