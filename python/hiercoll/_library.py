@@ -17,6 +17,7 @@ _PATH = str(Path(__file__).with_name("libhiercoll.so"))
 _STORE_KEY = "hiercoll"
 _MAX_TEXT = 64 << 10
 _MAX_POLL_MILLISECONDS = 100
+_MAX_TIMEOUT = timedelta(days=100_000)  # Go counts time up to 292 years
 
 # True in a child that was forked once Go ran: it has none of Go's threads, and a call into Go could hang.
 forked = False
@@ -71,7 +72,7 @@ def interrupt_count() -> ctypes.c_long:
 def _timeout_setting(timeout: timedelta) -> str:
     if timeout == dist.default_pg_timeout and os.environ.get("HIER_TIMEOUT"):
         return ""
-    return f"{timeout // timedelta(microseconds=1)}us"
+    return f"{min(timeout, _MAX_TIMEOUT) // timedelta(microseconds=1)}us"
 
 
 class Communicator:

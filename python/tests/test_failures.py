@@ -115,6 +115,7 @@ def test_init_ends_at_ctrl_c_or_its_timeout(ranks: Ranks) -> None:
 
 def test_timeouts(ranks: Ranks) -> None:
     def body(rank: int) -> None:
+        dist.barrier(dist.new_group(timeout=timedelta(days=365_000)))
         hasty = dist.new_group(timeout=timedelta(seconds=1))
         if rank == 0:
             work = dist.barrier(async_op=True)
