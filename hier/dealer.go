@@ -107,6 +107,9 @@ func (d *dealer) deal(s call.Signature, kind call.Kind, dst, src []byte) error {
 	if s.Kind != kind {
 		deal.For = kind
 	}
+	if plan.Stages(s, d.layout) {
+		return d.round(deal.Signature, dst, src)
+	}
 	way := plan.WayOf(s, d.layout)
 	if way == plan.Carried {
 		return d.carry(&deal, kind)

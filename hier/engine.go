@@ -74,6 +74,10 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 	e.phases.Mark(trace.Opening, true)
 	switch e.waiter.Flowing = true; {
 	case delivered || err != nil:
+	case p.Deals:
+		for node.StartDeal(); node.Flowing() && err == nil; {
+			err = e.waiter.Turn(e.phases.Mark(trace.FanOut, node.Deal()))
+		}
 	case p.Algorithm == inter.Linear:
 		e.flat.node.Begin(round, p, dst, src)
 		err = e.flow(e.flat, p)

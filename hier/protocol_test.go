@@ -108,9 +108,9 @@ func (m *model) play(rank int, calls []oracle.Case) error {
 			whole = m.buffers[rank][:len(whole)]
 		}
 		dst, src := whole, whole
-		if block := len(whole) / k.Size; k.Kind == call.Allgather {
+		if block := len(whole) / k.Size; k.Kind == call.Allgather || k.Kind == call.Gather {
 			src = whole[rank*block:][:block]
-		} else if k.Kind == call.ReduceScatter {
+		} else if k.Kind == call.ReduceScatter || k.Kind == call.Scatter {
 			dst = whole[rank*block:][:block]
 		}
 		k.Filler(rank)(src)
@@ -137,6 +137,13 @@ func randomModel(t *testing.T, random *rand.Rand) (*model, []oracle.Case) {
 		k.Kind, k.Type = call.Kind(random.IntN(int(call.NumDataKinds))), kernel.Int32
 		if k.Count = int64(random.IntN(modelBytes>>(4*random.IntN(3))) / 4 / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
 			k.Root = int32(random.IntN(k.Size))
+		}
+		deal := call.Signature{Kind: call.Gather + call.Kind(random.IntN(3)), Type: k.Type, Count: int64(random.IntN(modelBytes / 4 / k.Size))}
+		if deal.Kind.Rooted() {
+			deal.Root = int32(random.IntN(k.Size))
+		}
+		if random.IntN(4) == 0 && plan.Stages(deal, m.engines[0].levels.layout) {
+			k.Signature = deal
 		}
 		calls[i] = k
 	}

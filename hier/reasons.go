@@ -111,7 +111,7 @@ func methodName(p *plan.Plan, size int, inPlace bool) string {
 		return "in-place"
 	case !p.Rides:
 		return "large"
-	case p.Kind >= call.NumDataKinds || p.Bytes(size) <= plan.TinyBytes:
+	case p.Kind >= call.NumDataKinds && !p.Deals || p.Bytes(size) <= plan.TinyBytes:
 		return "tiny"
 	}
 	return "small"

@@ -38,7 +38,9 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 	var e *engine
 	d, messages := &dealer{layout: layout}, 0
 	d.round = func(round call.Signature, dst, src []byte) error {
-		p.Choose(round, layout, &s.settings.Values)
+		if p.Choose(round, layout, &s.settings.Values); p.Deals { // it only copies, which no Cost counts
+			return nil
+		}
 		return e.run(1, p, dst, src)
 	}
 	d.swap = func(parts []mail.Part) error {
@@ -71,7 +73,10 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 // retell changes what an explanation says of a round into what is true of the call that is built on it.
 func (e *Explanation) retell(s call.Signature, p *plan.Plan, layout *plan.Layout) {
 	way := plan.WayOf(s, layout)
-	if e.Root = rootChoice(&plan.Plan{Signature: s}, layout); !s.Kind.IsMessage() && way == plan.Carried {
+	if e.Root = rootChoice(&plan.Plan{Signature: s}, layout); p.Deals {
+		return
+	}
+	if !s.Kind.IsMessage() && way == plan.Carried {
 		e.Method.Why = fmt.Sprintf("all blocks are small enough to go in one %v, and each rank picks its own; %s", p.Kind, e.Method.Why)
 		return
 	}

@@ -43,8 +43,8 @@ func newRing(chunkBytes, maxDepth int) ring {
 
 func (r ring) slot(area []byte, chunk int) []byte { return area[chunk%r.depth*r.stride:] }
 
-// StartFlow begins moving the data of a call whose opening did not deliver it.
-func (n *Node) StartFlow() {
+// restartFlow forgets the last flow, and returns how many chunks of the next may be in flight.
+func (n *Node) restartFlow() (depth int) {
 	f, p := &n.flow, n.plan
 	f.base += uint64(f.chunks)
 	f.chunks, f.blocks, f.next = p.Chunks(), p.Kind.Blocks(n.layout.Size()), [numPhases]int{}
@@ -52,11 +52,16 @@ func (n *Node) StartFlow() {
 	for lane := range n.Leaders {
 		f.lanes = append(f.lanes, lane)
 	}
-
-	depth, elements, alone := f.chunks, f.blocks*p.Piece, len(n.Ranks) == 1
 	if !n.Crowded && !n.layout.Distributed() && !p.Kind.Rooted() {
-		depth = min(depth, localDepth)
+		return min(f.chunks, localDepth)
 	}
+	return f.chunks
+}
+
+// StartFlow begins moving the data of a call whose opening did not deliver it.
+func (n *Node) StartFlow() {
+	f, p, depth := &n.flow, n.plan, n.restartFlow()
+	elements, alone := f.blocks*p.Piece, len(n.Ranks) == 1
 	f.stage = newRing(elements*p.Local.InSize, depth)
 	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
 	f.result = newRing(elements*p.Network.InSize, depth)
@@ -135,7 +140,7 @@ func (n *Node) Flowing() bool {
 			return true
 		}
 	}
-	return f.next[summed] < f.chunks || f.next[taken] < f.chunks
+	return min(f.next[staged], f.next[summed], f.next[taken]) < f.chunks
 }
 
 func (n *Node) stageIsFree(k int) bool {

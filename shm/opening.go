@@ -44,7 +44,9 @@ func (n *Node) Post() {
 		raw.As[location](mine.tiny[:])[0] = n.shared.places[n.me]
 		n.shared.withheld, mine.located = true, 1
 	} else {
-		if n.othersNeedInput() {
+		if p.Deals {
+			n.postDeal()
+		} else if n.othersNeedInput() {
 			n.meter.Copy(mine.payload(len(n.src)), n.src)
 		}
 		mine.located = 0
@@ -98,6 +100,8 @@ func (n *Node) Exchange() (delivered bool, err error) {
 		}
 	}
 	switch {
+	case p.Deals:
+		n.collectDeal()
 	case !n.receives():
 	case p.Kind.Reduces():
 		offset := 0

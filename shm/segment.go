@@ -3,7 +3,8 @@
 // Every call opens with a round of posts that carry the ranks' signatures, and
 // small messages with them (opening.go). Larger messages follow as a flow of
 // chunks (flow.go), staged in the segment or read straight from the ranks' own
-// buffers where those are shared too (region.go).
+// buffers where those are shared too (region.go). Gather, Scatter and Alltoall use
+// the same posts and slots (deal.go).
 //
 // The package is the engine of package hier and may change in any release.
 package shm

@@ -50,8 +50,8 @@ func (n *Node) readLocations() {
 		srcs = srcs && s.places[rank].src.region == mine.src.region
 		dsts = dsts && s.places[rank].dst.region == mine.dst.region
 	}
-	// Results from other nodes arrive in the segment, and a copy needs both of its ends.
-	dsts = dsts && !n.layout.Distributed()
+	// Results from other nodes arrive in the segment, as a deal's blocks do, and a copy needs both of its ends.
+	dsts = dsts && !n.layout.Distributed() && !n.plan.Deals
 	if !n.plan.Kind.Reduces() {
 		srcs, dsts = srcs && dsts, srcs && dsts
 	}

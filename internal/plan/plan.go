@@ -44,6 +44,8 @@ type Plan struct {
 	Piece int
 	// PrefersInPlace says that data which rides should not, if it lies in memory from Alloc.
 	PrefersInPlace bool
+	// Deals says that the round itself moves the blocks of a Gather, Scatter or Alltoall.
+	Deals bool
 	// Algorithm is the step between nodes, if there is one. Linear runs on the Flat layout.
 	Algorithm *inter.Algorithm
 	Why       string
@@ -61,6 +63,10 @@ type Plan struct {
 // Choose fills in the plan for a call.
 func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Values) {
 	p.Signature, p.Algorithm, p.Wide, p.PrefersInPlace = signature, nil, false, false
+	if p.Deals = Stages(signature, l); p.Deals {
+		p.chooseDeal(l, settings)
+		return
+	}
 	if p.Kind >= call.NumDataKinds || p.Count == 0 {
 		p.Rides, p.Why = true, "there is no data, so the opening exchange is all"
 		if l.Distributed() {
