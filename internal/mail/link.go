@@ -81,7 +81,7 @@ func (o *Office) advance(l *link) (moved bool) {
 func (o *Office) push(l *link, f *frame) {
 	if l.ended {
 		o.drop(l, f)
-	} else if l.out != nil && len(l.queue) == 0 && len(f.body) <= EagerBytes && o.writeWhole(l, f) {
+	} else if l.out != nil && l.up && len(l.queue) == 0 && len(f.body) <= EagerBytes && o.writeWhole(l, f) {
 		o.written(l, f)
 	} else if l.queue = append(l.queue, *f); len(l.queue) == 1 {
 		o.flush(l)
@@ -105,8 +105,10 @@ func (l *link) wrote(n int) (inHead int) {
 	return inHead
 }
 
+// flush writes a link's queue. Only the hello goes before the peer's: until then, the
+// peer may not have the ring, and whoever is told of a written frame could leave too soon.
 func (o *Office) flush(l *link) (moved bool) {
-	for l.first < len(l.queue) && !l.mute && o.failure == nil {
+	for l.first < len(l.queue) && (l.up || !l.saidHello) && !l.mute && o.failure == nil {
 		if !l.begun {
 			l.begin(&l.queue[l.first])
 		}
