@@ -7,6 +7,9 @@ import (
 	"github.com/hiercoll/hiercoll/internal/raw"
 )
 
+// shortQueue is the length up to which a queue keeps its place in memory, and so allocates nothing.
+const shortQueue = 64
+
 // A letter is a message that has arrived, or been offered.
 type letter struct {
 	header
@@ -152,7 +155,7 @@ func (o *Office) admit(e *letter) {
 			l.unwanted = append(l.unwanted, e)
 		} else {
 			t := l.posted[i]
-			l.posted = slices.Delete(l.posted, i, i+1)
+			l.posted = without(l.posted, i)
 			o.match(e, t)
 		}
 		if l.nextIn++; len(l.early) == 0 {
@@ -161,6 +164,16 @@ func (o *Office) admit(e *letter) {
 		e = l.early[l.nextIn]
 		delete(l.early, l.nextIn)
 	}
+}
+
+// without removes an element by moving the shorter side, so that a long queue drains in linear time.
+func without[T any](queue []*T, i int) []*T {
+	if len(queue) <= shortQueue || 2*i >= len(queue) {
+		return slices.Delete(queue, i, i+1)
+	}
+	copy(queue[1:], queue[:i])
+	queue[0] = nil
+	return queue[1:]
 }
 
 func (o *Office) beginReceive(t *transfer) {
@@ -176,7 +189,7 @@ func (o *Office) beginReceive(t *transfer) {
 		l.posted = append(l.posted, t)
 	default:
 		e := l.unwanted[i]
-		l.unwanted = slices.Delete(l.unwanted, i, i+1)
+		l.unwanted = without(l.unwanted, i)
 		o.match(e, t)
 	}
 }
