@@ -1,5 +1,7 @@
 package mail
 
+import "slices"
+
 // A message to many ranks is copied, piece by piece, to a slot of the sender's
 // board. Its targets on that node copy it from there. Each other node gets it once:
 // the first target there, the relay, reads it into its own board for the rest.
@@ -117,4 +119,14 @@ func (o *Office) passedOn(r *relay) {
 			o.lingering = nil
 		}
 	}
+}
+
+// owedTo lists the ranks that have yet to take what this one relays.
+func (o *Office) owedTo() (ranks []int) {
+	for _, l := range o.all {
+		if slices.ContainsFunc(l.queue, func(f frame) bool { return f.relay != nil }) {
+			ranks = append(ranks, l.rank)
+		}
+	}
+	return ranks
 }

@@ -161,7 +161,9 @@ func (o *Office) standIn() {
 		case <-o.kick:
 		case <-timer.C:
 			if o.calls.Load() != calls {
-				nap = min(2*nap, longestNap)
+				if nap = min(2*nap, longestNap); o.glance() {
+					nap = shortestNap
+				}
 				continue
 			}
 		}
@@ -180,6 +182,21 @@ func (o *Office) standIn() {
 			o.resting.Store(false)
 		}
 	}
+}
+
+// glance does what can be done between two calls, and reports whether that was
+// anything. Calls that need not wait take no turn, however many of them come.
+func (o *Office) glance() (moved bool) {
+	if !o.mu.TryLock() {
+		return false
+	}
+	defer o.unlock()
+	for o.turn(true) {
+		if moved = true; o.wanted.Load() > 0 {
+			break
+		}
+	}
+	return moved
 }
 
 // serve drives until a caller comes, and reports whether the office still works.

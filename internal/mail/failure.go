@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -182,7 +183,9 @@ func (o *Office) audit(urgent bool) {
 func (j *Job) lacks() (ranks []int, first *transfer) {
 	for i := len(j.transfers) - 1; i >= 0; i-- {
 		if t := &j.transfers[i]; !t.completed {
-			first = t
+			if first = t; t.arrived {
+				ranks = append(ranks, j.office.owedTo()...)
+			}
 			for _, a := range t.addresses {
 				if accepted := t.offered && !t.hasMore() && !t.allQueued && a.link.unanswered[a.seq] != t; t.needs(a.link) && !accepted {
 					ranks = append(ranks, a.link.rank)
@@ -213,15 +216,31 @@ func (o *Office) weigh(job *Job) {
 	}
 	select {
 	case a := <-job.verdict:
-		o.fail(fault.New(fault.Timeout, a.Rank, "after %v in which rank %d had %s, %s (or raise %s)", o.Timeout, o.Rank, what, a.Text, config.Timeout))
+		o.fail(fault.New(fault.Timeout, a.Rank, "after %v in which rank %d had %s%s, %s (or raise %s)",
+			o.Timeout, o.Rank, what, first.otherTag(), a.Text, config.Timeout))
 	default:
 	}
+}
+
+// otherTag names a message that a receive may have been meant for.
+func (t *transfer) otherTag() string {
+	if !t.Sends && t.Tag >= 0 {
+		for _, e := range t.addresses[0].link.unwanted {
+			if e.tag >= 0 && e.tag != t.Tag {
+				return fmt.Sprintf(", and held its message with tag %d", e.tag)
+			}
+		}
+	}
+	return ""
 }
 
 // inquire finds who holds up a job, which goes on waiting meanwhile.
 func (o *Office) inquire(ranks []int, report func(mesh.Absence)) {
 	o.helpers.Go(func() {
 		if absence := o.Group.FindAbsent(o.lifetime, math.MaxUint64, ranks, askPatience); o.lifetime.Err() == nil {
+			if absence.Rank == fault.NoRank && slices.Contains(ranks, o.Rank) {
+				absence = mesh.Absence{Rank: o.Rank, Text: "it waits for itself; use SendRecv, or start the receive before the send"}
+			}
 			report(absence)
 			o.Wake()
 		}

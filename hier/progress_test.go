@@ -1,0 +1,54 @@
+package hier_test
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/hiertest"
+)
+
+func TestCallsThatNeverWaitDoNotHoldUpOtherMessages(t *testing.T) {
+	for _, layout := range bothWays {
+		var busy, sent atomic.Bool
+		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error {
+			long, other := make([]byte, 100_000), 1-c.Rank()
+			err := hier.SendRecv(ctx, c, []int{0}, other, []int{0}, other, 0)
+			if c.Rank() == 1 {
+				for err == nil && !busy.Load() {
+					time.Sleep(time.Millisecond)
+				}
+				defer sent.Store(true)
+				return errors.Join(err, hier.Send(ctx, c, long, 0, 1))
+			}
+			r := hier.StartRecv(ctx, c, long, 1, 1)
+			for began := time.Now(); err == nil && !sent.Load(); busy.Store(time.Since(began) > 100*time.Millisecond) {
+				if err = hier.Multicast(ctx, c, []int{0}, nil, 0); time.Since(began) > 5*time.Second {
+					err = errors.New("the started receive has not moved")
+				}
+			}
+			return errors.Join(err, r.Wait())
+		})
+	}
+}
+
+func TestATimeoutExplainsAMessageToTheRankItself(t *testing.T) {
+	expect(t, failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+		return hier.Send(ctx, c, make([]byte, 1<<20), 0, 0)
+	}, hier.WithTimeout(50*time.Millisecond), hier.WithLogger(zap.NewNop())), hier.ErrTimeout, 0, "waits for itself", "SendRecv")
+}
+
+func TestATimeoutNamesAMessageWithAnotherTag(t *testing.T) {
+	errs := failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		if c.Rank() == 0 {
+			return hier.Send(ctx, c, []int{0}, 1, 3)
+		}
+		return hier.Recv(ctx, c, []int{0}, 0, 4)
+	}, hier.WithTimeout(time.Second), hier.WithLogger(zap.NewNop()))
+	expect(t, errs[1:], hier.ErrTimeout, 0, "tag 4", "held its message with tag 3")
+}
