@@ -225,7 +225,8 @@ func (o *Office) turn(sweep bool) (moved bool) {
 			moved = o.advance(l) || moved
 		}
 	}
-	if len(o.outgoing) > 0 {
+	// Many sends that wait for one frame must not all be looked at after each frame before it.
+	if n := len(o.outgoing); n > 0 && (n <= shortQueue || !moved || o.count%auditEvery == 0) {
 		moved = o.dispatch() || moved
 	}
 	if moved {
