@@ -52,3 +52,16 @@ func TestATimeoutNamesAMessageWithAnotherTag(t *testing.T) {
 	}, hier.WithTimeout(time.Second), hier.WithLogger(zap.NewNop()))
 	expect(t, errs[1:], hier.ErrTimeout, 0, "tag 4", "held its message with tag 3")
 }
+
+func TestASocketThatCannotFillABufferDoesNotBlameTheSender(t *testing.T) {
+	errs := failures(t, "2x1", func(ctx context.Context, c *hier.Comm) error {
+		readOnly, err := hier.ShareFrom(ctx, c, make([]byte, 100_000), 0)
+		if err != nil {
+			return err
+		} else if c.Rank() == 0 {
+			return errors.Join(hier.Send(ctx, c, readOnly, 1, 0), hier.Barrier(ctx, c), hier.Free(readOnly))
+		}
+		return errors.Join(hier.Recv(ctx, c, readOnly, 0, 0), hier.Free(readOnly))
+	}, hier.WithSetting("HIER_NET", "tcp"))
+	expect(t, errs, hier.ErrInvalid, 1, "read-only")
+}

@@ -3,6 +3,7 @@ package mail
 import (
 	"errors"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/hiercoll/hiercoll/inter"
@@ -171,7 +172,10 @@ func (o *Office) drop(l *link, f *frame) {
 }
 
 func (o *Office) linkFailed(l *link, err error) {
-	if broken, ok := errors.AsType[*inter.LinkError](err); ok && !mesh.IsOwnFailure(broken.Err) {
+	if errors.Is(err, syscall.EFAULT) {
+		o.fail(fault.New(fault.Invalid, o.Rank, "the buffer of a message to or from rank %d cannot be used: "+
+			"memory from Share is read-only, and none may be used after Free", l.rank))
+	} else if broken, ok := errors.AsType[*inter.LinkError](err); ok && !mesh.IsOwnFailure(broken.Err) {
 		o.suspect(l)
 		if l.cause == nil {
 			l.cause = broken.Err
