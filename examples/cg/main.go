@@ -29,7 +29,9 @@ type strip struct {
 func main() {
 	log.SetFlags(0)
 	side := flag.Int("n", 128, "points along each side of the grid")
-	flag.Parse()
+	if flag.Parse(); flag.NArg() > 0 {
+		log.Fatalf("%q is not a flag: see -h", flag.Arg(0))
+	}
 	ctx := context.Background()
 	c, err := hier.Init(ctx)
 	if err != nil {

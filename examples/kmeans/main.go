@@ -33,7 +33,9 @@ var (
 
 func main() {
 	log.SetFlags(0)
-	flag.Parse()
+	if flag.Parse(); flag.NArg() > 0 {
+		log.Fatalf("%q is not a flag: see -h", flag.Arg(0))
+	}
 	ctx := context.Background()
 	c, err := hier.Init(ctx)
 	if err != nil {
