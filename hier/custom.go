@@ -38,7 +38,8 @@ func AllreduceValue[T Number](ctx context.Context, c *Comm, value T, op Op) (T, 
 // same on every rank. Each element is folded in rank order, from the left, so
 // combine need not be commutative or associative. It must not use the communicator.
 //
-// T is a plain type of 64 KiB at most: numbers, booleans, and arrays and structs of them.
+// T is a plain type of 64 KiB at most: numbers, booleans, and arrays and structs of
+// them. It must be the same on every rank too, but only its size is checked.
 func AllreduceFunc[T any](ctx context.Context, c *Comm, dst, src []T, combine func(a, b T) T) (err error) {
 	if err := c.enter(ctx, call.AllreduceFunc); err != nil {
 		return err

@@ -20,7 +20,8 @@ import (
 // read-only: a write ends the process. With shared memory off, each rank gets a copy.
 //
 // Share is collective, and an error from fill fails it on every rank. Fill must not
-// use the communicator. The memory is valid until [Free], even after Close.
+// use the communicator, and the other ranks wait HIER_TIMEOUT for it at most. The
+// memory is valid until [Free], even after Close.
 func Share[T Number](ctx context.Context, c *Comm, n int, fill func(data []T) error) ([]T, error) {
 	data, err := c.share(ctx, call.Share, typeOf[T](), func() (int, error) {
 		if fill == nil {
