@@ -24,7 +24,9 @@ def ping_pong(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 def bind(collective: str, whole: torch.Tensor, own: torch.Tensor) -> Callable[[], object]:
     apart = torch.full_like(whole, dist.get_rank() % 4 + 1) if collective in ("alltoall", "pingpong") else own
-    blocks = list(whole.view(dist.get_world_size(), len(own))) if collective == "gather" and dist.get_rank() == 0 else None
+    blocks = (
+        list(whole.view(dist.get_world_size(), len(own))) if collective == "gather" and dist.get_rank() == 0 else None
+    )
     calls: dict[str, Callable[[], object]] = {
         "allreduce": lambda: dist.all_reduce(whole),
         "reduce": lambda: dist.reduce(whole, 0),

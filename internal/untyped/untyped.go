@@ -19,6 +19,7 @@ type caller interface {
 	bind(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) func() error
 	start(ctx context.Context, c *hier.Comm, s call.Signature, dst, src []byte) *hier.Request
 	startMessage(ctx context.Context, c *hier.Comm, sends bool, buf []byte, peer, tag int) *hier.Request
+	alltoallV(ctx context.Context, c *hier.Comm, dst []byte, dstCounts []int, src []byte, srcCounts []int) error
 }
 
 type typed[T hier.Number] struct{}
@@ -115,6 +116,15 @@ func (typed[T]) startMessage(ctx context.Context, c *hier.Comm, sends bool, buf 
 		return hier.StartSend(ctx, c, raw.As[T](buf), peer, tag)
 	}
 	return hier.StartRecv(ctx, c, raw.As[T](buf), peer, tag)
+}
+
+// AlltoallV is [hier.AlltoallV]. Its counts are elements of t.
+func AlltoallV(ctx context.Context, c *hier.Comm, t kernel.Type, dst []byte, dstCounts []int, src []byte, srcCounts []int) error {
+	return byType[t].alltoallV(ctx, c, dst, dstCounts, src, srcCounts)
+}
+
+func (typed[T]) alltoallV(ctx context.Context, c *hier.Comm, dst []byte, dstCounts []int, src []byte, srcCounts []int) error {
+	return hier.AlltoallV(ctx, c, raw.As[T](dst), dstCounts, raw.As[T](src), srcCounts)
 }
 
 // InPlace returns the output and input of a rank's call that works in place on

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from hiercoll._library import Call
+from hiercoll._library import Call, Exchange
 
 
 # The numbers here are those of Go's packages internal/call and internal/kernel.
@@ -17,6 +17,8 @@ class Kind(IntEnum):
     ALLGATHER = 3
     REDUCE_SCATTER = 4
     BARRIER = 5
+    GATHER = 6
+    SCATTER = 7
 
 
 _BYTE = 4
@@ -58,6 +60,11 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return address, length
 
 
+def describe(tensor: Tensor) -> tuple[int, int, int]:
+    """Returns a plain tensor's type, address and bytes."""
+    return _TYPES.get(tensor.dtype, _BYTE), *_extent(tensor)
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     return bool(a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes)
 
@@ -76,19 +83,21 @@ def copy(target: Tensor, source: Tensor) -> None:
 class Batch:
     """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("calls", "copies", "results", "stages", "storages", "tensors")
+    __slots__ = ("calls", "copies", "exchanges", "results", "stages", "storages", "tensors")
 
     def __init__(self, results: list[Tensor]) -> None:
         self.results = results
         self.stages: list[tuple[Tensor, Tensor]] = []  # not copied yet: an earlier call may still write the sources
         self.calls: list[Call] = []
+        self.exchanges: list[Exchange] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []  # whose memory the calls use
 
     def input(self, tensor: Tensor) -> Tensor:
         """Returns the tensor itself if the library can use it, or else one that start copies it to."""
-        if _is_plain(tensor):
-            return tensor
+        return tensor if _is_plain(tensor) else self.stage(tensor)
+
+    def stage(self, tensor: Tensor) -> Tensor:
         staged = blank(tensor, *tensor.shape)
         self.stages.append((staged, tensor))
         return staged
@@ -107,6 +116,20 @@ class Batch:
         self.calls.append(
             (kind, _TYPES.get(src.dtype, _BYTE), op, root, *extent, *(extent if src is dst else _extent(src)))
         )
+
+    def pack(self, block: Tensor, tensor: Tensor) -> None:
+        """Has start copy a tensor to a block."""
+        _is_plain(tensor)
+        self.stages.append((block, tensor))
+
+    def unpack(self, tensor: Tensor, block: Tensor) -> None:
+        """Has finish copy a block to a tensor."""
+        _is_plain(tensor)
+        self.copies.append((tensor, block))
+
+    def exchange(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
+        self.tensors += dst, src
+        self.exchanges.append((dst_bytes + src_bytes, *describe(dst), *_extent(src)))
 
     def reduce(self, kind: Kind, dst: Tensor, src: Tensor, op: ReduceOp, root: int = 0) -> None:
         number = _REDUCTIONS.get((op.op.value, src.dtype))

@@ -1,5 +1,8 @@
 """PyTorch's collectives, in terms of the library's."""
 
+import operator
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -24,14 +27,22 @@ def _check_list(name: str, tensors: list[Tensor], own: Tensor, rank: int, size: 
 
 
 def _packs(tensors: list[Tensor]) -> bool:
-    return all(tensor.nbytes == tensors[0].nbytes <= _MAX_PACKED_BYTES for tensor in tensors)
+    return all(tensor.numel() == tensors[0].numel() <= _MAX_PACKED_BYTES // tensor.itemsize for tensor in tensors)
 
 
 def _pack(batch: Batch, name: str, tensors: list[Tensor], own: Tensor) -> Tensor:
     packed = blank(own, len(tensors), own.numel())
     for block, tensor in zip(packed, tensors, strict=True):
         _check_block(name, tensor, own, 1)
-        batch.stages.append((block, batch.input(tensor)))
+        batch.pack(block, tensor)
+    return packed
+
+
+def _unpack(batch: Batch, name: str, tensors: list[Tensor], own: Tensor) -> Tensor:
+    packed = blank(own, len(tensors), own.numel())
+    for block, tensor in zip(packed, tensors, strict=True):
+        _check_block(name, tensor, own, 1)
+        batch.unpack(tensor, block)
     return packed
 
 
@@ -82,10 +93,11 @@ def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: Reduc
 def all_gather(outputs: list[Tensor], own: Tensor, rank: int, size: int) -> Batch:
     _check_list("all_gather", outputs, own, rank, size)
     batch = Batch(outputs)
-    buffers = [batch.output(tensor) for tensor in outputs]
-    if _packs(buffers):
-        return gather(outputs, own, size)
-    batch.stages.append((buffers[rank], batch.input(own)))
+    if _packs(outputs):
+        batch.move(Kind.ALLGATHER, _unpack(batch, "all_gather", outputs, own), batch.input(own))
+        return batch
+    own, buffers = batch.input(own), [batch.output(tensor) for tensor in outputs]
+    batch.pack(buffers[rank], own)
     for root, buffer in enumerate(buffers):
         batch.move(Kind.BCAST, buffer, buffer, root)
     return batch
@@ -106,29 +118,61 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     return batch
 
 
-def gather(outputs: list[Tensor], own: Tensor, size: int) -> Batch:
-    """Is an Allgather whose result goes to the ranks that have outputs."""
+def gather(outputs: list[Tensor], own: Tensor, root: int, rank: int, size: int) -> Batch:
+    if rank == root:
+        _check_list("gather", outputs, own, rank, size)
     batch = Batch(outputs)
-    packed = blank(own, size, own.numel())
-    batch.move(Kind.ALLGATHER, packed, batch.input(own))
-    if outputs:
-        _check_list("gather", outputs, own, 0, size)
-        for output, block in zip(outputs, packed, strict=True):
-            _check_block("gather", output, own, 1)
-            batch.copies.append((output, block))
+    batch.move(Kind.GATHER, _unpack(batch, "gather", outputs, own), batch.input(own), root)
     return batch
 
 
-def gather_tensor(whole: Tensor | None, own: Tensor, size: int) -> Batch:
-    return gather([], own, size) if whole is None else all_gather_tensors([whole], [own], size)
+def gather_tensor(whole: Tensor, own: Tensor, root: int, rank: int, size: int) -> Batch:
+    if rank != root:
+        return gather([], own, root, rank, size)
+    _check_block("gather", whole, own, size)
+    batch = Batch([whole])
+    batch.move(Kind.GATHER, batch.output(whole), batch.input(own), root)
+    return batch
 
 
 def scatter(output: Tensor, inputs: list[Tensor], root: int, rank: int, size: int) -> Batch:
-    """Is a Bcast of which each rank keeps its block."""
     if rank == root:
         _check_list("scatter", inputs, output, rank, size)
     batch = Batch([output])
-    packed = _pack(batch, "scatter", inputs, output) if rank == root else blank(output, size, output.numel())
-    batch.move(Kind.BCAST, packed, packed, root)
-    batch.copies.append((output, packed[rank]))
+    batch.move(Kind.SCATTER, batch.output(output), _pack(batch, "scatter", inputs, output), root)
+    return batch
+
+
+def _split_bytes(tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
+    rows = len(tensor) if tensor.dim() else 1
+    shares = [operator.index(split) for split in splits] or [rows // size] * size
+    if len(shares) != size or sum(shares) != rows or min(shares) < 0:
+        how = f"as {shares}" if len(splits) else "equally"
+        raise ValueError(f"hier: all_to_all_single cannot divide {rows} rows among {size} ranks {how}")
+    return [share * tensor.nbytes // max(1, rows) for share in shares]
+
+
+def all_to_all_single(output: Tensor, input: Tensor, got: Sequence[int], given: Sequence[int], size: int) -> Batch:
+    """Is always an AlltoallV, since a rank with equal splits cannot know that the others' are equal too."""
+    if output.dtype != input.dtype:
+        raise ValueError(f"hier: all_to_all_single needs tensors of one type, and got {output.dtype} and {input.dtype}")
+    batch = Batch([output])
+    dst, src = batch.output(output), batch.input(input)
+    if overlap(dst, src):
+        src = batch.stage(src)
+    batch.exchange(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
+    return batch
+
+
+def all_to_all(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Batch:
+    if len(outputs) != size or len(inputs) != size or len({tensor.dtype for tensor in outputs + inputs}) != 1:
+        raise ValueError(f"hier: all_to_all needs two lists of {size} tensors of one type, one for each rank")
+    got, given = [tensor.numel() for tensor in outputs], [tensor.numel() for tensor in inputs]
+    dst, src = blank(outputs[0], sum(got)), blank(inputs[0], sum(given))
+    batch = all_to_all_single(dst, src, got, given, size)
+    batch.results = outputs
+    for block, tensor in zip(src.split(given), inputs, strict=True):
+        batch.pack(block, tensor)
+    for block, tensor in zip(dst.split(got), outputs, strict=True):
+        batch.unpack(tensor, block)
     return batch

@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from hiercoll import _collectives as collectives
 from hiercoll import _library
 from hiercoll._batch import Batch
+from hiercoll._message import Post
 from hiercoll._work import Runner
 
 Tensors = list[Tensor]
@@ -23,16 +24,13 @@ def _one(items: list[Tensor]) -> Tensor:
     return items[0]
 
 
-def _lacks(name: str) -> NoReturn:
-    raise NotImplementedError(f'hier has no {name}: make that call on a group from new_group(backend="gloo")')
-
-
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._rank, self._size = rank, size
         self._name = self._description = ""
         self._runner = Runner(_library.Communicator(store, rank, size, timeout))
+        self._post = Post(self._runner.communicator, self._runner.watcher, size)
         atexit.register(self._close)  # before Python frees tensors that a call still uses
 
     def _submit(self, batch: Batch, opts: object) -> dist.Work:
@@ -78,36 +76,47 @@ class ProcessGroup(dist.ProcessGroup):
         return self._submit(collectives.reduce_scatter_tensors(outputs, inputs, opts.reduceOp, self._size), opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> dist.Work:
-        return self._submit(collectives.gather(outputs[0] if outputs else [], _one(inputs), self._size), opts)
+        blocks = outputs[0] if outputs else []
+        return self._submit(collectives.gather(blocks, _one(inputs), opts.rootRank, self._rank, self._size), opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> dist.Work:
-        whole = output if opts.rootRank == self._rank else None
-        return self._submit(collectives.gather_tensor(whole, input, self._size), opts)
+        return self._submit(collectives.gather_tensor(output, input, opts.rootRank, self._rank, self._size), opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> dist.Work:
         blocks = inputs[0] if inputs else []
         return self._submit(collectives.scatter(_one(outputs), blocks, opts.rootRank, self._rank, self._size), opts)
 
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> dist.Work:
+        return self._submit(collectives.all_to_all(outputs, inputs, self._size), opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: object = None
+    ) -> dist.Work:
+        return self._submit(collectives.all_to_all_single(output, input, output_splits, input_splits, self._size), opts)
+
+    def send(self, tensors: Tensors, to: int, tag: int = 0) -> dist.Work:
+        return self._post.start(True, _one(tensors), to, tag)
+
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> dist.Work:
+        return self._post.start(False, _one(tensors), source, tag)
+
     # The names that PyTorch 2.10 uses.
+    alltoall_base = all_to_all_single
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def send(self, *arguments: object) -> NoReturn:
-        _lacks("send or recv")
-
-    def alltoall(self, *arguments: object) -> NoReturn:
-        _lacks("all_to_all")
+    def recv_anysource(self, *arguments: object) -> NoReturn:
+        raise NotImplementedError('hier has no recv from any rank: give src, or use new_group(backend="gloo")')
 
     def allgather_coalesced(self, *arguments: object) -> NoReturn:
-        _lacks("all_gather_coalesced")
+        raise NotImplementedError('hier has no all_gather_coalesced: use all_gather, or new_group(backend="gloo")')
 
     def set_timeout(self, timeout: timedelta) -> NoReturn:
         raise NotImplementedError("hier cannot change a group's timeout: give it to init_process_group or new_group")
 
-    recv = recv_anysource = recvAnysource = send
-    alltoall_base = all_to_all_single = alltoall
+    recvAnysource = recv_anysource
 
     def getBackendName(self) -> str:
         return "hier"
@@ -141,3 +150,4 @@ class ProcessGroup(dist.ProcessGroup):
         atexit.unregister(self._close)
         if not _library.forked:
             self._runner.close()
+            self._post.sweep()

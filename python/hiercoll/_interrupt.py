@@ -24,16 +24,15 @@ class InterruptWatcher:
             self._handled = self._total.value
 
     def _watch(self, seen: int) -> None:
-        call = presses = 0  # the call in progress at the last look, and the Ctrl-Cs since it was first seen
+        presses: dict[int, int] = {}  # for each wait at the last look, the Ctrl-Cs since it was first seen
         while not self._stopped.wait(_GRACE):
-            count, current = self._count(), self._communicator.current_call()
-            presses = min(presses, count - self._handled)
-            if current != call or not current:
-                call, presses = current, 0
+            count = self._count()
+            presses = {wait: min(presses.get(wait, 0), count - self._handled) for wait in self._communicator.waits()}
             # A program's own handler may only want to stop after this step, so it takes a second press.
-            elif presses >= (1 if signal.getsignal(signal.SIGINT) is signal.default_int_handler else 2):
+            enough = 1 if signal.getsignal(signal.SIGINT) is signal.default_int_handler else 2
+            if max(presses.values(), default=0) >= enough:
                 self._communicator.abort("interrupted by Ctrl-C")
-            presses, seen = presses + count - seen, count
+            presses, seen = {wait: earlier + count - seen for wait, earlier in presses.items()}, count
 
     def stop(self) -> None:
         self._stopped.set()

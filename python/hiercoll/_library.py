@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -12,12 +13,15 @@ import torch.distributed as dist
 
 # A collective, a type, an op and a root; then the address and bytes of the output, and of the input.
 Call = tuple[int, int, int, int, int, int, int, int]
+# An AlltoallV: each rank's bytes in the output and then in the input, a type, and the two buffers as in a Call.
+Exchange = tuple[list[int], int, int, int, int, int]
 
 _PATH = str(Path(__file__).with_name("libhiercoll.so"))
 _STORE_KEY = "hiercoll"
 _MAX_TEXT = 64 << 10
 _MAX_POLL_MILLISECONDS = 100
 _MAX_TIMEOUT = timedelta(days=100_000)  # Go counts time up to 292 years
+_UNDER_WAY, _SUCCEEDED, _FAILED = range(3)  # what hierAwaitMessage returns
 
 # True in a child that was forked once Go ran: it has none of Go's threads, and a call into Go could hang.
 forked = False
@@ -50,6 +54,10 @@ def _load() -> ctypes.CDLL:
         (library.hierInvite, None, [number, text]),
         (library.hierFailure, number, [number, address, number]),
         (library.hierRun, flag, call),
+        (library.hierExchange, flag, [number, address, number, *[address, number] * 2]),
+        (library.hierStartMessage, number, [number, flag, number, number, number, address, number]),
+        (library.hierAwaitMessage, number, [number] * 3),
+        (library.hierForgetMessage, None, [number]),
         (library.hierCurrent, number, [number]),
         (library.hierAbort, None, [number, text]),
         (library.hierClose, None, [number]),
@@ -69,18 +77,23 @@ def interrupt_count() -> ctypes.c_long:
     return ctypes.c_long.in_dll(_load(), "hierInterruptCount")
 
 
+def _microseconds(timeout: timedelta) -> int:
+    return min(timeout, _MAX_TIMEOUT) // timedelta(microseconds=1)
+
+
 def _timeout_setting(timeout: timedelta) -> str:
     if timeout == dist.default_pg_timeout and os.environ.get("HIER_TIMEOUT"):
         return ""
-    return f"{min(timeout, _MAX_TIMEOUT) // timedelta(microseconds=1)}us"
+    return f"{_microseconds(timeout)}us"
 
 
 class Communicator:
-    """One hier.Comm. Its calls must be made one at a time."""
+    """One hier.Comm. Its collectives must be made one at a time."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         refuse_fork()
         self._go = _load()
+        self._awaited: dict[int, int] = {}  # the message that each thread waits for
         self._number = self._go.hierOpen(rank, size, _timeout_setting(timeout).encode())
         try:
             self._meet(store, rank)
@@ -114,9 +127,34 @@ class Communicator:
         if not self._go.hierRun(self._number, *call):
             self._raise_failure()
 
-    def current_call(self) -> int:
-        """Numbers the call in progress, or is 0 if there is none."""
-        return int(self._go.hierCurrent(self._number))
+    def exchange(self, exchange: Exchange) -> None:
+        counts, *rest = exchange
+        if not self._go.hierExchange(self._number, (ctypes.c_int64 * len(counts))(*counts), *rest):
+            self._raise_failure()
+
+    def start_message(self, sends: bool, peer: int, tag: int, dtype: int, address: int, length: int) -> int:
+        """Returns the message's number, which is never 0. Its memory is in use until await_message has seen it end."""
+        return int(self._go.hierStartMessage(self._number, sends, peer, tag, dtype, address, length))
+
+    def await_message(self, message: int, timeout: timedelta | None) -> bool:
+        """Reports whether a message has ended in time, and raises if it has failed."""
+        limit, thread = -1 if timeout is None else max(0, _microseconds(timeout)), threading.get_ident()
+        try:
+            if limit:
+                self._awaited[thread] = message
+            state = self._go.hierAwaitMessage(self._number, message, limit)
+        finally:
+            self._awaited.pop(thread, None)
+        if state == _FAILED:
+            self._raise_failure()
+        return bool(state != _UNDER_WAY)
+
+    def forget_message(self, message: int) -> None:
+        self._go.hierForgetMessage(message)
+
+    def waits(self) -> set[int]:
+        """Numbers the collective in progress and, below 0, the messages that threads wait for."""
+        return {self._go.hierCurrent(self._number), *(-message for message in self._awaited.copy().values())} - {0}
 
     def abort(self, cause: str) -> None:
         self._go.hierAbort(self._number, cause.encode())

@@ -97,7 +97,7 @@ class Runner:
 
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
-        self._watcher = InterruptWatcher(communicator)
+        self.watcher = InterruptWatcher(communicator)
         self._calling, self._queueing = threading.Lock(), threading.Lock()
         self._closed = False
         self._newest: threading.Event | None = None
@@ -107,7 +107,7 @@ class Runner:
 
     def submit(self, batch: Batch, background: bool) -> Finished:
         _library.refuse_fork()
-        self._watcher.note_call()
+        self.watcher.note_call()
         # A future's callback runs on the worker, and may wait for the call that it makes.
         if background and threading.current_thread() is not self._worker:
             batch.hold_memory()
@@ -132,6 +132,8 @@ class Runner:
         with self._calling:
             for call in batch.calls:
                 self.communicator.run(call)
+            for exchange in batch.exchanges:
+                self.communicator.exchange(exchange)
         batch.finish()
 
     def _work(self) -> None:
@@ -149,7 +151,7 @@ class Runner:
 
     def close(self) -> None:
         """Ends the calls in progress, and the threads."""
-        self._watcher.stop()
+        self.watcher.stop()
         self.communicator.close()
         with self._queueing:
             self._closed = True

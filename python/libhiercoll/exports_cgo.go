@@ -67,6 +67,21 @@ func hierRun(number int64, kind, dtype, op, root int, dst unsafe.Pointer, dstLen
 	return g.note(untyped.Bind(context.Background(), g.comm, s, view(dst, dstLength), view(src, srcLength))())
 }
 
+// hierExchange is AlltoallV. Its lengths are bytes: each rank's in dst, and then each rank's in src.
+//
+//export hierExchange
+func hierExchange(number int64, lengths unsafe.Pointer, dtype int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
+	g := find(number)
+	g.current.Store(g.calls.Add(1))
+	defer g.current.Store(0)
+	t, size := kernel.Type(dtype), g.comm.Size()
+	counts := make([]int, 2*size)
+	for i, length := range unsafe.Slice((*int64)(lengths), len(counts)) {
+		counts[i] = t.Count(int(length))
+	}
+	return g.note(untyped.AlltoallV(context.Background(), g.comm, t, view(dst, dstLength), counts[:size], view(src, srcLength), counts[size:]))
+}
+
 //export hierCurrent
 func hierCurrent(number int64) int64 { return find(number).current.Load() }
 

@@ -1,9 +1,12 @@
 """The tests run the installed package, with each rank a process of its own."""
 
 import multiprocessing
+import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -25,8 +28,12 @@ class Ranks:
         self.folder = folder
         self.processes: list[BaseProcess] = []
 
-    def _rank(self, body: Callable[[int], None], rank: int, size: int, timeout: float, backend: str | None) -> None:
+    def _rank(
+        self, body: Callable[[int], None], rank: int, size: int, timeout: float, backend: str | None, nodes: str
+    ) -> None:
         torch.set_num_threads(1)
+        if nodes:
+            os.environ["HIER_NODE"] = nodes[rank]
         try:
             if backend:
                 store = f"file://{self.folder}/store"
@@ -46,16 +53,31 @@ class Ranks:
         timeout: float = PATIENCE,
         killed: int = -1,
         backend: str | None = "hier",
+        nodes: str = "",
     ) -> None:
         context = multiprocessing.get_context("fork")
         self.processes = [
-            context.Process(target=self._rank, args=(body, rank, size, timeout, backend)) for rank in range(size)
+            context.Process(target=self._rank, args=(body, rank, size, timeout, backend, nodes)) for rank in range(size)
         ]
         for process in self.processes:
             process.start()
         for process in self.processes:
             process.join(PATIENCE)
         assert [process.exitcode for process in self.processes] == [-9 if rank == killed else 0 for rank in range(size)]
+
+
+@contextmanager
+def held_up(ranks: Ranks) -> Iterator[None]:
+    """No call that rank 0 starts in this block can end before the block does."""
+    while dist.get_rank() != 0 and not (ranks.folder / "free").exists():
+        time.sleep(0.001)
+    yield
+    (ranks.folder / "free").touch()
+
+
+def stay_away(ranks: Ranks) -> None:
+    while not (ranks.folder / "over").exists():
+        time.sleep(0.01)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import Ranks
+from conftest import Ranks, stay_away
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -23,15 +23,13 @@ def ways_to_wait() -> dict[str, Callable[[], object]]:
         "work": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
         "future": lambda: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait(),
         "backward": lambda: model(torch.ones(2)).sum().backward(),
+        "recv": lambda: dist.recv(torch.ones(1), 1),
+        "send": lambda: dist.isend(torch.ones(1 << 20), 1).wait(timedelta(hours=1)),
+        "all_to_all": lambda: dist.all_to_all_single(torch.ones(2), torch.ones(2)),
     }
 
 
-each_way = pytest.mark.parametrize("way", ["blocking", "work", "future", "backward"])
-
-
-def stay_away(ranks: Ranks) -> None:
-    while not (ranks.folder / "over").exists():
-        time.sleep(0.01)
+each_way = pytest.mark.parametrize("way", ["blocking", "work", "future", "backward", "recv", "send", "all_to_all"])
 
 
 def press_ctrl_c(*delays: float) -> None:
@@ -62,6 +60,21 @@ def test_ctrl_c_ends_a_wait(ranks: Ranks, way: str) -> None:
         with pytest.raises(KeyboardInterrupt), contextlib.suppress(RuntimeError):  # a wait in C++ raises that first
             wait()
         dist.destroy_process_group()
+        (ranks.folder / "over").touch()
+
+    ranks.run(2, body, timeout=3600)
+
+
+def test_an_interrupted_recv_does_not_swallow_the_next_message(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        if rank == 1:
+            return stay_away(ranks)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        press_ctrl_c(0.5)
+        with pytest.raises(KeyboardInterrupt):
+            dist.recv(torch.ones(1), 1)
+        with pytest.raises(dist.DistBackendError, match="interrupted by Ctrl-C"):
+            dist.recv(torch.ones(1), 1)
         (ranks.folder / "over").touch()
 
     ranks.run(2, body, timeout=3600)
@@ -129,6 +142,19 @@ def test_timeouts(ranks: Ranks) -> None:
         else:
             stay_away(ranks)
             dist.barrier()
+
+    ranks.run(2, body)
+
+
+def test_a_receive_times_out(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        dist.barrier()
+        hasty = dist.new_group(timeout=timedelta(seconds=1))
+        if rank == 1:
+            return stay_away(ranks)
+        with pytest.raises(dist.DistBackendError, match=r"rank 1: timed out.*1 float32 with tag 5"):
+            dist.recv(torch.ones(1), 1, hasty, tag=5)
+        (ranks.folder / "over").touch()
 
     ranks.run(2, body)
 

@@ -1,24 +1,12 @@
 """Calls that wait behind others, and what a program may do meanwhile."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import Ranks
+from conftest import Ranks, held_up
 from torch.multiprocessing.reductions import StorageWeakRef
-
-
-@contextmanager
-def held_up(ranks: Ranks) -> Iterator[None]:
-    """No call that rank 0 starts in this block can end before the block does."""
-    while dist.get_rank() != 0 and not (ranks.folder / "free").exists():
-        time.sleep(0.001)
-    yield
-    (ranks.folder / "free").touch()
 
 
 @pytest.mark.parametrize("length", [2, 100_000])
@@ -26,24 +14,31 @@ def test_a_call_reads_what_the_one_before_it_wrote(ranks: Ranks, length: int) ->
     def body(rank: int) -> None:
         tensor = torch.ones(2, length)
         gathered, summed, scattered = torch.zeros(2, length), torch.zeros(length), torch.zeros(length)
+        collected, listed, swapped = torch.zeros(3, 2, length)
         with held_up(ranks):
             dist.all_reduce(tensor, async_op=True)
             dist.all_reduce(tensor.t(), async_op=True)
             dist.all_gather(list(gathered), tensor[0], async_op=True)
             dist.reduce_scatter(summed, list(tensor), async_op=True)
             dist.scatter(scattered, None if rank else list(tensor), 0, async_op=True)
+            dist.gather(tensor.t()[:, 0], None if rank else list(collected), 0, async_op=True)
+            dist.all_to_all(list(listed), list(tensor), async_op=True)
+            dist.all_to_all_single(swapped, tensor, async_op=True)
+            dist.all_to_all_single(tensor, tensor, async_op=True)
         dist.barrier()
+        assert [result.unique().tolist() for result in (collected, listed, swapped)] == [[0 if rank else 4], [4], [4]]
         assert [result.unique().tolist() for result in (tensor, gathered, summed, scattered)] == [[4], [4], [8], [4]]
 
     ranks.run(2, body)
 
 
-def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks) -> None:
+@pytest.mark.parametrize("call", ["all_reduce", "all_to_all_single"])
+def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks, call: str) -> None:
     def body(rank: int) -> None:
         tensor = torch.ones(100)
         memory = StorageWeakRef(tensor.untyped_storage())
         with held_up(ranks):
-            dist.all_reduce(tensor, async_op=True)
+            getattr(dist, call)(tensor, dist.ReduceOp.SUM if call == "all_reduce" else torch.ones(100), async_op=True)
             tensor.data = torch.zeros(1)
             freed_early = rank == 0 and memory.expired()
         dist.barrier()

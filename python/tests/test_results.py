@@ -1,7 +1,6 @@
 """Each call gives Gloo's result on the same random inputs."""
 
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -88,15 +87,20 @@ def outputs_of(case: Case, dtype: torch.dtype, op: ReduceOp, rows: int, strided:
     return outputs
 
 
+def all_to_all_single(make: Make, _: ReduceOp, how: dict[str, Any]) -> tuple[list[Tensor], dist.Work | None]:
+    size = dist.get_world_size()
+    return [output := make(size)], dist.all_to_all_single(output, make(size), **how)
+
+
 REDUCING = [all_reduce, reduce, reduce_scatter, reduce_scatter_tensor]
 
 
 @pytest.mark.parametrize("nodes", ["aa", "aba"])
-@pytest.mark.parametrize("case", [*REDUCING, broadcast, all_gather, all_gather_into_tensor, gather, scatter])
+@pytest.mark.parametrize(
+    "case", [*REDUCING, broadcast, all_gather, all_gather_into_tensor, gather, scatter, all_to_all_single]
+)
 def test_gives_gloos_result(ranks: Ranks, case: Case, nodes: str) -> None:
     def body(rank: int) -> None:
-        os.environ["HIER_NODE"] = nodes[rank]
-        dist.init_process_group("hier", f"file://{ranks.folder}/store", rank=rank, world_size=len(nodes))
         gloo = dist.new_group(backend="gloo")
         for (dtype, op), rows in itertools.product(REDUCTIONS if case in REDUCING else MOVES, [1, 12_345]):
             if case is gather and dtype.is_complex:
@@ -112,7 +116,7 @@ def test_gives_gloos_result(ranks: Ranks, case: Case, nodes: str) -> None:
                 torch.testing.assert_close(got, want, rtol=rounding, atol=0, msg=f"{dtype} {op} {rows} {strided=}")
         dist.barrier()
 
-    ranks.run(len(nodes), body, backend=None)
+    ranks.run(len(nodes), body, nodes=nodes)
 
 
 def test_object_collectives(ranks: Ranks) -> None:

@@ -74,7 +74,7 @@ def test_gathering_into_one_tensor(ranks: Ranks) -> None:
 
 def test_contiguous_tensors_are_not_copied(ranks: Ranks) -> None:
     def body(rank: int) -> None:
-        whole = torch.ones(2, 100_000)
+        whole, other = torch.ones(2, 2, 100_000)
         own, halves = whole[rank], list(whole)
         with torch.profiler.profile(profile_memory=True) as profile:
             dist.all_reduce(whole)
@@ -84,6 +84,8 @@ def test_contiguous_tensors_are_not_copied(ranks: Ranks) -> None:
             dist.reduce_scatter_tensor(own, whole)
             dist.reduce_scatter(halves[rank], halves)
             dist.all_gather(halves, own)
+            dist.all_to_all_single(other, whole)
+            (dist.recv if rank else dist.send)(whole, 1 - rank)
             torch.empty(7, dtype=torch.uint8)
         assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) == 7
 
@@ -100,9 +102,16 @@ def test_what_is_lacking_says_so_and_leaves_the_group_usable(ranks: Ranks) -> No
             (lambda: dist.all_reduce(one.long(), dist.ReduceOp.AVG), "no AVG of torch.int64"),
             (lambda: dist.all_reduce(one, dist.ReduceOp.BOR), "no BOR of torch.float32"),
             (lambda: dist.all_reduce(one.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
-            (lambda: dist.send(one, 1 - rank), "no send or recv"),
-            (lambda: dist.recv(one), "no send or recv"),
-            (lambda: dist.all_to_all_single(one, one), "no all_to_all"),
+            (lambda: dist.recv(one), "no recv from any rank"),
+            (lambda: dist.all_to_all_single(one, one, [7, 7], [7, 7]), "cannot divide 2 rows among 2 ranks as"),
+            (lambda: dist.all_to_all_single(one[:1], one[:1]), "cannot divide 1 rows among 2 ranks equally"),
+            (lambda: dist.all_to_all([one], [one]), "two lists of 2 tensors"),
+            (lambda: dist.all_to_all([one, one], [one, one.to_sparse()]), "dense tensors"),
+            (lambda: dist.all_to_all([one, one.to("meta")], [one, one]), "on meta"),
+            (lambda: dist.send(one.to_sparse(), 1 - rank), "dense tensors"),
+            (lambda: dist.send(one, 1 - rank, tag=-1), "not a tag"),
+            (lambda: dist.recv(one, 1 - rank, tag=2**64), "not a tag"),
+            (lambda: dist.irecv(one, group_src=2), "not a rank"),
             (lambda: dist.all_gather([one], one), "list of 2 tensors"),
             (lambda: dist.all_gather_into_tensor(one, one), "tensor of 4 torch.float32 elements"),
             (lambda: dist.reduce_scatter_tensor(one, torch.ones(4).int()), "got one of 4 torch.int32"),
@@ -193,5 +202,6 @@ def test_functional_collectives_on_a_device_mesh(ranks: Ranks) -> None:
         assert functional.all_reduce(own, "sum", mesh).tolist() == [3, 5]
         assert functional.all_gather_tensor(own, 0, mesh).tolist() == [1, 2, 2, 3]
         assert functional.reduce_scatter_tensor(own, "sum", 0, mesh).tolist() == [[3], [5]][rank]
+        assert functional.all_to_all_single(own, None, None, mesh).tolist() == [1 + rank, 2 + rank]
 
     ranks.run(2, body)

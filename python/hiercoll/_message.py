@@ -1,0 +1,115 @@
+"""Messages. As on Gloo they begin at once: behind a queued collective, one could wait for a rank that waits for it."""
+
+import operator
+import threading
+from datetime import timedelta
+from typing import NoReturn
+
+import torch.distributed as dist
+from torch import Tensor
+
+from hiercoll import _library
+from hiercoll._batch import Batch, describe
+from hiercoll._interrupt import InterruptWatcher
+from hiercoll._library import Communicator
+from hiercoll._work import Finished
+
+_MAX_TAG = 2**31 - 1
+_AT_ONCE = timedelta(0)
+
+
+class Post:
+    """Holds a group's messages, and so their memory, until each is seen to have ended."""
+
+    def __init__(self, communicator: Communicator, watcher: InterruptWatcher, size: int) -> None:
+        self.communicator, self.watcher, self._size = communicator, watcher, size
+        self.pending: set[Message] = set()
+        self._swept = 0  # how many the last sweep left
+
+    def start(self, sends: bool, tensor: Tensor, peer: int, tag: int) -> "Message":
+        _library.refuse_fork()
+        peer, tag = operator.index(peer), operator.index(tag)
+        if not 0 <= peer < self._size:
+            raise ValueError(f"hier: {peer} is not a rank of this group: use 0 to {self._size - 1}")
+        if not 0 <= tag <= _MAX_TAG:
+            raise ValueError(f"hier: {tag} is not a tag: use 0 to {_MAX_TAG}")
+        # A program may never wait for a message. Sweeping at each doubling costs little for each one.
+        self._swept = min(self._swept, len(self.pending))
+        if len(self.pending) > 2 * self._swept:
+            self.sweep()
+        batch = Batch([tensor])
+        buffer = batch.input(tensor) if sends else batch.output(tensor)
+        description = describe(buffer)
+        batch.tensors.append(buffer)
+        batch.hold_memory()
+        if sends:
+            batch.start()
+        message = Message(self, batch, peer)
+        self.pending.add(message)  # first, or a Ctrl-C between these lines could free memory that is in use
+        message.number = self.communicator.start_message(sends, peer, tag, *description)
+        return message
+
+    def sweep(self) -> None:
+        for message in self.pending.copy():
+            if message.number:
+                message.is_completed()
+        self._swept = len(self.pending)
+
+
+class Message(Finished):
+    """The Work of a send or a receive. Any number of threads may wait for it."""
+
+    def __init__(self, post: Post, batch: Batch, peer: int) -> None:
+        super().__init__(batch.results)
+        self.number = 0  # until it has begun
+        self._post, self._peer = post, peer
+        self._batch: Batch | None = batch  # until it has ended
+        self._settling = threading.Lock()
+        self._error: Exception | None = None
+
+    def _ends_within(self, timeout: timedelta | None) -> bool:
+        if self._batch is None:
+            return True
+        _library.refuse_fork()
+        try:
+            if not self._post.communicator.await_message(self.number, timeout):
+                return False
+        except dist.DistBackendError as error:
+            self._settle(error)
+        else:
+            self._settle(None)
+        return True
+
+    def _settle(self, error: Exception | None) -> None:
+        with self._settling:
+            if self._batch is not None:
+                if error is None:
+                    try:
+                        self._batch.finish()
+                    except RuntimeError as failure:  # it is for this message's wait, and a sweep is another's call
+                        error = failure
+                self._error, self._batch = error, None
+                self._post.communicator.forget_message(self.number)
+                self._post.pending.discard(self)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._post.watcher.note_call()
+        if not self._ends_within(timeout or None):
+            raise dist.DistBackendError(f"hier: timed out: the message has not ended after {timeout}, and goes on")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._ends_within(_AT_ONCE)
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
+    def source_rank(self) -> int:
+        return self._peer
+
+    _source_rank = source_rank
+
+    def get_future(self) -> NoReturn:
+        raise NotImplementedError("hier has no future for a send or a receive: call wait")

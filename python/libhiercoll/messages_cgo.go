@@ -1,0 +1,71 @@
+//go:build linux && cgo
+
+package main
+
+import "C"
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/untyped"
+)
+
+// messages holds requests by number until Python forgets them, which may be after their group is closed.
+var (
+	messages    sync.Map
+	lastMessage atomic.Int64
+)
+
+// The states of a message.
+const (
+	underWay = iota
+	succeeded
+	failed // its error is then the group's
+)
+
+//export hierStartMessage
+func hierStartMessage(number int64, sends bool, peer, tag, dtype int, address unsafe.Pointer, length int) (message int64) {
+	message = lastMessage.Add(1)
+	messages.Store(message, untyped.StartMessage(context.Background(), find(number).comm, sends, kernel.Type(dtype), view(address, length), peer, tag))
+	return message
+}
+
+// hierAwaitMessage waits for a message, without limit if microseconds is negative.
+//
+//export hierAwaitMessage
+func hierAwaitMessage(number, message, microseconds int64) (state int) {
+	value, known := messages.Load(message)
+	if !known {
+		return succeeded // another thread has seen it end, and has its outcome
+	}
+	r := value.(*hier.Request)
+	// Wait moves the data on the caller's own thread, which is faster than to be woken by Done.
+	if microseconds >= 0 && !endsWithin(r, time.Duration(microseconds)*time.Microsecond) {
+		return underWay
+	}
+	if !find(number).note(r.Wait()) {
+		return failed
+	}
+	return succeeded
+}
+
+func endsWithin(r *hier.Request, limit time.Duration) bool {
+	if done, _ := r.Test(); done || limit == 0 {
+		return done
+	}
+	select {
+	case <-r.Done():
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}
+
+//export hierForgetMessage
+func hierForgetMessage(message int64) { messages.Delete(message) }
