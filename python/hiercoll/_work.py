@@ -72,7 +72,8 @@ class Started(Finished):
                 "hier: a future's callback cannot wait for a later call on its group, which runs only once the "
                 "callback has returned: attach the callback to the later call"
             )
-        if not in_callback and not self.done.wait(timeout.total_seconds() if timeout else None):
+        seconds = min(timeout.total_seconds(), threading.TIMEOUT_MAX / 2) if timeout else None
+        if not in_callback and not self.done.wait(seconds):
             raise dist.DistBackendError(f"hier: timed out: the call has not ended after {timeout}, and goes on")
         if self._error is not None:
             raise self._error

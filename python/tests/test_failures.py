@@ -138,7 +138,7 @@ def test_timeouts(ranks: Ranks) -> None:
             with pytest.raises(dist.DistBackendError, match=r"rank 1: timed out.*did not make the call"):
                 dist.barrier(hasty)
             (ranks.folder / "over").touch()
-            assert work.wait()
+            assert work.wait(timedelta.max)
         else:
             stay_away(ranks)
             dist.barrier()
