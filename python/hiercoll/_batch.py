@@ -140,8 +140,10 @@ class Batch:
         self.move(kind, dst, src, root, number)
 
     def hold_memory(self) -> None:
-        """Keeps what the calls point to, should the program give a tensor other data meanwhile."""
+        """Keeps what the calls and the copies point to, should the program give a tensor other data meanwhile."""
         self.storages = [tensor.untyped_storage() for tensor in self.tensors]
+        self.stages = [(target, source.data) for target, source in self.stages]
+        self.copies = [(target.data, source) for target, source in self.copies]
 
     def start(self) -> None:
         for target, source in self.stages:

@@ -47,6 +47,20 @@ def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks, call: str) -
     ranks.run(2, body)
 
 
+def test_a_call_copies_the_memory_that_its_tensors_had(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        first = torch.ones(2, 2)
+        tensor = first.t()
+        with held_up(ranks):
+            dist.barrier(async_op=True)
+            work = dist.all_reduce(tensor, async_op=True)
+            tensor.data = torch.zeros(2, 2)
+        work.wait()
+        assert first.unique().tolist() == [2] and not tensor.any()
+
+    ranks.run(2, body)
+
+
 def test_a_callback_that_waits_for_a_later_call_raises(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         with held_up(ranks):
