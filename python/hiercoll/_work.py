@@ -119,6 +119,7 @@ class Runner:
                     self._newest = work.done
                     return work
         self.drain()
+        batch.start()
         self._run(batch)
         return Finished(batch.results)
 
@@ -129,7 +130,6 @@ class Runner:
             newest.wait()
 
     def _run(self, batch: Batch) -> None:
-        batch.start()
         with self._calling:
             for call in batch.calls:
                 self.communicator.run(call)
@@ -142,8 +142,17 @@ class Runner:
             self._settle(*entry)
             del entry  # its tensors are not to be held until the next call
 
+    def _start_queued(self, batch: Batch) -> None:
+        try:
+            batch.start()
+        except Exception as error:
+            # The other ranks would take the next call in the queue for this one.
+            self.communicator.abort(f"a call could not copy its input: {error}")
+            raise
+
     def _settle(self, batch: Batch, work: Started) -> None:
         try:
+            self._start_queued(batch)
             self._run(batch)
         except Exception as error:
             work.settle(error)

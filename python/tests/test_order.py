@@ -61,6 +61,21 @@ def test_a_call_copies_the_memory_that_its_tensors_had(ranks: Ranks) -> None:
     ranks.run(2, body)
 
 
+def test_no_call_takes_the_place_of_one_that_could_not_begin(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        outputs = torch.zeros(2, 100_000)
+        # On rank 0 it cannot be copied to its own block, which it overlaps.
+        own = outputs.flatten()[1:100_001] if rank == 0 else torch.ones(100_000)
+        with held_up(ranks):
+            first = dist.all_gather(list(outputs), own, async_op=True)
+            second = dist.all_gather(list(torch.zeros(2, 100_000)), torch.ones(100_000), async_op=True)
+        for work in first, second:
+            with pytest.raises(RuntimeError, match="single memory location"):
+                work.wait()
+
+    ranks.run(2, body, timeout=5)
+
+
 def test_a_callback_that_waits_for_a_later_call_raises(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         with held_up(ranks):
