@@ -83,13 +83,13 @@ def copy(target: Tensor, source: Tensor) -> None:
 class Batch:
     """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("calls", "copies", "exchanges", "results", "stages", "storages", "tensors")
+    __slots__ = ("calls", "copies", "exchange", "results", "stages", "storages", "tensors")
 
     def __init__(self, results: list[Tensor]) -> None:
         self.results = results
         self.stages: list[tuple[Tensor, Tensor]] = []  # not copied yet: an earlier call may still write the sources
         self.calls: list[Call] = []
-        self.exchanges: list[Exchange] = []
+        self.exchange: Exchange | None = None  # in place of calls
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []  # whose memory the calls use
 
@@ -127,9 +127,9 @@ class Batch:
         _is_plain(tensor)
         self.copies.append((tensor, block))
 
-    def exchange(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
+    def deal(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
         self.tensors += dst, src
-        self.exchanges.append((dst_bytes + src_bytes, *describe(dst), *_extent(src)))
+        self.exchange = dst_bytes + src_bytes, *describe(dst), *_extent(src)
 
     def reduce(self, kind: Kind, dst: Tensor, src: Tensor, op: ReduceOp, root: int = 0) -> None:
         number = _REDUCTIONS.get((op.op.value, src.dtype))

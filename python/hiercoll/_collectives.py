@@ -160,7 +160,7 @@ def all_to_all_single(output: Tensor, input: Tensor, got: Sequence[int], given: 
     dst, src = batch.output(output), batch.input(input)
     if overlap(dst, src):
         src = batch.stage(src)
-    batch.exchange(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
+    batch.deal(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
     return batch
 
 

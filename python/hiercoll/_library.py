@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -54,6 +55,7 @@ def _load() -> ctypes.CDLL:
         (library.hierInvite, None, [number, text]),
         (library.hierFailure, number, [number, address, number]),
         (library.hierRun, flag, call),
+        (library.hierRunAll, flag, [number, address, number]),
         (library.hierExchange, flag, [number, address, number, *[address, number] * 2]),
         (library.hierStartMessage, number, [number, flag, number, number, number, address, number]),
         (library.hierAwaitMessage, number, [number] * 3),
@@ -77,6 +79,10 @@ def interrupt_count() -> ctypes.c_long:
     return ctypes.c_long.in_dll(_load(), "hierInterruptCount")
 
 
+def _array(numbers: list[int]) -> object:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
+
+
 def _microseconds(timeout: timedelta) -> int:
     return min(timeout, _MAX_TIMEOUT) // timedelta(microseconds=1)
 
@@ -88,7 +94,7 @@ def _timeout_setting(timeout: timedelta) -> str:
 
 
 class Communicator:
-    """One hier.Comm. Its collectives must be made one at a time."""
+    """One hier.Comm. Threads take turns at its collectives."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         refuse_fork()
@@ -123,13 +129,18 @@ class Communicator:
         if failure := self._read(self._go.hierFailure):
             raise dist.DistBackendError(failure)
 
-    def run(self, call: Call) -> None:
-        if not self._go.hierRun(self._number, *call):
+    def run(self, calls: list[Call]) -> None:
+        """Enters Go once for all the calls, so that no signal handler runs or raises between two of them."""
+        if len(calls) == 1:  # an array would slow a small call
+            succeeded = self._go.hierRun(self._number, *calls[0])
+        else:
+            succeeded = self._go.hierRunAll(self._number, _array(list(itertools.chain(*calls))), len(calls))
+        if not succeeded:
             self._raise_failure()
 
     def exchange(self, exchange: Exchange) -> None:
         counts, *rest = exchange
-        if not self._go.hierExchange(self._number, (ctypes.c_int64 * len(counts))(*counts), *rest):
+        if not self._go.hierExchange(self._number, _array(counts), *rest):
             self._raise_failure()
 
     def start_message(self, sends: bool, peer: int, tag: int, dtype: int, address: int, length: int) -> int:

@@ -64,7 +64,7 @@ class Message(Finished):
         self.number = 0  # until it has begun
         self._post, self._peer = post, peer
         self._batch: Batch | None = batch  # until it has ended
-        self._settling = threading.Lock()
+        self._settling = threading.RLock()  # a signal handler may destroy the group during the copy
         self._error: Exception | None = None
 
     def _ends_within(self, timeout: timedelta | None) -> bool:

@@ -99,7 +99,7 @@ class Runner:
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
         self.watcher = InterruptWatcher(communicator)
-        self._calling, self._queueing = threading.Lock(), threading.Lock()
+        self._queueing = threading.RLock()  # a signal handler may make a call while its thread holds it
         self._closed = False
         self._newest: threading.Event | None = None
         self._pending: queue.SimpleQueue[tuple[Batch, Started] | None] = queue.SimpleQueue()
@@ -112,9 +112,9 @@ class Runner:
         # A future's callback runs on the worker, and may wait for the call that it makes.
         if background and threading.current_thread() is not self._worker:
             batch.hold_memory()
+            work = Started(batch.results, self._worker)
             with self._queueing:
                 if not self._closed:
-                    work = Started(batch.results, self._worker)
                     self._pending.put((batch, work))
                     self._newest = work.done
                     return work
@@ -130,11 +130,10 @@ class Runner:
             newest.wait()
 
     def _run(self, batch: Batch) -> None:
-        with self._calling:
-            for call in batch.calls:
-                self.communicator.run(call)
-            for exchange in batch.exchanges:
-                self.communicator.exchange(exchange)
+        if batch.exchange is not None:
+            self.communicator.exchange(batch.exchange)
+        else:
+            self.communicator.run(batch.calls)
         batch.finish()
 
     def _work(self) -> None:

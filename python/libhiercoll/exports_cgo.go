@@ -8,6 +8,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"structs"
 	"time"
 	"unsafe"
 
@@ -61,10 +62,39 @@ func hierFailure(number int64, into unsafe.Pointer, limit int) int {
 //export hierRun
 func hierRun(number int64, kind, dtype, op, root int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
 	g := find(number)
-	g.current.Store(g.calls.Add(1))
-	defer g.current.Store(0)
-	s := call.Signature{Kind: call.Kind(kind), Type: kernel.Type(dtype), Op: kernel.Op(op), Root: int32(root)}
-	return g.note(untyped.Bind(context.Background(), g.comm, s, view(dst, dstLength), view(src, srcLength))())
+	g.begin()
+	defer g.end()
+	return g.run(step{kind: kind, dtype: dtype, op: op, root: root, dst: dst, dstLength: dstLength, src: src, srcLength: srcLength})
+}
+
+// hierRunAll makes the calls of an array of steps, with no other thread's between them.
+//
+//export hierRunAll
+func hierRunAll(number int64, steps unsafe.Pointer, count int) (ok bool) {
+	g := find(number)
+	g.begin()
+	defer g.end()
+	for _, s := range unsafe.Slice((*step)(steps), count) {
+		if !g.run(s) {
+			return false
+		}
+	}
+	return true
+}
+
+// A step is Python's Call: eight numbers of 64 bits.
+type step struct {
+	_                     structs.HostLayout
+	kind, dtype, op, root int
+	dst                   unsafe.Pointer
+	dstLength             int
+	src                   unsafe.Pointer
+	srcLength             int
+}
+
+func (g *group) run(s step) (ok bool) {
+	signature := call.Signature{Kind: call.Kind(s.kind), Type: kernel.Type(s.dtype), Op: kernel.Op(s.op), Root: int32(s.root)}
+	return g.note(untyped.Bind(context.Background(), g.comm, signature, view(s.dst, s.dstLength), view(s.src, s.srcLength))())
 }
 
 // hierExchange is AlltoallV. Its lengths are bytes: each rank's in dst, and then each rank's in src.
@@ -72,8 +102,8 @@ func hierRun(number int64, kind, dtype, op, root int, dst unsafe.Pointer, dstLen
 //export hierExchange
 func hierExchange(number int64, lengths unsafe.Pointer, dtype int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
 	g := find(number)
-	g.current.Store(g.calls.Add(1))
-	defer g.current.Store(0)
+	g.begin()
+	defer g.end()
 	t, size := kernel.Type(dtype), g.comm.Size()
 	counts := make([]int, 2*size)
 	for i, length := range unsafe.Slice((*int64)(lengths), len(counts)) {

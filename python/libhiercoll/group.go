@@ -29,8 +29,11 @@ type group struct {
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[error]
-	// current numbers the call in progress, from 1. Between calls it is 0.
-	calls, current atomic.Int64
+	// turn is held for a collective. A lock in Python would still be held when a signal handler makes a call.
+	turn  sync.Mutex
+	calls int64
+	// current numbers the collective in progress, from 1. Between two it is 0.
+	current atomic.Int64
 }
 
 // groups holds the open groups by number. Unlike a cgo.Handle, a number stays safe to use after its group is closed.
@@ -87,6 +90,17 @@ func closeGroup(number int64) {
 		<-g.joined
 		_ = g.comm.Close() // only a trace can fail, and nobody is left to tell
 	}
+}
+
+func (g *group) begin() {
+	g.turn.Lock()
+	g.calls++
+	g.current.Store(g.calls)
+}
+
+func (g *group) end() {
+	g.current.Store(0)
+	g.turn.Unlock()
 }
 
 func (g *group) note(err error) (ok bool) {

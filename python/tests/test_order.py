@@ -1,5 +1,7 @@
 """Calls that wait behind others, and what a program may do meanwhile."""
 
+import signal
+import time
 from datetime import timedelta
 
 import pytest
@@ -72,6 +74,29 @@ def test_no_call_takes_the_place_of_one_that_could_not_begin(ranks: Ranks) -> No
         for work in first, second:
             with pytest.raises(RuntimeError, match="single memory location"):
                 work.wait()
+
+    ranks.run(2, body, timeout=5)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_signal_handler_may_make_a_call_once_the_wait_has_ended(ranks: Ranks, async_op: bool) -> None:
+    def body(rank: int) -> None:
+        outputs, stop = torch.zeros(2, 100_000), torch.full((100_000,), rank + 7.0)
+
+        def agree_to_stop(*_: object) -> None:
+            if work := dist.broadcast(stop, 1, async_op=async_op):
+                work.wait()
+
+        signal.signal(signal.SIGALRM, agree_to_stop)
+        dist.barrier()
+        if rank == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        else:
+            time.sleep(0.6)
+        dist.all_gather(list(outputs), torch.full((100_000,), rank + 1.0))  # it is a call for each rank
+        if rank == 1:
+            agree_to_stop()
+        assert outputs.unique(dim=1).tolist() == [[1], [2]] and stop.unique().tolist() == [8]
 
     ranks.run(2, body, timeout=5)
 
