@@ -49,6 +49,22 @@ def test_a_dead_rank_raises(ranks: Ranks, way: str) -> None:
     ranks.run(2, body, killed=1)
 
 
+@pytest.mark.parametrize("nodes", ["aaa", "aba"])
+def test_a_dead_rank_fails_the_messages_that_need_it(ranks: Ranks, nodes: str) -> None:
+    def body(rank: int) -> None:
+        tensor = torch.ones(1 << 20)
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+            dist.recv(torch.ones(1), 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(dist.DistBackendError, match="rank 1: peer failed"):
+            work = (dist.irecv if rank else dist.isend)(tensor, 1, tag=1)
+            dist.send(torch.ones(1), 1)
+            work.wait()
+
+    ranks.run(3, body, killed=1, nodes=nodes)
+
+
 @each_way
 def test_ctrl_c_ends_a_wait(ranks: Ranks, way: str) -> None:
     def body(rank: int) -> None:
