@@ -118,15 +118,17 @@ class Runner:
                     self._pending.put((batch, work))
                     self._newest = work.done
                     return work
-        self.drain()
+        self.drain(batch)
         batch.start()
         self._run(batch)
         return Finished(batch.results)
 
-    def drain(self) -> None:
+    def drain(self, waiting: Batch | None = None) -> None:
         """Waits for the calls that are in the background."""
         newest = self._newest
         if newest is not None and not newest.is_set() and threading.current_thread() is not self._worker:
+            if waiting is not None:
+                waiting.hold_memory()  # their callbacks run meanwhile
             newest.wait()
 
     def _run(self, batch: Batch) -> None:

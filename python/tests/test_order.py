@@ -49,6 +49,26 @@ def test_a_call_keeps_memory_that_its_tensor_gives_up(ranks: Ranks, call: str) -
     ranks.run(2, body)
 
 
+def test_a_blocking_call_keeps_its_memory_while_it_waits_for_its_turn(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        tensor = torch.ones(100)
+        memory = StorageWeakRef(tensor.untyped_storage())
+
+        def give_other_data(_: object) -> bool:
+            tensor.data = torch.zeros(100)
+            return memory.expired()
+
+        if rank == 0:
+            freed_early = dist.barrier(async_op=True).get_future().then(give_other_data)
+        else:
+            time.sleep(0.5)
+            dist.barrier()
+        dist.all_reduce(tensor)
+        assert rank == 1 or not freed_early.wait()
+
+    ranks.run(2, body)
+
+
 def test_a_call_copies_the_memory_that_its_tensors_had(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         first = torch.ones(2, 2)
