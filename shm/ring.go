@@ -14,8 +14,8 @@ const (
 	bulkBytes   = 256 << 10
 	// bulkPiece is the most that one cell announces, so the reader copies a piece while the writer copies the next.
 	bulkPiece = 32 << 10
-	// leastPiece is for the same reason, at the start of a write.
-	leastPiece = 4 << 10
+	// CellBytes is the most that the first cell of a write announces, for the same reason.
+	CellBytes = 4 << 10
 
 	// Which of its two reasons to sleep a rank is woken for.
 	forData, forRoom = 0, 1
@@ -62,31 +62,46 @@ func NewRingEnd(memory []byte, peer wait.Bell) *RingEnd {
 // Write adds head and then body to the stream, as far as there is room, and returns how many bytes it took.
 func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
 	for len(head)+len(body) > 0 {
-		at := int(r.bytes % bulkBytes)
-		piece := 0
-		if len(head) <= InlineBytes && len(head)+len(body) > InlineBytes {
-			piece = min(len(body), max(leastPiece, n&^(lineBytes-1)), bulkPiece, bulkBytes-at)
+		inHead, inBody := min(len(head), InlineBytes), 0
+		if inHead == len(head) {
+			inBody = min(len(body), max(CellBytes, n&^(lineBytes-1)), bulkPiece, bulkBytes-int(r.bytes%bulkBytes))
 		}
-		if !r.hasRoom(piece) {
-			if r.knownRead = r.read.Load(); !r.hasRoom(piece) {
-				w.OnLocal(forRoom, 0)
-				return n
-			}
+		if !r.WriteCell(head[:inHead], body[:inBody]) {
+			w.OnLocal(forRoom, 0)
+			return n
 		}
-		c := &r.cells[r.count%ringCells]
-		taken := copy(r.bulk[at:at+piece], body)
-		inline := copy(c.data[:], head)
-		if head = head[inline:]; piece == 0 {
-			taken = copy(c.data[inline:], body)
-			inline += taken
-		}
-		c.inline, c.bulk, body = uint32(inline), uint32(piece), body[taken:]
-		r.starts[r.count%ringCells] = r.bytes
-		r.count, r.bytes, n = r.count+1, r.bytes+uint64(roundUp(piece, lineBytes)), n+inline+piece
-		c.stamp.Store(r.count)
-		r.peer.Ring(wait.LocalRank(forData))
+		head, body, n = head[inHead:], body[inBody:], n+inHead+inBody
 	}
 	return n
+}
+
+// WriteCell adds head, of InlineBytes at most, and body as one cell, or reports that there is no room for that.
+func (r *RingEnd) WriteCell(head, body []byte) bool {
+	at, piece := int(r.bytes%bulkBytes), 0
+	if len(head)+len(body) > InlineBytes {
+		piece = len(body)
+	}
+	if at+piece > bulkBytes {
+		return false
+	}
+	if !r.hasRoom(piece) {
+		if r.knownRead = r.read.Load(); !r.hasRoom(piece) {
+			return false
+		}
+	}
+	if piece > 0 {
+		copy(r.bulk[at:], body)
+	}
+	c := &r.cells[r.count%ringCells]
+	if copy(c.data[:], head); piece == 0 {
+		copy(c.data[len(head):], body)
+	}
+	c.inline, c.bulk = uint32(len(head)+len(body)-piece), uint32(piece)
+	r.starts[r.count%ringCells] = r.bytes
+	r.count, r.bytes = r.count+1, r.bytes+uint64(roundUp(piece, lineBytes))
+	c.stamp.Store(r.count)
+	r.peer.Ring(wait.LocalRank(forData))
+	return true
 }
 
 func (r *RingEnd) hasRoom(piece int) bool {
@@ -98,13 +113,11 @@ func (r *RingEnd) hasRoom(piece int) bool {
 func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
 	for n < len(into) {
 		if len(r.restInline)+len(r.restBulk) == 0 {
-			c := &r.cells[r.count%ringCells]
-			if c.stamp.Load() <= r.count {
+			if !r.HasCell() {
 				w.OnLocal(forData, 0)
 				return n
 			}
-			r.restInline, r.restBulk = c.data[:c.inline], r.bulk[r.bytes%bulkBytes:][:c.bulk]
-			r.bytes += uint64(roundUp(int(c.bulk), lineBytes))
+			r.restInline, r.restBulk = r.contents()
 		}
 		rest := &r.restInline
 		if len(*rest) == 0 {
@@ -112,10 +125,33 @@ func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
 		}
 		copied := copy(into[n:], *rest)
 		if n, *rest = n+copied, (*rest)[copied:]; len(r.restInline)+len(r.restBulk) == 0 {
-			r.count++
-			r.read.Store(r.count)
-			r.peer.Ring(wait.LocalRank(forRoom))
+			r.DropCell()
 		}
 	}
 	return n
+}
+
+// HasCell reports whether the reader's current cell has been written.
+func (r *RingEnd) HasCell() bool { return r.cells[r.count%ringCells].stamp.Load() > r.count }
+
+func (r *RingEnd) contents() (inline, bulk []byte) {
+	c := &r.cells[r.count%ringCells]
+	return c.data[:c.inline], r.bulk[r.bytes%bulkBytes:][:c.bulk]
+}
+
+// PeekCell returns what WriteCell was given for the current cell, which Read must not have begun.
+func (r *RingEnd) PeekCell(headBytes int) (head, body []byte) {
+	inline, bulk := r.contents()
+	if len(bulk) > 0 {
+		return inline[:headBytes], bulk
+	}
+	return inline[:headBytes], inline[headBytes:]
+}
+
+// DropCell gives the current cell back to the writer.
+func (r *RingEnd) DropCell() {
+	r.bytes += uint64(roundUp(int(r.cells[r.count%ringCells].bulk), lineBytes))
+	r.count++
+	r.read.Store(r.count)
+	r.peer.Ring(wait.LocalRank(forRoom))
 }

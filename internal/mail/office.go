@@ -8,7 +8,8 @@
 // board that the node shares, and crosses the network once for each node (board.go).
 //
 // One goroutine at a time drives an office. Mostly it is a caller that waits for
-// its own Job; when there is none, a stand-in takes over (drive.go).
+// its own Job; when there is none, a stand-in takes over (drive.go). The plainest
+// messages inside a node need no job at all (express.go).
 package mail
 
 import (
@@ -102,8 +103,9 @@ type Office struct {
 	note     uint64
 	links    map[int]*link // by rank
 	all      []*link
-	greeting int // links that are not up yet
-	troubled int // links whose peer has gone, or seems to have
+	recent   *link // spares express the map
+	greeting int   // links that are not up yet
+	troubled int   // links whose peer has gone, or seems to have
 
 	jobs      []*Job
 	outgoing  []*transfer // sends that have frames to queue
@@ -113,6 +115,7 @@ type Office struct {
 
 	spareJob    *Job
 	spareLetter *letter
+	expressed   uint32 // receives
 	lastAudit   time.Time
 	awaiting    atomic.Pointer[[]int]
 
@@ -135,7 +138,10 @@ func Open(setup Setup) *Office {
 
 // Do carries out parts, and returns when all are done. The note is passed to Dial.
 func (o *Office) Do(ctx context.Context, note uint64, parts ...Part) error {
-	o.lock()
+	if o.lock(); len(parts) == 1 && o.express(ctx, &parts[0]) {
+		o.unlock()
+		return nil
+	}
 	job := o.spareJob
 	if o.spareJob = nil; job == nil {
 		job = &Job{office: o}
@@ -308,5 +314,5 @@ func (o *Office) Release() {
 	}
 	o.setBell(wait.Bell{})
 	o.desk.close()
-	o.links, o.all, o.outgoing, o.lingering = nil, nil, nil, nil
+	o.links, o.all, o.recent, o.outgoing, o.lingering = nil, nil, nil, nil, nil
 }

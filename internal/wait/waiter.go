@@ -113,14 +113,22 @@ func (w *Waiter) Idle() error {
 	w.idling = true
 	var err error
 	// Trying a socket is a system call, which is pause enough.
-	if w.spins < w.Habit.spins() && len(w.sockets) == 0 {
-		w.spins++
-		sys.Pause()
-	} else {
+	if len(w.sockets) > 0 || !w.Spin() {
 		err = w.giveWay()
 	}
 	w.forget()
 	return err
+}
+
+// Spin is the first stage of Idle alone. It returns false, at once, when that is over.
+func (w *Waiter) Spin() bool {
+	if w.spins >= w.Habit.spins() {
+		return false
+	}
+	w.idling = true
+	w.spins++
+	sys.Pause()
+	return true
 }
 
 func (w *Waiter) giveWay() error {
