@@ -205,6 +205,69 @@ func TestAMessageOfAnotherLengthOrTypeIsAnError(t *testing.T) {
 	}
 }
 
+// A short blocking call may skip the queues of its link, but not what waits in them.
+func TestShortBlockingCallsKeepTheOrderOfStartedOnes(t *testing.T) {
+	seed := rand.Uint64()
+	t.Log("seed", seed)
+	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) (err error) {
+		both, own := rand.New(rand.NewPCG(seed, 2)), rand.New(rand.NewPCG(seed, uint64(c.Rank())))
+		for burst := 0; burst < 400 && err == nil; burst++ { // several times the ring, and the credit
+			from := both.IntN(2)
+			var started []func() error
+			for i := range 1 + both.IntN(20) {
+				length, tag := []int{0, 72, 73, 4096, 4097, both.IntN(4096)}[both.IntN(6)], both.IntN(2)
+				want, got := letter(20*burst+i, length), make([]byte, length)
+				switch blocks := own.IntN(8) > 0; {
+				case from == c.Rank() && blocks:
+					err = errors.Join(err, hier.Send(ctx, c, want, 1-from, tag))
+				case from == c.Rank():
+					started = append(started, hier.StartSend(ctx, c, want, 1-from, tag).Wait)
+				case blocks:
+					err = errors.Join(err, hier.Recv(ctx, c, got, from, tag), same("blocking", got, want))
+				default:
+					r := hier.StartRecv(ctx, c, got, from, tag)
+					started = append(started, func() error { return errors.Join(r.Wait(), same("started", got, want)) })
+				}
+			}
+			for _, wait := range started {
+				err = errors.Join(err, wait())
+			}
+		}
+		return err
+	})
+}
+
+// A rank's own message is in its ring, unread, when the receive begins.
+func TestAShortReceiveChecksTheMessageThatIsReady(t *testing.T) {
+	var got []int32
+	receive := func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, got, 0, 0) }
+	for name, test := range map[string]struct {
+		receive body
+		want    error
+	}{
+		"length": {func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, got[1:], 0, 0) }, hier.ErrMismatch},
+		"type":   {func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, make([]float32, 4), 0, 0) }, hier.ErrMismatch},
+		"abort":  {func(ctx context.Context, c *hier.Comm) error { c.Abort(errors.New("why")); return receive(ctx, c) }, hier.ErrPeerFailed},
+		"close":  {func(ctx context.Context, c *hier.Comm) error { return errors.Join(c.Close(), receive(ctx, c)) }, hier.ErrClosed},
+		"context": {func(ctx context.Context, c *hier.Comm) error {
+			ctx, cancel := context.WithCancel(ctx)
+			cancel()
+			return receive(ctx, c)
+		}, context.Canceled},
+	} {
+		got = []int32{9, 9, 9, 9}
+		errs := failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+			if err := errors.Join(hier.SendRecv(ctx, c, []int{0}, 0, []int{0}, 0, 0), hier.Send(ctx, c, make([]int32, 4), 0, 0)); err != nil {
+				return fmt.Errorf("too soon: %s", err.Error())
+			}
+			return test.receive(ctx, c)
+		})
+		if !errors.Is(errs[0], test.want) || slices.Contains(got, 0) {
+			t.Errorf("%s: got %v and %v, want %v and an unchanged buffer", name, errs[0], got, test.want)
+		}
+	}
+}
+
 func receiveFrom(rank int) body {
 	return func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, []int{0}, rank, 0) }
 }
