@@ -26,6 +26,23 @@ def _check_list(name: str, tensors: list[Tensor], own: Tensor, rank: int, size: 
     _check_block(name, tensors[rank], own, 1)
 
 
+def _clash(whole: Tensor, block: Tensor, index: int) -> bool:
+    """Reports whether two plain tensors overlap in any way but the library's: as a whole and its block."""
+    return overlap(whole, block) and block.data_ptr() != whole.data_ptr() + index * block.nbytes
+
+
+def _gathering(batch: Batch, whole: Tensor, block: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    dst, src = batch.output(whole), batch.input(block)
+    return dst, batch.stage(src) if _clash(dst, src, rank) else src
+
+
+def _detour(batch: Batch, output: Tensor) -> Tensor:
+    """Returns a tensor that finish copies to output."""
+    buffer = blank(output, output.numel())
+    batch.unpack(output, buffer)
+    return buffer
+
+
 def _packs(tensors: list[Tensor]) -> bool:
     return all(tensor.numel() == tensors[0].numel() <= _MAX_PACKED_BYTES // tensor.itemsize for tensor in tensors)
 
@@ -74,19 +91,20 @@ def barrier() -> Batch:
     return batch
 
 
-def all_gather_tensors(wholes: list[Tensor], blocks: list[Tensor], size: int) -> Batch:
+def all_gather_tensors(wholes: list[Tensor], blocks: list[Tensor], rank: int, size: int) -> Batch:
     batch = Batch(wholes)
     for whole, block in zip(wholes, blocks, strict=True):
         _check_block("all_gather_into_tensor", whole, block, size)
-        batch.move(Kind.ALLGATHER, batch.output(whole), batch.input(block))
+        batch.move(Kind.ALLGATHER, *_gathering(batch, whole, block, rank))
     return batch
 
 
-def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: ReduceOp, size: int) -> Batch:
+def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: ReduceOp, rank: int, size: int) -> Batch:
     batch = Batch(blocks)
     for block, whole in zip(blocks, wholes, strict=True):
         _check_block("reduce_scatter_tensor", whole, block, size)
-        batch.reduce(Kind.REDUCE_SCATTER, batch.output(block), batch.input(whole), op)
+        dst, src = batch.output(block), batch.input(whole)
+        batch.reduce(Kind.REDUCE_SCATTER, _detour(batch, block) if _clash(src, dst, rank) else dst, src, op)
     return batch
 
 
@@ -110,9 +128,8 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     if _packs(inputs):
         batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack(batch, "reduce_scatter", inputs, output), op)
         return batch
-    if any(overlap(buffer, tensor) for root, tensor in enumerate(inputs) if root != rank):
-        buffer = blank(output, output.numel())
-        batch.copies.append((output, buffer))
+    if _clash(inputs[rank], buffer, 0) or any(overlap(buffer, other) for other in inputs[:rank] + inputs[rank + 1 :]):
+        buffer = _detour(batch, output)
     for root, tensor in enumerate(inputs):
         batch.reduce(Kind.REDUCE, buffer, tensor, op, root)
     return batch
@@ -131,7 +148,7 @@ def gather_tensor(whole: Tensor, own: Tensor, root: int, rank: int, size: int) -
         return gather([], own, root, rank, size)
     _check_block("gather", whole, own, size)
     batch = Batch([whole])
-    batch.move(Kind.GATHER, batch.output(whole), batch.input(own), root)
+    batch.move(Kind.GATHER, *_gathering(batch, whole, own, rank), root)
     return batch
 
 

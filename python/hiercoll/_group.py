@@ -58,7 +58,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> dist.Work:
-        return self._submit(collectives.all_gather_tensors(outputs, inputs, self._size), opts)
+        return self._submit(collectives.all_gather_tensors(outputs, inputs, self._rank, self._size), opts)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions = _SUM
@@ -73,7 +73,8 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions = _SUM
     ) -> dist.Work:
-        return self._submit(collectives.reduce_scatter_tensors(outputs, inputs, opts.reduceOp, self._size), opts)
+        batch = collectives.reduce_scatter_tensors(outputs, inputs, opts.reduceOp, self._rank, self._size)
+        return self._submit(batch, opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> dist.Work:
         blocks = outputs[0] if outputs else []

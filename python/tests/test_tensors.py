@@ -62,6 +62,29 @@ def test_lists_may_be_uneven_or_hold_the_output(ranks: Ranks) -> None:
     ranks.run(2, body)
 
 
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_a_block_may_lie_anywhere_in_its_whole(ranks: Ranks, length: int) -> None:
+    def body(rank: int) -> None:
+        options = dist.GatherOptions()
+        options.rootRank = 1
+        for at in 0, 1, length:
+            first = torch.arange(2 * length)
+            gathered = torch.cat([first[at : at + length], first[at : at + length] + 1])
+            summed = (2 * first + 1).view(2, length)[rank]
+            wholes = [first + rank for _ in range(4)]
+            blocks = [whole[at : at + length] for whole in wholes]
+            dist.all_gather_into_tensor(wholes[0], blocks[0])
+            dist.group.WORLD.gather_single(wholes[1], blocks[1], options).wait()
+            dist.reduce_scatter_tensor(blocks[2], wholes[2], async_op=True)
+            dist.reduce_scatter(blocks[3], list(wholes[3].view(2, length)))
+            assert wholes[0].equal(gathered)
+            assert wholes[1].equal(gathered if rank else first)
+            assert blocks[2].equal(summed)
+            assert blocks[3].equal(summed)
+
+    ranks.run(2, body)
+
+
 def test_gathering_into_one_tensor(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         whole, options = torch.zeros(2), dist.GatherOptions()
