@@ -127,7 +127,8 @@ class Communicator:
 
     def _raise_failure(self) -> None:
         if failure := self._read(self._go.hierFailure):
-            raise dist.DistBackendError(failure)
+            # The variable has no effect on a group that was given a timeout.
+            raise dist.DistBackendError(failure.replace("raise HIER_TIMEOUT", "raise the group's timeout"))
 
     def run(self, calls: list[Call]) -> None:
         """Enters Go once for all the calls, so that no signal handler runs or raises between two of them."""

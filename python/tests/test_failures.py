@@ -151,7 +151,7 @@ def test_timeouts(ranks: Ranks) -> None:
             with pytest.raises(dist.DistBackendError, match="has not ended after"):
                 work.wait(timedelta(milliseconds=10))
             assert not work.is_completed()
-            with pytest.raises(dist.DistBackendError, match=r"rank 1: timed out.*did not make the call"):
+            with pytest.raises(dist.DistBackendError, match=r"rank 1: timed out.*not make the call.*group's timeout"):
                 dist.barrier(hasty)
             (ranks.folder / "over").touch()
             assert work.wait(timedelta.max)
