@@ -34,11 +34,11 @@ const (
 // the headers in R6, an address in R7, the next index in R8 and the divisor's
 // bits in R9.
 type neonKernel struct {
-	*strings.Builder
+	text *strings.Builder
 	variant
 }
 
-func neonAssembly() ([]byte, error) {
+func neonAssembly() ([]byte, error) { //nolint:unparam // it has the shape of every generator
 	var out strings.Builder
 	out.WriteString(header + "#include \"textflag.h\"\n")
 	for _, v := range variants() {
@@ -48,7 +48,7 @@ func neonAssembly() ([]byte, error) {
 }
 
 func (k neonKernel) emit() {
-	fmt.Fprintf(k, "\nTEXT ·%s(SB), NOSPLIT, $0-64\n", k.function(neon.name))
+	fmt.Fprintf(k.text, "\nTEXT ·%s(SB), NOSPLIT, $0-64\n", k.function(neon.name))
 	k.line("MOVD $%d, R7", sliceHeaderBytes)
 	for i, param := range []string{"dsts", "srcs"} {
 		k.line("MOVD %s_base+%d(FP), R%d", param, i*sliceHeaderBytes, 2*i)
@@ -88,7 +88,7 @@ func (k neonKernel) loadConstants() {
 }
 
 func (k neonKernel) loop(unroll int) {
-	label := func(name string) { fmt.Fprintf(k, "\n%s%d:\n", name, unroll) }
+	label := func(name string) { fmt.Fprintf(k.text, "\n%s%d:\n", name, unroll) }
 	label("step")
 	k.line("ADD $%d, R5, R8", unroll*neon.registerBytes/k.in.laneSize())
 	k.line("CMP R4, R8")
@@ -188,7 +188,7 @@ func (k neonKernel) word(name string, size, d, n, m int) {
 	k.line("WORD $%#08x // %s into V%d", opcodes[name]|uint32(size<<22|m<<16|n<<5|d), name, d)
 }
 
-func (k neonKernel) line(format string, args ...any) { fmt.Fprintf(k, "\t"+format+"\n", args...) }
+func (k neonKernel) line(format string, args ...any) { fmt.Fprintf(k.text, "\t"+format+"\n", args...) }
 
 func registerList(e element, first, count int) string {
 	arrangement := "B16"
