@@ -117,7 +117,7 @@ func (g *Group) absence(silent, elsewhere, awaited []int) Absence {
 	say(silent, "did not answer; the process is stopped, or its host is cut off or overloaded")
 	if len(parts) == 0 {
 		others := slices.DeleteFunc(slices.Clone(awaited), func(rank int) bool { return rank == g.rank })
-		say(others, "made the call, but no data came; check its load, and the network between the nodes, and that ranks do not wait for each other's messages")
+		say(others, "made the call, but no data came; check that ranks do not wait for each other's messages, and then its load and the network")
 	}
 	a.Text = strings.Join(parts, "; ")
 	return a
