@@ -11,7 +11,9 @@ const (
 	ringCells = 128
 	// InlineBytes is what fits in a cell, beside its stamp.
 	InlineBytes = lineBytes - 16
-	bulkBytes   = 256 << 10
+	// A bulk that outgrows the core's own cache moves long messages a quarter faster, so
+	// it is that large as long as a rank's rings to all of its node fit in bulkBudget.
+	minBulk, maxBulk, bulkBudget = 256 << 10, 1 << 20, 4 << 20
 	// bulkPiece is the most that one cell announces, so the reader copies a piece while the writer copies the next.
 	bulkPiece = 32 << 10
 	// CellBytes is the most that the first cell of a write announces, for the same reason.
@@ -21,14 +23,13 @@ const (
 	forData, forRoom = 0, 1
 )
 
-// ringMemory carries a stream of bytes from one rank to another.
+// ringMemory carries a stream of bytes from one rank to another. The bulk follows it.
 //
 //	cells  the writer fills one and then stores its stamp; a short write is one cache line
-//	bulk   the bytes that did not fit in their cells, in the same order
 //	read   the reader's count of the cells that it has finished with
+//	bulk   the bytes that did not fit in their cells, in the same order
 type ringMemory struct {
 	cells [ringCells]cell
-	bulk  [bulkBytes]byte
 	read  flag
 }
 
@@ -38,12 +39,19 @@ type cell struct {
 	data         [InlineBytes]byte
 }
 
-// RingBytes is the size of the memory that a ring needs.
-func RingBytes() int { return raw.SizeOf[ringMemory]() }
+// RingBytes is the size of the memory for a ring on a node of so many ranks.
+func RingBytes(ranks int) int {
+	bulk := maxBulk
+	for bulk > minBulk && bulk*ranks > bulkBudget {
+		bulk /= 2
+	}
+	return raw.SizeOf[ringMemory]() + bulk
+}
 
 // A RingEnd is what the writer, or the reader, keeps of a ring. Neither ever waits.
 type RingEnd struct {
 	*ringMemory
+	bulk         []byte // its length is a power of two
 	peer         wait.Bell
 	count, bytes uint64 // cells, and bulk bytes, so far
 
@@ -56,15 +64,18 @@ type RingEnd struct {
 
 // NewRingEnd returns one end of the zeroed ring in memory. Peer wakes the other.
 func NewRingEnd(memory []byte, peer wait.Bell) *RingEnd {
-	return &RingEnd{ringMemory: &raw.As[ringMemory](memory)[0], peer: peer}
+	return &RingEnd{ringMemory: &raw.As[ringMemory](memory)[0], bulk: memory[raw.SizeOf[ringMemory]():], peer: peer}
 }
+
+// restOfBulk is the bulk from this end's place to where it wraps.
+func (r *RingEnd) restOfBulk() []byte { return r.bulk[r.bytes&uint64(len(r.bulk)-1):] }
 
 // Write adds head and then body to the stream, as far as there is room, and returns how many bytes it took.
 func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
 	for len(head)+len(body) > 0 {
 		inHead, inBody := min(len(head), InlineBytes), 0
 		if inHead == len(head) {
-			inBody = min(len(body), max(CellBytes, n&^(lineBytes-1)), bulkPiece, bulkBytes-int(r.bytes%bulkBytes))
+			inBody = min(len(body), max(CellBytes, n&^(lineBytes-1)), bulkPiece, len(r.restOfBulk()))
 		}
 		if !r.WriteCell(head[:inHead], body[:inBody]) {
 			w.OnLocal(forRoom, 0)
@@ -77,11 +88,11 @@ func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
 
 // WriteCell adds head, of InlineBytes at most, and body as one cell, or reports that there is no room for that.
 func (r *RingEnd) WriteCell(head, body []byte) bool {
-	at, piece := int(r.bytes%bulkBytes), 0
+	room, piece := r.restOfBulk(), 0
 	if len(head)+len(body) > InlineBytes {
 		piece = len(body)
 	}
-	if at+piece > bulkBytes {
+	if piece > len(room) {
 		return false
 	}
 	if !r.hasRoom(piece) {
@@ -90,7 +101,7 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 		}
 	}
 	if piece > 0 {
-		copy(r.bulk[at:], body)
+		copy(room, body)
 	}
 	c := &r.cells[r.count%ringCells]
 	if copy(c.data[:], head); piece == 0 {
@@ -106,7 +117,7 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 
 func (r *RingEnd) hasRoom(piece int) bool {
 	unread := r.count - r.knownRead
-	return unread == 0 || unread < ringCells && r.bytes+uint64(piece)-r.starts[r.knownRead%ringCells] <= bulkBytes
+	return unread == 0 || unread < ringCells && r.bytes+uint64(piece)-r.starts[r.knownRead%ringCells] <= uint64(len(r.bulk))
 }
 
 // Read fills into from the stream, as far as that has come, and returns how many bytes it gave.
@@ -136,7 +147,7 @@ func (r *RingEnd) HasCell() bool { return r.cells[r.count%ringCells].stamp.Load(
 
 func (r *RingEnd) contents() (inline, bulk []byte) {
 	c := &r.cells[r.count%ringCells]
-	return c.data[:c.inline], r.bulk[r.bytes%bulkBytes:][:c.bulk]
+	return c.data[:c.inline], r.restOfBulk()[:c.bulk]
 }
 
 // PeekCell returns what WriteCell was given for the current cell, which Read must not have begun.

@@ -12,7 +12,7 @@ import (
 // If the sender were told before that, it could leave, and the neighbour would give up.
 func TestARelayWaitsForItsNeighboursHello(t *testing.T) {
 	o, neighbour := &Office{owed: 1}, &link{queue: []frame{{header: header{kind: hello}}}}
-	neighbour.local, neighbour.out = true, shm.NewRingEnd(make([]byte, shm.RingBytes()), wait.Bell{Word: new(atomic.Uint32)})
+	neighbour.local, neighbour.out = true, shm.NewRingEnd(make([]byte, shm.RingBytes(64)), wait.Bell{Word: new(atomic.Uint32)})
 	o.flush(neighbour)
 	r := &relay{left: 3}
 	if o.lend(neighbour, frame{header: header{kind: whole, last: true}, relay: r}); r.left != 3 {

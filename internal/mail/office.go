@@ -27,6 +27,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/mesh"
 	"github.com/hiercoll/hiercoll/internal/wait"
+	"github.com/hiercoll/hiercoll/shm"
 )
 
 // Limits that users are told.
@@ -99,13 +100,14 @@ type Office struct {
 	Setup
 	turns // who drives; the driver has the rest to itself
 
-	desk     desk
-	note     uint64
-	links    map[int]*link // by rank
-	all      []*link
-	recent   *link // spares express the map
-	greeting int   // links that are not up yet
-	troubled int   // links whose peer has gone, or seems to have
+	desk      desk
+	ringBytes int
+	note      uint64
+	links     map[int]*link // by rank
+	all       []*link
+	recent    *link // spares express the map
+	greeting  int   // links that are not up yet
+	troubled  int   // links whose peer has gone, or seems to have
 
 	jobs      []*Job
 	outgoing  []*transfer // sends that have frames to queue
@@ -129,6 +131,13 @@ type Office struct {
 // Open returns an office, which runs until Stop. It does not call the group.
 func Open(setup Setup) *Office {
 	o := &Office{Setup: setup, links: map[int]*link{}}
+	sharers := 0
+	for _, node := range o.NodeOf {
+		if node == o.NodeOf[o.Rank] {
+			sharers++
+		}
+	}
+	o.ringBytes = shm.RingBytes(sharers)
 	o.Waiter.Monitor = (*monitor)(o)
 	o.lifetime, o.end = context.WithCancel(context.Background())
 	o.turns.init()

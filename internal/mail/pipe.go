@@ -106,7 +106,7 @@ func (o *Office) openPipe(l *link) (err error) {
 		o.Group.Knock(l.rank, o.note, nil)
 		return nil
 	}
-	file, ring, err := newShared("hiercoll-ring", shm.RingBytes())
+	file, ring, err := newShared("hiercoll-ring", o.ringBytes)
 	if err != nil {
 		return err
 	}
@@ -134,7 +134,7 @@ func (p *pipe) join(fds []sys.FD) error {
 		return fmt.Errorf("rank %d passed %d descriptors, not 3", p.peer, len(fds))
 	}
 	p.events = fds[2:]
-	for i, bytes := range []int{shm.RingBytes(), deskBytes} {
+	for i, bytes := range []int{len(p.mappings[0]), deskBytes} {
 		memory, err := shm.Map(context.Background(), fds[i], bytes, 0, 0)
 		if err != nil {
 			sys.CloseAll(fds[i+1 : 2])
