@@ -200,8 +200,8 @@ func (p *Plan) chooseReducers(l *Layout, nodes int, ordered bool) {
 func (p *Plan) choosePiece(l *Layout, settings *config.Values, nodes int) {
 	chunk := networkChunk
 	switch {
-	case nodes == 1 && l.Nodes[0].Crowded: // each chunk costs a turn on the core
-		chunk = min(networkChunk, max(localChunk, p.Bytes(l.Size())/8))
+	case nodes == 1 && (l.Nodes[0].Crowded || p.Kind == call.Bcast):
+		chunk = copyChunk(&l.Nodes[0], p.Bytes(l.Size()))
 	case nodes == 1:
 		chunk = localChunk
 	case p.Algorithm == inter.Chain && nodes > 2:

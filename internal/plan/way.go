@@ -72,7 +72,7 @@ func (p *Plan) chooseDeal(l *Layout, settings *config.Values) {
 
 // copyChunk cuts even a short message in several, since its readers are idle until the first has been written.
 func copyChunk(node *Node, bytes int) int {
-	if node.Crowded {
+	if node.Crowded { // but each chunk costs a turn on the core
 		return min(networkChunk, max(localChunk, bytes/8))
 	}
 	return min(localChunk, max(2*minSlice, bytes/8&^63))
