@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -34,10 +35,15 @@ type notice struct {
 }
 
 // A link carries notices to and from one rank. That it ends shows that the rank has.
+//
+// It counts only once the peer has greeted it, with an empty notice. Until then the
+// peer may hang up though it lives, or fail and not know to say so on this link.
 type link struct {
-	peer int // in the world
-	conn net.Conn
-	mute bool // a write failed, perhaps half-way
+	peer    int // in the world
+	conn    net.Conn
+	mute    bool // a write failed, perhaps half-way
+	greeted atomic.Bool
+	opened  chan error // gets nil with the greeting, or else what ended the link first
 }
 
 func (l *link) send(n notice) {
@@ -103,17 +109,23 @@ func (m *Mesh) link(ctx context.Context, peer int) error {
 		return err
 	}
 	l, stop, err := m.attach(ctx, peer, conn)
-	if err == nil {
-		m.running.Go(func() { m.listen(m.ctx, l, stop) })
+	if err != nil {
+		return err
 	}
-	return err
+	m.running.Go(func() { m.listen(m.ctx, l, stop) })
+	select {
+	case err = <-l.opened:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 func (m *Mesh) isLinked(peer int) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for l := range m.links {
-		if l.peer == peer {
+		if l.peer == peer && l.greeted.Load() {
 			return true
 		}
 	}
@@ -124,12 +136,12 @@ func (m *Mesh) isLinked(peer int) bool {
 func (m *Mesh) watch(ctx context.Context, peer int, conn net.Conn) {
 	if l, stop, err := m.attach(ctx, peer, conn); err == nil {
 		m.listen(ctx, l, stop)
-	} else {
+	} else if IsOwnFailure(err) {
 		m.post(event{peer: peer, err: err})
 	}
 }
 
-// attach makes conn a link, and sends it the news so far. stop ends what watches it.
+// attach makes conn a link, and sends it the greeting and the news so far. stop ends what watches it.
 func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, stop func(), err error) {
 	stop = func() {}
 	switch conn := conn.(type) {
@@ -147,10 +159,11 @@ func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, st
 		_ = conn.Close()
 		return nil, nil, err
 	}
-	l = &link{peer: peer, conn: conn}
+	l = &link{peer: peer, conn: conn, opened: make(chan error, 1)}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.links[l] = true
+	l.send(notice{})
 	for _, g := range m.groups {
 		if _, isMember := g.rankOf[peer]; isMember && g.Fault() != nil {
 			if breach := g.Breach(); breach != nil {
@@ -188,7 +201,11 @@ func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
 			if err := wire.Read(l.conn, wire.MaxFrame, &n); err != nil {
 				return err
 			}
-			m.post(event{peer: l.peer, notice: n})
+			if l.greeted.Swap(true) {
+				m.post(event{peer: l.peer, notice: n})
+			} else {
+				l.opened <- nil
+			}
 		}
 	})
 	stop()
@@ -196,7 +213,11 @@ func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
 	m.mu.Lock()
 	delete(m.links, l)
 	m.mu.Unlock()
-	m.post(event{peer: l.peer, err: err})
+	if l.greeted.Load() {
+		m.post(event{peer: l.peer, err: err})
+	} else {
+		l.opened <- err
+	}
 }
 
 func (m *Mesh) post(e event) {

@@ -1,0 +1,57 @@
+package mesh
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/plan"
+)
+
+type idleOwner struct{}
+
+func (idleOwner) Wake()                        {}
+func (idleOwner) Completed(int) (uint64, bool) { return 0, false }
+func (idleOwner) Activity() (bool, []int)      { return false, nil }
+
+// twoNodes returns the worlds of two ranks that have no link yet.
+func twoNodes(t *testing.T) (worlds [2]*Group) {
+	job, peers := Job{SocketDir: t.TempDir()}, make([]Peer, 2)
+	for rank := range worlds {
+		m, world, addr, err := Listen(job, rank, "127.0.0.1")
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(m.Close)
+		m.Peers, peers[rank], worlds[rank] = peers, Peer{Member: plan.Member{Node: rank}, Addr: addr}, world
+		world.Start([]int{0, 1}, idleOwner{})
+	}
+	return worlds
+}
+
+func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
+	worlds := twoNodes(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	worlds[1].mesh.mu.Lock() // it can shake hands, but not take the link in
+	err := worlds[0].Connect(ctx)
+	worlds[1].mesh.mu.Unlock()
+	if !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("Connect returned %v", err)
+	}
+}
+
+func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
+	worlds := twoNodes(t)
+	conn, err := worlds[0].mesh.dial(t.Context(), 1, request{Purpose: forWatching})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_ = conn.Close()
+	select {
+	case <-worlds[1].Changed:
+		t.Error(worlds[1].Fault())
+	case <-time.After(200 * time.Millisecond):
+	}
+}
