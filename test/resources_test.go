@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -65,12 +66,16 @@ var steadyRank = asRank("steady", func(ctx context.Context, c *hier.Comm, _ []st
 	ordinary := make([]float32, len(shared))
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	// AllocsPerRun rounds down, so a goroutine of the runtime that allocates once does not count.
-	allocations := testing.AllocsPerRun(20, func() {
-		for i := 0; i < 7*97*2 && err == nil; i++ {
-			err = mixedCall(ctx, c, i, [][]float32{ordinary, shared}[i%2])
-		}
-	})
+	// What a call allocates shows in every round. A new thread, or a wait so long
+	// that it starts to watch the context, shows only in some.
+	allocations := math.Inf(1)
+	for range 15 {
+		allocations = min(allocations, testing.AllocsPerRun(1, func() {
+			for i := 0; i < 7*97*2 && err == nil; i++ {
+				err = mixedCall(ctx, c, i, [][]float32{ordinary, shared}[i%2])
+			}
+		}))
+	}
 	if allocations > 0 {
 		return fmt.Errorf("%v allocations in each round of calls", allocations)
 	}
