@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -76,6 +77,18 @@ func (g *Group) Connect(ctx context.Context) error {
 	return nil
 }
 
+// Spread is for a rank that fails before Connect is done. It briefly tries the links
+// that it lacks: a neighbour that finds it gone may have nobody else to tell it why.
+func (g *Group) Spread() {
+	ctx, cancel := context.WithTimeout(g.ctx, NoticeGrace)
+	defer cancel()
+	var dialing sync.WaitGroup
+	for _, rank := range g.neighbours() {
+		dialing.Go(func() { _ = g.mesh.link(ctx, g.members[rank]) }) // it may have gone too
+	}
+	dialing.Wait()
+}
+
 // Watch links this rank to ranks that it has long waited for. Neighbours that have
 // left pass no news on, so it may not otherwise hear what became of them.
 func (g *Group) Watch(ranks []int) {
@@ -89,7 +102,7 @@ func (g *Group) Watch(ranks []int) {
 		g.dialing.Go(func() {
 			switch err := g.mesh.link(g.ctx, g.members[rank]); {
 			case err == nil || g.ctx.Err() != nil || IsOwnFailure(err):
-			case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT):
+			case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT), errors.Is(err, io.EOF):
 				g.report(g.gone(rank))
 			default:
 				g.report(g.ending(rank, err))
@@ -154,14 +167,18 @@ func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, st
 			return err
 		})
 	}
+	m.mu.Lock()
+	if err == nil && m.groups[ID{}] == nil {
+		err = net.ErrClosed // the world has gone, and with it the news of why
+	}
 	if err != nil {
+		m.mu.Unlock()
 		stop()
 		_ = conn.Close()
 		return nil, nil, err
 	}
-	l = &link{peer: peer, conn: conn, opened: make(chan error, 1)}
-	m.mu.Lock()
 	defer m.mu.Unlock()
+	l = &link{peer: peer, conn: conn, opened: make(chan error, 1)}
 	m.links[l] = true
 	l.send(notice{})
 	for _, g := range m.groups {

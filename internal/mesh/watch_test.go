@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
@@ -53,5 +54,19 @@ func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
 	case <-worlds[1].Changed:
 		t.Error(worlds[1].Fault())
 	case <-time.After(200 * time.Millisecond):
+	}
+}
+
+func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
+	worlds := twoNodes(t)
+	worlds[0].Publish(fault.New(fault.Invalid, 0, "its own mistake").At(1))
+	worlds[0].Spread()
+	worlds[0].mesh.Close()
+	select {
+	case <-worlds[1].Changed:
+	case <-time.After(10 * time.Second):
+	}
+	if f := worlds[1].Fault(); f == nil || f.Kind != fault.Invalid {
+		t.Errorf("the other rank has heard %v", f)
 	}
 }
