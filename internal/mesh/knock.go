@@ -2,10 +2,8 @@ package mesh
 
 import (
 	"context"
-	"errors"
 	"net"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -71,7 +69,7 @@ func (g *Group) Knock(rank int, note uint64, fds []sys.FD) {
 		case IsOwnFailure(err):
 			g.PublishOwn(fault.From(err, g.rank))
 			return
-		case err != nil && !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ENOENT):
+		case err != nil && !hasGone(err):
 			f = fault.From(err, rank)
 		}
 		if wire.Sleep(g.ctx, NoticeGrace) == nil {

@@ -102,13 +102,26 @@ func (g *Group) Watch(ranks []int) {
 		g.dialing.Go(func() {
 			switch err := g.mesh.link(g.ctx, g.members[rank]); {
 			case err == nil || g.ctx.Err() != nil || IsOwnFailure(err):
-			case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ENOENT), errors.Is(err, io.EOF):
+			case hasGone(err):
 				g.report(g.gone(rank))
 			default:
 				g.report(g.ending(rank, err))
 			}
 		})
 	}
+}
+
+// errUngreeted is how a rank that is closing ends a new link.
+var errUngreeted = errors.New("it hung up")
+
+// hasGone reports whether a call failed because the rank has ended, or is closing its world.
+func hasGone(err error) bool {
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) || errors.Is(err, errUngreeted)
+}
+
+// hungUp reports whether the peer's end of a connection was closed. Which error shows that depends on timing.
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
 func (m *Mesh) link(ctx context.Context, peer int) error {
@@ -121,6 +134,14 @@ func (m *Mesh) link(ctx context.Context, peer int) error {
 	if err != nil {
 		return err
 	}
+	if err = m.open(ctx, peer, conn); hungUp(err) {
+		return errUngreeted
+	}
+	return err
+}
+
+// open makes a link of a connection that this rank dialled, and waits for the greeting.
+func (m *Mesh) open(ctx context.Context, peer int, conn net.Conn) error {
 	l, stop, err := m.attach(ctx, peer, conn)
 	if err != nil {
 		return err
@@ -281,7 +302,7 @@ func (g *Group) ending(rank int, err error) *fault.Fault {
 	switch {
 	case rank == g.rank || IsOwnFailure(err):
 		return fault.From(err, g.rank).At(g.Started.Load())
-	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
+	case hungUp(err):
 		return fault.New(fault.Died, rank, "its process (%s) ended without closing the communicator; "+
 			"see its output, or the kernel's log if it was killed", g.describe(rank)).At(math.MaxUint64)
 	}

@@ -2,12 +2,15 @@ package mesh
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/wire"
 )
 
 type idleOwner struct{}
@@ -18,7 +21,7 @@ func (idleOwner) Activity() (bool, []int)      { return false, nil }
 
 // twoNodes returns the worlds of two ranks that have no link yet.
 func twoNodes(t *testing.T) (worlds [2]*Group) {
-	job, peers := Job{SocketDir: t.TempDir()}, make([]Peer, 2)
+	job, peers := Job{Key: wire.Key(rand.Text())}, make([]Peer, 2)
 	for rank := range worlds {
 		m, world, addr, err := Listen(job, rank, "127.0.0.1")
 		if err != nil {
@@ -68,5 +71,33 @@ func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
 	}
 	if f := worlds[1].Fault(); f == nil || f.Kind != fault.Invalid {
 		t.Errorf("the other rank has heard %v", f)
+	}
+}
+
+// A rank that is closing has left its world, but still answers calls.
+func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
+	endOf := func(t *testing.T, node int, call func(*Group)) *fault.Fault {
+		worlds := twoNodes(t)
+		worlds[0].mesh.Peers[1].Node = node
+		worlds[1].Leave()
+		call(worlds[0])
+		for began := time.Now(); worlds[0].Gone(1) == nil; time.Sleep(time.Millisecond) {
+			if time.Since(began) > 10*time.Second {
+				t.Fatal("its end went unnoticed")
+			}
+		}
+		return worlds[0].Gone(1)
+	}
+	for node, name := range []string{"unix", "tcp"} {
+		t.Run(name, func(t *testing.T) {
+			if f := endOf(t, node, func(g *Group) { g.Knock(1, 0, nil) }); f.Kind != fault.Left {
+				t.Errorf("a knock found: %v", f)
+			}
+			for range 20 { // the link ends with EOF or with a reset
+				if f := endOf(t, node, func(g *Group) { g.Watch([]int{1}) }); !strings.Contains(f.Text, "or closed the communicator") {
+					t.Fatalf("watching found: %v", f)
+				}
+			}
+		})
 	}
 }
