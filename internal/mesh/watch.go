@@ -291,7 +291,11 @@ func (m *Mesh) handle(e event) {
 		return
 	}
 	for _, g := range m.groups {
-		if rank, isMember := g.rankOf[e.peer]; isMember {
+		switch rank, isMember := g.rankOf[e.peer]; {
+		case !isMember:
+		case IsOwnFailure(e.err): // the caller that was turned away may have had a message
+			g.recordBreach(g.ending(rank, e.err))
+		default:
 			g.record(g.ending(rank, e.err))
 		}
 	}

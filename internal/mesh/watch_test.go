@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -99,5 +100,20 @@ func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// Messages heed only a breach. Without one, a sender waits for its timeout.
+func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
+	worlds := twoNodes(t)
+	if err := worlds[0].Connect(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	worlds[1].mesh.post(event{peer: 1, err: syscall.EMFILE})
+	for began := time.Now(); worlds[0].Breach() == nil && time.Since(began) < 10*time.Second; {
+		time.Sleep(time.Millisecond)
+	}
+	if f := worlds[0].Breach(); f == nil || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
+		t.Errorf("the other rank has heard of the breach %v", f)
 	}
 }
