@@ -131,6 +131,17 @@ func TestEachPlanIsLoggedOnceAndFallbacksToo(t *testing.T) {
 	testkit.Contains(t, fmt.Sprint(logs.All()), "recursive-doubling", "ring", "because HIER_SHM is off")
 }
 
+func TestThePlanInTheLogNamesATransportOnlyIfItUsesOne(t *testing.T) {
+	for layout, want := range map[string]string{"2": "none", "2x1": "tcp"} {
+		core, logs := observer.New(zap.InfoLevel)
+		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error { return sum(ctx, c, 1) },
+			hier.WithLogger(zap.New(core)), hier.WithSetting("HIER_NET", "tcp"))
+		if logs.FilterMessage("plan").FilterField(zap.String("transport", want)).Len() != 1 {
+			t.Errorf("layout %s: got %v", layout, logs.All())
+		}
+	}
+}
+
 func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
 	path := filepath.Join(t.TempDir(), `a "trace".json`)
 	for range 2 { // the second job replaces the first

@@ -101,7 +101,11 @@ func (c *Comm) callEnded(kind call.Kind, err error) {
 		c.logged[key], level, message = true, zap.InfoLevel, "plan"
 	}
 	if entry := c.log.Check(level, message); entry != nil && (c.rank == 0 || c.log.Core().Enabled(zap.DebugLevel)) {
+		transport := "none"
+		if p.Algorithm != nil {
+			transport = c.transport().Name
+		}
 		entry.Write(zap.Stringer("call", p.Signature), zap.String("method", key.method), zap.String("algorithm", algorithmName(p)),
-			zap.String("transport", c.transport().Name), zap.String("why", p.Why))
+			zap.String("transport", transport), zap.String("why", p.Why))
 	}
 }
