@@ -18,6 +18,9 @@ const (
 	handshakeTimeout = 10 * time.Second
 	// maxUnproven bounds the connections that have not. One more drops the oldest.
 	maxUnproven = 256
+	// Accept fails for lack of a descriptor even if nobody calls. The caller who
+	// took the last one has provingGrace before it is dropped as a stranger.
+	provingGrace = 200 * time.Millisecond
 )
 
 // A Server hands on the connections that prove a key. The others cost it a
@@ -29,7 +32,12 @@ type Server struct {
 	running  sync.WaitGroup
 
 	mu       sync.Mutex
-	unproven []net.Conn
+	unproven []caller
+}
+
+type caller struct {
+	net.Conn
+	since time.Time
 }
 
 // Listen listens at a TCP or Unix address. Connections queue until Serve.
@@ -70,7 +78,9 @@ func Serve[Request any](s *Server, key Key, handle func(context.Context, net.Con
 				return
 			}
 			if err != nil {
-				if !s.dropOldest(0) {
+				if grace := s.graceOfOldest(); grace > 0 {
+					_ = Sleep(s.ctx, grace)
+				} else if !s.dropOldest(0) {
 					failed(err)
 					_ = Sleep(s.ctx, 50*time.Millisecond)
 				}
@@ -98,7 +108,16 @@ func (s *Server) admit(conn net.Conn) {
 	s.dropOldest(int(min(maxUnproven, sys.OpenFileLimit()/4)) - 1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unproven = append(s.unproven, conn)
+	s.unproven = append(s.unproven, caller{conn, time.Now()})
+}
+
+func (s *Server) graceOfOldest() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.unproven) == 0 {
+		return 0
+	}
+	return provingGrace - time.Since(s.unproven[0].since)
 }
 
 // dropOldest closes the oldest unproven connection if there are more than keep.
@@ -116,7 +135,7 @@ func (s *Server) dropOldest(keep int) bool {
 func (s *Server) release(conn net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unproven = slices.DeleteFunc(s.unproven, func(other net.Conn) bool { return other == conn })
+	s.unproven = slices.DeleteFunc(s.unproven, func(other caller) bool { return other.Conn == conn })
 }
 
 // Close stops listening and waits for the handlers.
