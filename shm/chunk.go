@@ -79,6 +79,9 @@ func (n *Node) result(k, summer int, r run) []byte {
 		return n.dstOf(n.me, n.runAt(k, r.at, r.at+r.length))
 	case f.overlaid: // on top of an input, whose lines the summer has just fetched
 		return r.in(f.stage.slot(n.stages[(summer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
+	case n.plan.Kind == call.Allgather && n.isPair():
+		r.at %= n.pieceLength(k)
+		return r.in(n.swapSlot(f.result, r.block, k), n.plan.Network.InSize)
 	}
 	return r.in(f.result.slot(n.results[k%len(f.lanes)], k/len(f.lanes)), n.plan.Network.InSize)
 }

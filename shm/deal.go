@@ -30,12 +30,21 @@ func (n *Node) pieceIn(buffer []byte, block int, p piece) []byte {
 func (n *Node) gives() bool { return n.plan.Kind.From() != call.Root || n.me == n.root }
 func (n *Node) gets() bool  { return n.plan.Kind.To() != call.Root || n.me == n.root }
 
+// pieceFor is a getter's piece in a giver's slot, which leaves no gap for the giver's own.
+func (n *Node) pieceFor(slot []byte, giver, getter int, p piece) []byte {
+	first, _ := n.dealers(n.plan.Kind.To())
+	if first <= giver && giver < getter {
+		first++
+	}
+	return slot[(getter-first)*p.length:][:p.length]
+}
+
 // layOut copies a piece for every other getter to slot.
 func (n *Node) layOut(slot []byte, p piece) {
 	first, end := n.dealers(n.plan.Kind.To())
 	for getter := first; getter < end; getter++ {
 		if getter != n.me {
-			n.meter.Copy(slot[(getter-first)*p.length:], n.pieceIn(n.src, getter-first, p))
+			n.meter.Copy(n.pieceFor(slot, n.me, getter, p), n.pieceIn(n.src, getter-first, p))
 		}
 	}
 }
@@ -52,10 +61,9 @@ func (n *Node) keep(p piece) {
 // pickUp copies this rank's piece from the slot of every other giver.
 func (n *Node) pickUp(slotOf func(giver int) []byte, p piece) {
 	first, end := n.dealers(n.plan.Kind.From())
-	firstGetter, _ := n.dealers(n.plan.Kind.To())
 	for giver := first; giver < end; giver++ {
 		if giver != n.me {
-			n.meter.Copy(n.pieceIn(n.dst, giver-first, p), slotOf(giver)[(n.me-firstGetter)*p.length:][:p.length])
+			n.meter.Copy(n.pieceIn(n.dst, giver-first, p), n.pieceFor(slotOf(giver), giver, n.me, p))
 		}
 	}
 }
@@ -75,6 +83,13 @@ func (n *Node) collectDeal() {
 		n.keep(whole)
 		n.pickUp(n.postedBlocks, whole)
 	}
+}
+
+func (n *Node) dealSlot(giver, k int) []byte {
+	if n.plan.Kind == call.Alltoall && n.isPair() {
+		return n.swapSlot(n.flow.stage, giver, k)
+	}
+	return n.flow.stage.slot(n.stages[giver], k)
 }
 
 // StartDeal is StartFlow for a deal.
@@ -97,13 +112,13 @@ func (n *Node) Deal() (moved bool) {
 		return piece{k * n.plan.Piece * n.plan.Local.InSize, n.pieceLength(k) * n.plan.Local.InSize}
 	}
 	if k := f.next[staged]; k < f.chunks && n.allPassed(summed, k-f.stage.depth) {
-		n.layOut(f.stage.slot(n.stages[n.me], k), pieceOf(k))
+		n.layOut(n.dealSlot(n.me, k), pieceOf(k))
 		moved = n.pass(staged, k+1)
 		n.keep(pieceOf(k))
 	}
 	// This rank has laid chunk k out too, so its dst may be its src.
 	if k := f.next[summed]; k < f.chunks && n.allPassed(staged, k) {
-		n.pickUp(func(giver int) []byte { return f.stage.slot(n.stages[giver], k) }, pieceOf(k))
+		n.pickUp(func(giver int) []byte { return n.dealSlot(giver, k) }, pieceOf(k))
 		moved = n.pass(summed, k+1)
 	}
 	return moved

@@ -43,6 +43,16 @@ func newRing(chunkBytes, maxDepth int) ring {
 
 func (r ring) slot(area []byte, chunk int) []byte { return area[chunk%r.depth*r.stride:] }
 
+// isPair is true where the whole communicator is two ranks of one node.
+func (n *Node) isPair() bool { return len(n.Ranks) == 2 && !n.layout.Distributed() }
+
+// swapSlot is where one of a pair puts chunk k for the other. They trade rings on every lap,
+// from one call to the next too, so each writes the lines that it last read and still has in its cache.
+func (n *Node) swapSlot(r ring, giver, k int) []byte {
+	turn := int((n.flow.base + uint64(k)) % uint64(2*r.depth))
+	return r.slot(n.stages[giver^(turn/r.depth)], turn)
+}
+
 // restartFlow forgets the last flow, and returns how many chunks of the next may be in flight.
 func (n *Node) restartFlow() (depth int) {
 	f, p := &n.flow, n.plan

@@ -22,7 +22,7 @@ func (n *Node) FansIn() bool { return len(n.Groups) > 1 || n.layout.Distributed(
 // postOf is where a rank posts in this round.
 func (n *Node) postOf(rank int) *post {
 	turn := int(n.round & 1)
-	if len(n.Ranks) == 2 && !n.layout.Distributed() {
+	if n.isPair() {
 		// Each of two ranks writes the post that it last read, whose lines are in its cache.
 		return n.posts[rank^turn][0]
 	}
