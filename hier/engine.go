@@ -144,6 +144,9 @@ func (l *levels) problem(p *plan.Plan, buffer []byte) inter.Problem {
 	if p.Kind.Blocks(l.layout.Size()) > 1 {
 		problem.Starts = l.layout.Starts
 	}
+	if p.Strided {
+		problem.Stride = int(p.Count)
+	}
 	return problem
 }
 

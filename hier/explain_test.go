@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"go.uber.org/zap"
@@ -98,6 +99,27 @@ func TestEachNodeSendsTheLeastItCan(t *testing.T) {
 				t.Errorf("%s on %s: a node sends %d bytes", k.collective, k.layout, sent)
 			}
 		}
+	}
+}
+
+func TestLoneRanksSendEachBlockOfAnAllgatherOnce(t *testing.T) {
+	const count = 10_007
+	for _, leaders := range []string{"1", "3"} {
+		hiertest.Run(t, "3x1", func(ctx context.Context, c *hier.Comm) error {
+			want, got := make([]int32, 3*count), make([]int32, 3*count)
+			for i := range want {
+				want[i] = int32(i + 1)
+			}
+			before := c.Stats().BytesSent
+			if err := hier.Allgather(ctx, c, got, want[c.Rank()*count:][:count]); err != nil {
+				return err
+			}
+			extra := c.Stats().BytesSent - before - 2*4*count
+			if !slices.Equal(got, want) || extra < 0 || extra > 2*call.SignatureBytes {
+				return fmt.Errorf("%s lanes: right: %v; %d bytes were sent beside two blocks", leaders, slices.Equal(got, want), extra)
+			}
+			return nil
+		}, hier.WithAlgorithm("allgather", "ring"), hier.WithSetting("HIER_CHUNK", "2k"), hier.WithSetting("HIER_LEADERS", leaders))
 	}
 }
 

@@ -47,7 +47,7 @@ func (l *Lane) Close() { l.transport.Close() }
 
 // Start begins an algorithm on buffer, whose elements reducer combines.
 func (l *Lane) Start(a *Algorithm, p Problem, buffer []byte, reducer *kernel.Reducer) {
-	if old := l.problem; a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root {
+	if old := l.problem; a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root || p.Stride != old.Stride {
 		l.algorithm, l.problem, l.steps = a, p, a.Append(l.steps[:0], p)
 	}
 	l.left, l.buffer, l.reducer, l.signed = l.steps, buffer, reducer, false

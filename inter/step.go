@@ -15,6 +15,9 @@ type Problem struct {
 	// Starts, for collectives with a block for each rank, counts the ranks on
 	// earlier nodes. It has Nodes+1 entries.
 	Starts []int
+	// Stride, if set, is how far apart the nodes' parts start. What lies between
+	// them must be left alone, so only a ring can take such a problem.
+	Stride int
 }
 
 // A Span is the elements Lo to Hi of the buffer, Hi excluded.
@@ -83,7 +86,12 @@ func (p Problem) parts(first, end int) Span {
 	return Span{block * p.Starts[first], block * p.Starts[end]}
 }
 
-func (p Problem) part(node int) Span { return p.parts(node, node+1) }
+func (p Problem) part(node int) Span {
+	if p.Stride > 0 {
+		return Span{node * p.Stride, p.Count - (p.Nodes-1-node)*p.Stride}
+	}
+	return p.parts(node, node+1)
+}
 
 // wrap brings a node number that is less than one turn out back onto the ring.
 func (p Problem) wrap(node int) int { return (node + p.Nodes) % p.Nodes }

@@ -38,7 +38,7 @@ type ring struct{ stride, depth int }
 
 func newRing(chunkBytes, maxDepth int) ring {
 	stride := roundUp(chunkBytes, lineBytes)
-	return ring{stride, min(maxDepth, ringBytes/stride)}
+	return ring{stride, max(1, min(maxDepth, ringBytes/stride))}
 }
 
 func (r ring) slot(area []byte, chunk int) []byte { return area[chunk%r.depth*r.stride:] }
@@ -76,7 +76,7 @@ func (n *Node) StartFlow() {
 	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
 	f.result = newRing(elements*p.Network.InSize, depth)
 	f.overlaid = p.Kind.Reduces() && !n.FansIn()
-	f.inCallersDst = alone && f.blocks == 1 && !p.Wide && n.dst != nil
+	f.inCallersDst = alone && f.blocks == 1 && !p.Wide && n.dst != nil || p.Strided
 
 	if !p.Kind.Reduces() || alone || n.shared.srcs {
 		f.next[staged] = f.chunks
@@ -118,6 +118,10 @@ func (n *Node) Outbound(lane int) (chunk []byte, ready bool) {
 	k := n.flow.lanes[lane]
 	if k >= n.flow.chunks || !n.allPassed(summed, k) || !n.resultIsFree(k) {
 		return nil, false
+	}
+	if p := n.plan; p.Strided {
+		length := (n.flow.blocks-1)*int(p.Count) + n.pieceLength(k)
+		return n.dst[k*p.Piece*p.Local.InSize:][:length*p.Local.InSize], true
 	}
 	return n.result(k, 0, run{length: n.chunkLength(k)}), true
 }

@@ -51,6 +51,8 @@ type Plan struct {
 	Why       string
 	// Wide says that half floats cross the network as float32.
 	Wide bool
+	// Strided says that an Allgather's pieces cross the network where they lie in dst, a block apart.
+	Strided bool
 
 	// The reductions, from the caller's input to its output.
 	Partial kernel.Reducer // inputs to a group's sum
@@ -62,7 +64,7 @@ type Plan struct {
 
 // Choose fills in the plan for a call.
 func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Values) {
-	p.Signature, p.Algorithm, p.Wide, p.PrefersInPlace = signature, nil, false, false
+	p.Signature, p.Algorithm, p.Wide, p.Strided, p.PrefersInPlace = signature, nil, false, false, false
 	if p.Deals = Stages(signature, l); p.Deals {
 		p.chooseDeal(l, settings)
 		return
@@ -95,6 +97,7 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 		p.keepOrder(l)
 	}
 	p.Wide = p.needsWide(nodes, p.Algorithm) || ordered && nodes > 1 && p.Type.IsHalf()
+	p.Strided = p.Kind == call.Allgather && p.Algorithm == inter.Ring && l.MostLocal == 1
 	p.chooseReducers(l, nodes, ordered)
 	p.choosePiece(l, settings, nodes)
 }
@@ -209,6 +212,9 @@ func (p *Plan) choosePiece(l *Layout, settings *config.Values, nodes int) {
 	}
 	// A chunk must fit its slots even where its sums are wider than its inputs.
 	widest := p.Kind.Blocks(l.Size()) * p.Partial.OutSize
+	if p.Strided { // it needs no slot
+		widest = p.Type.Size()
+	}
 	p.Piece = min(int(p.Count), max(1, orElse(settings.Chunk, chunk)/widest))
 }
 
