@@ -105,9 +105,12 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 func (p *Plan) chooseLocal(l *Layout, settings *config.Values, forced *inter.Algorithm) {
 	node := &l.Nodes[0]
 	limit, bytes := max(TinyBytes, smallNodeBudget/l.Size()), p.Bytes(l.Size())
-	if node.Crowded {
+	switch {
+	case node.Crowded && p.Kind.Reduces():
 		limit = min(config.MaxSmall, max(smallCopy, smallCrowdedBudget/l.Size()))
-	} else if !p.Kind.Reduces() {
+	case node.Crowded:
+		limit = config.MaxSmall
+	case !p.Kind.Reduces():
 		limit = smallCopy
 	}
 	if p.Type.IsHalf() && len(node.Groups) > 1 {
