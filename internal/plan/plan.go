@@ -20,12 +20,12 @@ const (
 	smallNodeBudget = 24 << 10
 	// Ranks that share cores gain more from waiting once than from dividing the work.
 	smallCrowdedBudget = 512 << 10
-	// Where nothing is summed, each rank reads the message once however many ranks there are.
+	// In Bcast, Allgather and ReduceScatter, each rank reads one message's length however many ranks there are.
 	smallCopy = 32 << 10
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
 	// From here on, memory from Alloc is worth the second wait that using it in place costs.
-	minInPlace = 6 << 10
+	minInPlace = 4 << 10
 
 	localChunk   = 256 << 10
 	networkChunk = 512 << 10
@@ -102,17 +102,25 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 	p.choosePiece(l, settings, nodes)
 }
 
+// smallLimit is the longest message that rides among the ranks of one node.
+func smallLimit(kind call.Kind, node *Node) int {
+	ranks := len(node.Ranks)
+	spread, crowded := smallCopy, config.MaxSmall
+	switch kind {
+	case call.Allreduce:
+		spread, crowded = smallNodeBudget/ranks, smallCrowdedBudget/ranks
+	case call.Reduce: // only the root reads every input
+		spread, crowded = smallCopy/(ranks-1), 2*smallCrowdedBudget/ranks
+	}
+	if node.Crowded {
+		return min(config.MaxSmall, max(smallCopy, crowded))
+	}
+	return max(TinyBytes, spread)
+}
+
 func (p *Plan) chooseLocal(l *Layout, settings *config.Values, forced *inter.Algorithm) {
 	node := &l.Nodes[0]
-	limit, bytes := max(TinyBytes, smallNodeBudget/l.Size()), p.Bytes(l.Size())
-	switch {
-	case node.Crowded && p.Kind.Reduces():
-		limit = min(config.MaxSmall, max(smallCopy, smallCrowdedBudget/l.Size()))
-	case node.Crowded:
-		limit = config.MaxSmall
-	case !p.Kind.Reduces():
-		limit = smallCopy
-	}
+	limit, bytes := smallLimit(p.Kind, node), p.Bytes(l.Size())
 	if p.Type.IsHalf() && len(node.Groups) > 1 {
 		bytes *= 2 // groups' sums are float32
 	}
