@@ -32,7 +32,7 @@ func timed(run func()) float64 {
 }
 
 func main() {
-	const largest, rounds = 128 << 20, 5
+	const largest, rounds = 128 << 20, 31
 	dst, src := slices.Repeat([]byte{0}, largest), slices.Repeat([]byte{0}, largest+2048)[2048:]
 	for i := range dst { // untouched pages would all be one
 		dst[i], src[i] = 0, 0
@@ -43,7 +43,7 @@ func main() {
 		fmt.Printf("| %v %v |", v.op, v.t)
 		reducer := kernel.New(v.op, v.t, v.t, 1)
 		for _, bytes := range []int{8 << 10, 256 << 10, largest} {
-			srcs, repeats := [][]byte{dst[:bytes], src[:bytes]}, max(1, (64<<20)/bytes)
+			srcs, repeats := [][]byte{dst[:bytes], src[:bytes]}, max(1, (16<<20)/bytes)
 			var ratios []float64
 			for range rounds {
 				ours := timed(func() {

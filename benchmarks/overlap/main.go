@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"log"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/hiercoll/hiercoll/ddp"
@@ -20,7 +21,7 @@ import (
 const (
 	layers = 8
 	width  = 1 << 20 // floats in a layer
-	calls  = 5
+	rounds = 9
 )
 
 func main() {
@@ -29,11 +30,19 @@ func main() {
 	}
 }
 
-// compute stands for a layer's backward pass.
+// compute stands for a layer's backward pass. Each update needs the last, so its
+// speed hardly depends on what the core's other hardware thread is doing.
 func compute(grad []float32, updates int) {
+	var value float32
 	for i := range updates {
-		grad[i%width] = grad[i%width]*0.5 + 1
+		value = value*0.5 + 1
+		grad[i%width] = value
 	}
+}
+
+func median(figures [rounds]float64) float64 {
+	slices.Sort(figures[:])
+	return figures[rounds/2]
 }
 
 func run(ctx context.Context) error {
@@ -52,7 +61,7 @@ func run(ctx context.Context) error {
 	}
 	var errs []error
 	measure := func(updates int, overlap, communicate bool) float64 {
-		microseconds, err := bench.Time(ctx, c, 1, calls, m.ZeroGrad, func() (err error) {
+		microseconds, err := bench.Time(ctx, c, 0, 1, m.ZeroGrad, func() (err error) {
 			for layer := layers - 1; layer >= 0 && err == nil; layer-- {
 				if compute(m.Grad(layer), updates); overlap {
 					err = m.Ready(ctx, layer)
@@ -66,12 +75,17 @@ func run(ctx context.Context) error {
 		errs = append(errs, err)
 		return microseconds * float64(time.Microsecond) / float64(time.Millisecond)
 	}
-	communication := measure(0, false, true)
-	updates := int(8 * width * communication / measure(8*width, false, false))
-	backward, inTurn, overlapped := measure(updates, false, false), measure(updates, false, true), measure(updates, true, true)
+	measure(width, false, true) // opens the links
+	updates := int(8 * width * measure(0, false, true) / measure(8*width, false, false))
+	var communication, backward, inTurn, overlapped, hidden [rounds]float64
+	for i := range rounds {
+		communication[i], backward[i] = measure(0, false, true), measure(updates, false, false)
+		inTurn[i], overlapped[i] = measure(updates, false, true), measure(updates, true, true)
+		hidden[i] = (inTurn[i] - overlapped[i]) / communication[i]
+	}
 	if errors.Join(errs...) == nil && c.Rank() == 0 {
 		fmt.Printf("GOMAXPROCS=%d: communication %.0f ms, backward pass %.0f ms, one after the other %.0f ms, overlapped %.0f ms: %.0f%% hidden\n",
-			runtime.GOMAXPROCS(0), communication, backward, inTurn, overlapped, 100*(inTurn-overlapped)/communication)
+			runtime.GOMAXPROCS(0), median(communication), median(backward), median(inTurn), median(overlapped), 100*median(hidden))
 	}
 	return errors.Join(append(errs, m.Close())...)
 }
