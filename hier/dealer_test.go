@@ -20,7 +20,8 @@ import (
 // onManyLayouts gives all ranks the same random numbers, and names their seed in a failure.
 func onManyLayouts(t *testing.T, run func(context.Context, *hier.Comm, *rand.Rand) error) {
 	for _, k := range [][3]string{
-		{"1"}, {"2"}, {"5"}, {"2x2"}, {"3,1,4:cyclic"}, {"3", "HIER_SHM", "off"}, {"3,2", "HIER_REPRODUCIBLE", "on"}, {"1,2", "HIER_LINEAR", "on"}, {"2,1", "HIER_SMALL", "0"},
+		{"1"}, {"2"}, {"5"}, {"2x2"}, {"3,1,4:cyclic"}, {"3", "HIER_SHM", "off"}, {"3,2", "HIER_REPRODUCIBLE", "on"}, {"1,2", "HIER_LINEAR", "on"},
+		{"2,1", "HIER_SMALL", "0"}, {"3x1", "HIER_SMALL", "0"}, {"2", "HIER_SMALL", "0"},
 	} {
 		var opts []hier.Option
 		if k[1] != "" {

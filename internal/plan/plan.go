@@ -97,7 +97,8 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 		p.keepOrder(l)
 	}
 	p.Wide = p.needsWide(nodes, p.Algorithm) || ordered && nodes > 1 && p.Type.IsHalf()
-	p.Strided = p.Kind == call.Allgather && p.Algorithm == inter.Ring && l.MostLocal == 1
+	// An Allgather that carries another call may have no dst.
+	p.Strided = p.Caller() == call.Allgather && p.Algorithm == inter.Ring && l.MostLocal == 1
 	p.chooseReducers(l, nodes, ordered)
 	p.choosePiece(l, settings, nodes)
 }
