@@ -15,12 +15,16 @@ const nilContext = "the context is nil: pass context.Background() if there is no
 
 const noticeGrace = mesh.NoticeGrace
 
+var errNoReturn = errors.New("the call panicked")
+
 // call runs body as one call of the communicator.
-func (c *Comm) call(ctx context.Context, kind call.Kind, body func() error) error {
+func (c *Comm) call(ctx context.Context, kind call.Kind, body func() error) (err error) {
 	if err := c.enter(ctx, kind); err != nil {
 		return err
 	}
-	return c.leave(kind, body())
+	err = errNoReturn
+	defer func() { err = c.leave(kind, err) }() // even in a panic, or a deferred Close would wait for ever
+	return body()
 }
 
 // enter begins a call. Unless it fails, leave must follow.

@@ -34,19 +34,13 @@ func ReduceScatter[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) 
 
 // Barrier returns once every rank has called it.
 func Barrier(ctx context.Context, c *Comm) error {
-	if err := c.enter(ctx, call.Barrier); err != nil {
-		return err
-	}
-	return c.leave(call.Barrier, c.barrier())
+	return c.call(ctx, call.Barrier, c.barrier)
 }
 
 func (c *Comm) barrier() error { return c.exchange(call.Signature{Kind: call.Barrier}, nil, nil) }
 
 func (c *Comm) collective(ctx context.Context, kind call.Kind, t kernel.Type, op Op, root int, dst, src []byte) error {
-	if err := c.enter(ctx, kind); err != nil {
-		return err
-	}
-	return c.leave(kind, c.checkAndRun(kind, t, op, root, dst, src))
+	return c.call(ctx, kind, func() error { return c.checkAndRun(kind, t, op, root, dst, src) })
 }
 
 func (c *Comm) checkAndRun(kind call.Kind, t kernel.Type, op Op, root int, dst, src []byte) error {

@@ -2,7 +2,6 @@ package hier
 
 import (
 	"context"
-	"errors"
 	"reflect"
 
 	"github.com/hiercoll/hiercoll/internal/call"
@@ -17,21 +16,19 @@ const (
 	customLap = 1 << 20
 )
 
-var errNoReturn = errors.New("the caller's function panicked")
-
 // AllreduceValue is [Allreduce] of one value.
 func AllreduceValue[T Number](ctx context.Context, c *Comm, value T, op Op) (T, error) {
 	var result T
-	if err := c.enter(ctx, call.Allreduce); err != nil {
-		return result, err
-	}
-	room := c.dealer().room(callerIn, raw.SizeOf[T]())
-	raw.As[T](room)[0] = value
-	err := c.checkAndRun(call.Allreduce, typeOf[T](), op, 0, room, room)
-	if err == nil {
-		result = raw.As[T](room)[0]
-	}
-	return result, c.leave(call.Allreduce, err)
+	err := c.call(ctx, call.Allreduce, func() error {
+		room := c.dealer().room(callerIn, raw.SizeOf[T]())
+		raw.As[T](room)[0] = value
+		err := c.checkAndRun(call.Allreduce, typeOf[T](), op, 0, room, room)
+		if err == nil {
+			result = raw.As[T](room)[0]
+		}
+		return err
+	})
+	return result, err
 }
 
 // AllreduceFunc is [Allreduce] with the caller's own operation, which must be the
@@ -40,12 +37,11 @@ func AllreduceValue[T Number](ctx context.Context, c *Comm, value T, op Op) (T, 
 //
 // T is a plain type of 64 KiB at most: numbers, booleans, and arrays and structs of
 // them. It must be the same on every rank too, but only its size is checked.
-func AllreduceFunc[T any](ctx context.Context, c *Comm, dst, src []T, combine func(a, b T) T) (err error) {
-	if err := c.enter(ctx, call.AllreduceFunc); err != nil {
-		return err
-	}
-	err = errNoReturn
-	defer func() { err = c.leave(call.AllreduceFunc, err) }() // even in a panic, or Close would wait for ever
+func AllreduceFunc[T any](ctx context.Context, c *Comm, dst, src []T, combine func(a, b T) T) error {
+	return c.call(ctx, call.AllreduceFunc, func() error { return checkAndFold(c, dst, src, combine) })
+}
+
+func checkAndFold[T any](c *Comm, dst, src []T, combine func(a, b T) T) error {
 	t := reflect.TypeFor[T]()
 	switch {
 	case combine == nil:
