@@ -49,22 +49,30 @@ func (r *Report) Plot(path string) error {
 func Draw(path, title string, curves []Curve) error {
 	p := plot.New()
 	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = title, "message size (bytes)", "time (µs), lower is better"
-	p.Legend.Top, p.Legend.Left = true, true
+	// Names follow their samples, since a viewer's font may be wider than the one that was measured.
+	p.Legend.Left, p.Legend.XOffs, p.Legend.YOffs = true, 13*vg.Centimeter, vg.Centimeter/3
 	p.Add(plotter.NewGrid())
-	var lines []any
-	for _, curve := range curves {
+	for nth, curve := range curves {
 		points := slices.Clone(curve.Points)
 		for i, point := range points {
 			points[i] = plotter.XY{X: max(1, point.X), Y: max(1e-3, point.Y)}
 		}
-		lines = append(lines, curve.Name, points)
-	}
-	if err := plotutil.AddLinePoints(p, lines...); err != nil {
-		return err
+		line, marks, err := plotter.NewLinePoints(points)
+		if err != nil {
+			return err
+		}
+		if nth == 0 { // it stays black: the others are there to be compared with it
+			line.Width *= 2
+		} else {
+			line.Color, line.Dashes = plotutil.Color(nth-1), plotutil.Dashes(nth)
+		}
+		marks.Color, marks.Shape = line.Color, plotutil.Shape(nth)
+		p.Add(line, marks)
+		p.Legend.Add(curve.Name, line, marks)
 	}
 	logarithmic(&p.X, 4, func(size float64) string { return config.FormatSize(int(size)) })
 	logarithmic(&p.Y, 10, func(time float64) string { return strconv.FormatFloat(time, 'f', -1, 32) })
-	return p.Save(18*vg.Centimeter, 11*vg.Centimeter, path)
+	return p.Save(22*vg.Centimeter, 14*vg.Centimeter, path)
 }
 
 // logarithmic gives an axis a tick at each power of base.
