@@ -58,9 +58,14 @@ func dialOnce(ctx context.Context, address string, key Key, request any) (net.Co
 
 // Within runs talk, and closes conn under it if ctx ends first.
 func Within(ctx context.Context, conn io.Closer, talk func() error) error {
-	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	closed := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = conn.Close()
+		close(closed)
+	})
 	err := talk()
 	if !stop() {
+		<-closed // a second Close would not wait for this one, and the socket would outlive its owner
 		return ctx.Err()
 	}
 	return err

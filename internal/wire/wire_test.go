@@ -8,7 +8,9 @@ import (
 	"io"
 	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 )
 
 var key = Key("the job's key")
@@ -181,4 +183,30 @@ func FuzzHandshake(f *testing.F) {
 			t.Error("a caller trusted it")
 		}
 	})
+}
+
+// A slowCloser wakes its reader some time before it is closed, as a socket does.
+type slowCloser struct {
+	closing chan struct{}
+	closed  atomic.Bool
+}
+
+func (c *slowCloser) Close() error {
+	close(c.closing)
+	time.Sleep(20 * time.Millisecond)
+	c.closed.Store(true)
+	return nil
+}
+
+func TestAnEndedContextLeavesTheConnectionClosed(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	conn := &slowCloser{closing: make(chan struct{})}
+	err := Within(ctx, conn, func() error {
+		cancel()
+		<-conn.closing
+		return nil
+	})
+	if !errors.Is(err, context.Canceled) || !conn.closed.Load() {
+		t.Errorf("got %v; closed: %v", err, conn.closed.Load())
+	}
 }
