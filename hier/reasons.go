@@ -128,6 +128,9 @@ func methodChoice(p *plan.Plan, layout *plan.Layout, inPlace bool) Choice {
 		return Choice{name, "the message rides in the opening exchange, which saves a wait"}
 	}
 	chunks := fmt.Sprintf("%d chunk(s) of up to %d bytes", p.Chunks(), p.Piece*p.Kind.Blocks(layout.Size())*p.Type.Size())
+	if p.Strided {
+		chunks = fmt.Sprintf("%d chunk(s) of up to %d bytes from each block", p.Chunks(), p.Piece*p.Type.Size())
+	}
 	if inPlace {
 		return Choice{name, "the buffers come from Alloc, so the ranks read them where they lie, in " + chunks}
 	}

@@ -194,7 +194,7 @@ func (n *Node) outputs(k int, r run) [][]byte {
 
 func (n *Node) takeChunk(k int) {
 	switch {
-	case !n.receives() || n.shared.dsts:
+	case !n.receives() || n.shared.dsts || n.plan.Strided:
 	case n.layout.Distributed() || !n.plan.Kind.Reduces():
 		n.take(k, 0, 0, n.chunkLength(k))
 	default:
