@@ -38,6 +38,7 @@ type ring struct{ stride, depth int }
 
 func newRing(chunkBytes, maxDepth int) ring {
 	stride := roundUp(chunkBytes, lineBytes)
+	// A strided chunk may outgrow the ring, which it does not use.
 	return ring{stride, max(1, min(maxDepth, ringBytes/stride))}
 }
 

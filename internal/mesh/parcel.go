@@ -2,9 +2,7 @@ package mesh
 
 import (
 	"context"
-	"errors"
 	"net"
-	"syscall"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -125,7 +123,7 @@ func (g *Group) expectSocket(key parcelKey) {
 			return
 		}
 		if g.Fault() != nil {
-			if _, err := g.ask(g.ctx, key.from); errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) {
+			if _, err := g.ask(g.ctx, key.from); hasGone(err) {
 				gone = err
 			}
 		}

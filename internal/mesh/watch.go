@@ -3,7 +3,6 @@ package mesh
 import (
 	"context"
 	"errors"
-	"io"
 	"math"
 	"net"
 	"os"
@@ -119,11 +118,6 @@ func hasGone(err error) bool {
 	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) || errors.Is(err, errUngreeted)
 }
 
-// hungUp reports whether the peer's end of a connection was closed. Which error shows that depends on timing.
-func hungUp(err error) bool {
-	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-}
-
 func (m *Mesh) link(ctx context.Context, peer int) error {
 	if m.isLinked(peer) {
 		return nil
@@ -134,7 +128,7 @@ func (m *Mesh) link(ctx context.Context, peer int) error {
 	if err != nil {
 		return err
 	}
-	if err = m.open(ctx, peer, conn); hungUp(err) {
+	if err = m.open(ctx, peer, conn); wire.HungUp(err) {
 		return errUngreeted
 	}
 	return err
@@ -306,7 +300,7 @@ func (g *Group) ending(rank int, err error) *fault.Fault {
 	switch {
 	case rank == g.rank || IsOwnFailure(err):
 		return fault.From(err, g.rank).At(g.Started.Load())
-	case hungUp(err):
+	case wire.HungUp(err):
 		return fault.New(fault.Died, rank, "its process (%s) ended without closing the communicator; "+
 			"see its output, or the kernel's log if it was killed", g.describe(rank)).At(math.MaxUint64)
 	}

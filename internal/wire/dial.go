@@ -37,10 +37,12 @@ func Dial(ctx context.Context, address string, key Key, request any) (net.Conn, 
 	}
 }
 
-func wasDropped(err error) bool {
-	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) ||
-		errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.EAGAIN)
+// HungUp reports whether the peer's end of a connection was closed. Which error shows that depends on timing.
+func HungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
+
+func wasDropped(err error) bool { return HungUp(err) || errors.Is(err, syscall.EAGAIN) }
 
 func dialOnce(ctx context.Context, address string, key Key, request any) (net.Conn, error) {
 	dialer := net.Dialer{Timeout: connectTimeout}
