@@ -24,6 +24,10 @@ const maxBytes = 1 << 47
 //
 // Alloc is collective: every rank calls it, with the same n. The memory is valid
 // until [Free], even after Close.
+//
+// No peer writes to it once a call has returned, with an error too. If a call fails while
+// a peer is stopped in the middle of writing, this rank's part moves to private pages at
+// the same address. It keeps its contents, and later calls treat it as ordinary memory.
 func Alloc[T Number](ctx context.Context, c *Comm, n int) ([]T, error) {
 	var buffer []byte
 	err := c.call(ctx, call.Alloc, func() (err error) {
@@ -68,23 +72,29 @@ func (c *Comm) alloc(t kernel.Type, n int) ([]byte, error) {
 
 	var id uint64
 	var mapping mmap.MMap
+	var private *sys.CopyOnWrite
 	ranks, index, part := c.levels.node.Ranks, c.levels.node.Index(), shm.PartBytes(bytes)
 	err := c.setUp(call.Alloc, func(ctx context.Context) (err error) {
 		var fds []sys.FD
 		if len(ranks) == 1 {
 			mapping, err = shm.MapPrivate(part)
 		} else if id, fds, err = c.shareMemfd(ctx, ranks, "hiercoll-alloc", part*len(ranks), 0); err == nil {
+			if private, err = sys.MapCopyOnWrite(fds[0], part*index, part); err != nil {
+				fds[0].Close()
+				return err
+			}
 			mapping, err = c.mapShared(ctx, fds[0], part*len(ranks), part*index, part)
 		}
 		return err
 	})
 	if err != nil {
+		private.Unmap()
 		if mapping != nil {
 			_ = mapping.Unmap() // the first error says more
 		}
 		return nil, err
 	}
 	own := mapping[part*index:][:bytes:bytes]
-	shm.Register(id, mapping, own, mapping.Unmap)
+	c.levels.node.Register(id, mapping, own, private)
 	return own, nil
 }

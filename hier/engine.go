@@ -80,14 +80,12 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 		}
 	case p.Algorithm == inter.Linear:
 		e.flat.node.Begin(round, p, dst, src)
-		err = e.flow(e.flat, p)
-		e.flat.node.End(err == nil)
+		err = e.flat.node.End(e.flow(e.flat, p))
 	default:
 		err = e.flow(e.levels, p)
 	}
 	e.waiter.Flowing, e.inPlace = false, node.InPlace() && p.Algorithm != inter.Linear
-	node.End(err == nil)
-	return err
+	return node.End(err)
 }
 
 // open is the exchange that every call begins with. It ends only if all ranks

@@ -57,7 +57,7 @@ func (n *Node) srcOf(rank, k int, r run) []byte {
 	case rank == n.me:
 		return n.inBuffer(n.src, n.plan.Kind.From(), r)
 	case n.shared.srcs:
-		return n.inBuffer(n.shared.srcMapping[n.shared.places[rank].src.offset:], n.plan.Kind.From(), r)
+		return n.inBuffer(n.shared.src.mapping[n.shared.places[rank].src.offset:], n.plan.Kind.From(), r)
 	}
 	return r.in(n.flow.stage.slot(n.stages[rank], k), n.plan.Local.InSize)
 }
@@ -66,7 +66,7 @@ func (n *Node) srcOf(rank, k int, r run) []byte {
 func (n *Node) dstOf(rank int, r run) []byte {
 	buffer := n.dst
 	if rank != n.me {
-		buffer = n.shared.dstMapping[n.shared.places[rank].dst.offset:]
+		buffer = n.shared.dst.mapping[n.shared.places[rank].dst.offset:]
 	}
 	return n.inBuffer(buffer, n.plan.Kind.To(), r)
 }

@@ -104,12 +104,10 @@ func (n *Node) Reduce() (moved bool) {
 		moved = n.pass(staged, k+1)
 	}
 	if k := f.next[grouped]; k < f.chunks && n.inputsAreReady(k) && n.allPassed(summed, k-f.groupSum.depth) {
-		n.sumGroup(k)
-		moved = n.passIfSound(grouped, k+1) || moved
+		moved = n.access(grouped, k, (*Node).sumGroup) || moved
 	}
 	if k := f.next[summed]; k < f.chunks && n.addendsAreReady(k) && n.resultIsFree(k) {
-		n.sumNode(k)
-		moved = n.passIfSound(summed, k+1) || moved
+		moved = n.access(summed, k, (*Node).sumNode) || moved
 	}
 	return moved
 }
@@ -227,17 +225,4 @@ func (n *Node) pass(ph phase, chunks int) bool {
 	n.flow.next[ph] = chunks
 	n.raise(&n.stations[n.me].chunks[ph].Uint64, n.flow.base+uint64(chunks))
 	return true
-}
-
-// passIfSound is pass, unless a rank whose buffer was just read in place has
-// failed: its owner may have changed it meanwhile. The flow then stops here for
-// good, and the failure's notice ends the call.
-func (n *Node) passIfSound(ph phase, chunks int) bool {
-	if n.shared.srcs {
-		n.stations[n.me].chunks[ph].Add(0) // orders the reads of the buffers before that of quit
-		if n.header.quit.Load() != 0 {
-			return false
-		}
-	}
-	return n.pass(ph, chunks)
 }

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -93,19 +94,23 @@ func (n *Node) receives() bool {
 	return len(n.dst) > 0 && (n.plan.Kind != call.Bcast || n.root != n.me)
 }
 
-// End finishes a round, and lets go of the caller's buffers.
-func (n *Node) End(succeeded bool) {
-	if succeeded {
+// End finishes a round that ended with err, and returns the round's error. From
+// then on, neither this rank nor a peer uses the caller's buffers.
+func (n *Node) End(err error) error {
+	if err == nil && n.shared.dsts && n.shared.dst.unshared.Load() {
+		err = errUnshared // the peers wrote their slices to pages that this rank no longer maps
+	}
+	if err == nil {
 		sys.StoreRelease(&n.stations[n.me].completed.Uint64, n.round)
-	} else {
-		// Peers may be reading this rank's buffer, which its owner is about to get back.
-		n.header.quit.Swap(1)
+	} else if fenceErr := n.fence(err); fenceErr != nil {
+		err = fault.New(fault.System, n.Ranks[n.me], "%w; a stopped rank may still write to the buffer, so do not use it again: %w", err, fenceErr)
 	}
 	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
 	if n.dst, n.src = nil, nil; !n.plan.Rides {
 		clear(n.dsts[:cap(n.dsts)])
 		clear(n.srcs[:cap(n.srcs)])
 	}
+	return err
 }
 
 // Completed is the last round that a rank finished with, if it is on this node.

@@ -5,7 +5,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/edsrzf/mmap-go"
+
 	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // A region is the memory of one Alloc: a part for each rank of a node, all of it
@@ -15,6 +18,10 @@ type region struct {
 	mapping []byte
 	own     []byte
 	unmap   func() error // nil if there is nothing to undo
+
+	// private can replace own, to shut out a stopped peer. Calls then treat own as ordinary memory.
+	private  *sys.CopyOnWrite
+	unshared atomic.Bool
 }
 
 // regions holds this process's regions in order of address. Readers take no
@@ -38,10 +45,19 @@ func PartBytes(bytes int) int { return roundUp(bytes, pageBytes) }
 // Register makes own, which is not empty, known as memory from Alloc. It lies in
 // mapping, which the node's ranks know as id, or which is private if id is 0.
 func Register(id uint64, mapping, own []byte, unmap func() error) {
+	register(&region{id: id, mapping: mapping, own: own, unmap: unmap})
+}
+
+// Register is the function Register for a mapping that other processes write to. It takes over private.
+func (n *Node) Register(id uint64, mapping mmap.MMap, own []byte, private *sys.CopyOnWrite) {
+	register(&region{id: id, mapping: mapping, own: own, unmap: mapping.Unmap, private: private})
+}
+
+func register(r *region) {
 	regions.writing.Lock()
 	defer regions.writing.Unlock()
-	sorted, index := search(own)
-	sorted = slices.Concat(sorted[:index], []*region{{id, mapping, own, unmap}}, sorted[index:])
+	sorted, index := search(r.own)
+	sorted = slices.Concat(sorted[:index], []*region{r}, sorted[index:])
 	regions.sorted.Store(&sorted)
 }
 
@@ -55,6 +71,7 @@ func Release(buffer []byte) (found bool, err error) {
 	}
 	rest := slices.Concat(sorted[:index-1], sorted[index:])
 	regions.sorted.Store(&rest)
+	sorted[index-1].private.Unmap()
 	if unmap := sorted[index-1].unmap; unmap != nil {
 		err = unmap()
 	}
@@ -75,15 +92,26 @@ func search(buffer []byte) (sorted []*region, index int) {
 	return sorted, index
 }
 
-// find returns the shared mapping that holds buffer, if one does.
-func find(buffer []byte) ([]byte, place) {
+// unshare moves buffer, which lies in r, to pages that no other process can write to.
+func (r *region) unshare(buffer []byte) error {
+	if r == nil || r.private == nil || len(buffer) == 0 {
+		return nil
+	}
+	regions.writing.Lock()
+	defer regions.writing.Unlock()
+	r.unshared.Store(true)
+	return r.private.Replace(r.own, buffer)
+}
+
+// find returns the shared region that holds buffer, if one does.
+func find(buffer []byte) (*region, place) {
 	sorted, index := search(buffer)
 	if index == 0 {
 		return nil, place{}
 	}
 	r := sorted[index-1]
-	if r.id == 0 || raw.Address(buffer)-raw.Address(r.own)+uintptr(len(buffer)) > uintptr(len(r.own)) {
+	if r.id == 0 || r.unshared.Load() || raw.Address(buffer)-raw.Address(r.own)+uintptr(len(buffer)) > uintptr(len(r.own)) {
 		return nil, place{}
 	}
-	return r.mapping, place{r.id, uint64(raw.Address(buffer) - raw.Address(r.mapping))}
+	return r, place{r.id, uint64(raw.Address(buffer) - raw.Address(r.mapping))}
 }

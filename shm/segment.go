@@ -54,14 +54,14 @@ const (
 // A station is the flags of one rank.
 type station struct {
 	bell      word            // see wait.Bell
+	accessing word            // the rank is using its peers' buffers; see fence.go
 	completed flag            // the last round that the rank has finished with
 	chunks    [numPhases]flag // how many chunks, over all flows, are past each phase
 }
 
 // A header starts the segment. The stations follow it.
 type header struct {
-	// quit is set by any rank that fails inside a call, before it returns.
-	quit     word
+	failed   word                    // some rank has failed inside a call; see fence.go
 	sleepers word                    // see wait.Bell
 	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 }

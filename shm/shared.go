@@ -8,8 +8,8 @@ import "github.com/hiercoll/hiercoll/internal/raw"
 // rank then has that region mapped, since its own buffer is in it, and every
 // rank reaches the same verdict from the posts without another exchange.
 type sharedBuffers struct {
-	places                 []location // by rank
-	srcMapping, dstMapping []byte
+	places   []location // by rank
+	src, dst *region    // those of this rank's buffers; nil for ordinary memory
 	// withheld says that some rank posted its location instead of its input.
 	withheld bool
 	// srcs and dsts say that all ranks' inputs, and outputs, can be used in place.
@@ -26,9 +26,9 @@ func (s *sharedBuffers) locate(me int, dst, src []byte) bool {
 	} else if src == nil {
 		src = dst
 	}
-	s.srcMapping, s.places[me].src = find(src)
-	s.dstMapping, s.places[me].dst = find(dst)
-	return s.srcMapping != nil && s.dstMapping != nil
+	s.src, s.places[me].src = find(src)
+	s.dst, s.places[me].dst = find(dst)
+	return s.src != nil && s.dst != nil
 }
 
 // readLocations decides from the posts which buffers are used in place.

@@ -52,3 +52,9 @@ func SignalGroup(int, syscall.Signal)                   {}
 func Park([]PollFD, time.Duration)                      {}
 func (FD) Dup() (FD, error)                             { return NoFD, errUnsupported }
 func MakeReadOnly([]byte) error                         { return errUnsupported }
+
+type CopyOnWrite struct{}
+
+func MapCopyOnWrite(FD, int, int) (*CopyOnWrite, error) { return nil, errUnsupported }
+func (*CopyOnWrite) Replace(_, _ []byte) error          { return errUnsupported }
+func (*CopyOnWrite) Unmap()                             {}

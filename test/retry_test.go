@@ -1,0 +1,81 @@
+package test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/testkit"
+)
+
+// retrier cancels Allreduces on memory from Alloc, refills the buffer, and repeats the sum on the world.
+// With the argument "stop", rank 0 first stops rank 1, and continues it only after its own refill.
+var retrier = testkit.Register("retrier", func(ctx context.Context, args []string) error {
+	world, err := hier.Init(ctx)
+	if err != nil {
+		return err
+	}
+	defer world.Close()
+	stops, count, attempts := args[0] == "stop", 60_000, 100
+	if stops {
+		count = 4 << 20
+	}
+	pids := make([]int, world.Size())
+	values, err := hier.Alloc[int32](ctx, world, count)
+	if err := errors.Join(err, hier.Allgather(ctx, world, pids, []int{os.Getpid()})); err != nil {
+		return err
+	}
+	peer, _ := os.FindProcess(pids[1]) // it cannot fail on Linux
+	for range attempts {
+		c, err := world.Dup(ctx)
+		if err != nil {
+			return err
+		}
+		doomed, cancel := context.WithCancel(ctx)
+		if world.Rank() == 0 {
+			time.AfterFunc(time.Duration(rand.IntN(2000))*time.Microsecond, func() {
+				if stops {
+					_ = peer.Signal(syscall.SIGSTOP) // if it has ended, the calls say so
+				}
+				cancel()
+			})
+		}
+		for err == nil {
+			err = hier.Allreduce(doomed, c, values, values, hier.Sum)
+		}
+		cancel()
+		copy(values, slices.Repeat([]int32{1}, count))
+		if stops && world.Rank() == 0 {
+			_ = peer.Signal(syscall.SIGCONT)
+		}
+		if err := errors.Join(c.Close(), hier.Allreduce(ctx, world, values, values, hier.Sum)); err != nil {
+			return err
+		}
+		if i := slices.IndexFunc(values, func(x int32) bool { return int(x) != world.Size() }); i >= 0 {
+			return fmt.Errorf("element %d is %d, and there was no error", i, values[i])
+		}
+		if stops && !world.Stats().Last.Alloc {
+			fmt.Println("the memory is no longer shared")
+			break
+		}
+	}
+	return hier.Free(values)
+})
+
+func TestARetryOnAllocMemoryIsRight(t *testing.T) {
+	for _, k := range []struct{ layout, how, says string }{{"4", "run", ""}, {"2", "stop", "no longer shared"}} {
+		for rank, p := range testkit.StartRanks(t, k.layout, nil, append(retrier, k.how)...) {
+			if p.Wait() != 0 {
+				t.Errorf("%s, rank %d: %s", k.how, rank, p.Output())
+			}
+			testkit.Contains(t, p.Output(), k.says)
+		}
+	}
+}
