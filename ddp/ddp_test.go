@@ -11,7 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/ddp"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func parameters(value float32, lengths ...int) (params [][]float32) {

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cuda"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
 // closePatience is how long Close waits for the node's other ranks to close too.

@@ -13,12 +13,12 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/gpucall"
-	"github.com/hiercoll/hiercoll/internal/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/oracle"
-	"github.com/hiercoll/hiercoll/internal/raw"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/oracle"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 

@@ -5,9 +5,9 @@ import (
 	"os"
 	"sync"
 
-	"github.com/hiercoll/hiercoll/internal/cuda"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 )
 
 // A device is a GPU with the kernels loaded. Like the CUDA runtime's own state it

@@ -1,6 +1,6 @@
 package gpuipc
 
-import "github.com/hiercoll/hiercoll/internal/cuda"
+import "github.com/hiercoll/hiercoll/internal/gpu/cuda"
 
 // WrapDriver puts something between this package and the driver.
 func WrapDriver(wrap func(cuda.Driver) cuda.Driver) {

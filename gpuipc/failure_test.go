@@ -13,9 +13,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cuda/standin"
-	"github.com/hiercoll/hiercoll/internal/raw"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 type floats = gpuipc.Buffer[float32]

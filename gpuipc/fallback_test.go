@@ -12,8 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
-	"github.com/hiercoll/hiercoll/internal/cuda/standin"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // withShell runs a line of shell before a command, for what differs between ranks.

@@ -5,7 +5,7 @@ import (
 	"context"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
 // A flow is one rank's part of one collective.

@@ -12,10 +12,10 @@ import (
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cuda"
-	"github.com/hiercoll/hiercoll/internal/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
 	"github.com/hiercoll/hiercoll/internal/gpucall"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func TestMain(m *testing.M) { testkit.Main(m) }

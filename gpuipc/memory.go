@@ -8,7 +8,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
 // A region is an allocation of this rank's that is from Alloc, or is registered.

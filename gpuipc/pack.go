@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpukernel"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A Pattern picks blocks of equal length out of a buffer, for [Pack] and [Unpack].

@@ -13,9 +13,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/hooks"
-	"github.com/hiercoll/hiercoll/internal/host"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/topo"
 )
 

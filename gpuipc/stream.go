@@ -8,9 +8,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/cuda"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A Stream is a cudaStream_t or CUstream of the communicator's GPU. Zero is the

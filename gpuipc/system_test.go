@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func TestManyCallsOnManyLayouts(t *testing.T) {

@@ -16,9 +16,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cuda"
-	"github.com/hiercoll/hiercoll/internal/cuda/standin"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // tampered is a driver that ignores the waits made on one line of the source, and has one stream in capture.

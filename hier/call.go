@@ -7,13 +7,13 @@ import (
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/mesh"
 )
 
 const nilContext = "the context is nil: pass context.Background() if there is no other"
 
-const noticeGrace = mesh.NoticeGrace
+const noticeGrace = control.NoticeGrace
 
 var errNoReturn = errors.New("the call panicked")
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/mesh"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
@@ -22,7 +22,7 @@ import (
 // A nil Comm, which [Comm.Split] returns to ranks that it leaves out, has size 0 and rank -1.
 type Comm struct {
 	job      *job
-	group    *mesh.Group
+	group    *control.Group
 	settings *config.Config
 
 	rank                 int
@@ -41,7 +41,7 @@ type Comm struct {
 	closeOnce sync.Once
 }
 
-func (j *job) newComm(group *mesh.Group, worldRanks []int, settings *config.Config, userLog *zap.Logger) *Comm {
+func (j *job) newComm(group *control.Group, worldRanks []int, settings *config.Config, userLog *zap.Logger) *Comm {
 	c := &Comm{job: j, group: group, settings: settings, worldRanks: worldRanks, rank: slices.Index(worldRanks, j.Rank)}
 	self := j.Mesh.Peers[j.Rank]
 	for rank, worldRank := range worldRanks {

@@ -5,9 +5,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/mail"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // dealerTag is no user's, so a collective's messages meet only each other.
@@ -20,9 +20,9 @@ type dealer struct {
 	rank   int
 	meter  *kernel.Meter
 	round  func(s call.Signature, dst, src []byte) error
-	swap   func(parts []mail.Part) error
+	swap   func(parts []p2p.Part) error
 
-	parts []mail.Part
+	parts []p2p.Part
 	rooms [numRooms][]byte
 }
 
@@ -38,7 +38,7 @@ const (
 func (c *Comm) dealer() *dealer {
 	if c.dealing == nil {
 		c.dealing = &dealer{layout: c.levels.layout, rank: c.rank, meter: &c.meter, round: c.exchange,
-			swap: func(parts []mail.Part) error { return c.swap(c.monitor.ctx, parts...) }}
+			swap: func(parts []p2p.Part) error { return c.swap(c.monitor.ctx, parts...) }}
 	}
 	return c.dealing
 }
@@ -57,7 +57,7 @@ func (d *dealer) recv(from int, data []byte) { d.add(false, from, data) }
 
 func (d *dealer) add(sends bool, peer int, data []byte) {
 	if len(data) > 0 {
-		d.parts = append(d.parts, mail.Part{Sends: sends, Peer: peer, Tag: dealerTag, Type: kernel.Uint8, Data: data})
+		d.parts = append(d.parts, p2p.Part{Sends: sends, Peer: peer, Tag: dealerTag, Type: kernel.Uint8, Data: data})
 	}
 }
 

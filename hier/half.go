@@ -4,7 +4,7 @@ import (
 	"strconv"
 
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // Float16 is an IEEE 754 half-precision float.

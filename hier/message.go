@@ -9,9 +9,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/mail"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // Send sends buf to the rank to, which must [Recv] it with the same tag, length
@@ -68,27 +68,27 @@ func StartMulticast[T Number](ctx context.Context, c *Comm, buf []T, to []int, t
 	return c.startMessage(ctx, call.Multicast, tag, partToMany(buf, to)...)
 }
 
-func part[T Number](sends bool, buf []T, peer int) mail.Part {
-	return mail.Part{Sends: sends, Peer: peer, Type: typeOf[T](), Data: raw.Bytes(buf)}
+func part[T Number](sends bool, buf []T, peer int) p2p.Part {
+	return p2p.Part{Sends: sends, Peer: peer, Type: typeOf[T](), Data: raw.Bytes(buf)}
 }
 
-func partToMany[T Number](buf []T, to []int) []mail.Part {
+func partToMany[T Number](buf []T, to []int) []p2p.Part {
 	if len(to) == 0 {
 		return nil
 	}
 	p := part(true, buf, to[0])
 	p.Others = slices.Clone(to[1:])
-	return []mail.Part{p}
+	return []p2p.Part{p}
 }
 
-func (c *Comm) message(ctx context.Context, kind call.Kind, tag int, parts ...mail.Part) error {
+func (c *Comm) message(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Part) error {
 	if err := c.admitMessage(ctx, kind, tag, parts); err != nil {
 		return err
 	}
 	return messageError(kind, c.swap(ctx, parts...))
 }
 
-func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts ...mail.Part) *Request {
+func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Part) *Request {
 	if err := c.admitMessage(ctx, kind, tag, parts); err != nil {
 		return endedRequest(err)
 	}
@@ -100,7 +100,7 @@ func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts 
 }
 
 // admitMessage gives parts their tag. A bad argument breaks the communicator, or the peer would wait in vain.
-func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts []mail.Part) error {
+func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts []p2p.Part) error {
 	if c.Size() == 0 {
 		return nilError(kind)
 	}
@@ -115,7 +115,7 @@ func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts 
 	return nil
 }
 
-func (c *Comm) checkMessage(ctx context.Context, tag int, parts []mail.Part) error {
+func (c *Comm) checkMessage(ctx context.Context, tag int, parts []p2p.Part) error {
 	switch {
 	case ctx == nil:
 		return errors.New(nilContext)
@@ -143,8 +143,8 @@ func (c *Comm) checkPeer(rank int) error {
 }
 
 func (c *Comm) checkTargets(ranks []int) error {
-	if len(ranks) > mail.MaxTargets {
-		return fmt.Errorf("%d targets are more than the limit of %d: use Bcast, or several calls", len(ranks), mail.MaxTargets)
+	if len(ranks) > p2p.MaxTargets {
+		return fmt.Errorf("%d targets are more than the limit of %d: use Bcast, or several calls", len(ranks), p2p.MaxTargets)
 	}
 	slices.Sort(ranks)
 	for i, rank := range ranks[1:] {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/mesh"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -21,7 +21,7 @@ import (
 const askPatience = time.Second
 
 // A monitor decides when a call must be given up. It is the communicator's
-// wait.Monitor, and its mesh.Owner.
+// wait.Monitor, and its control.Owner.
 type monitor struct {
 	comm *Comm
 
@@ -33,7 +33,7 @@ type monitor struct {
 	unwatch   func() bool // stops the context from ringing the bell
 	lastIdle  time.Duration
 	warned    bool
-	verdict   chan mesh.Absence // non-nil once the timeout has passed
+	verdict   chan control.Absence // non-nil once the timeout has passed
 
 	working atomic.Bool // set-up is busy, and not waiting
 	node    atomic.Pointer[shm.Node]
@@ -107,14 +107,14 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	timeout, signature := c.settings.Timeout, *m.signature
 	if !m.warned && idle >= config.WarnAfter(timeout) {
 		m.warned = true
-		m.inquire(awaited, func(a mesh.Absence) {
+		m.inquire(awaited, func(a control.Absence) {
 			c.log.Warn("still waiting: "+a.Text, zap.Stringer("call", signature), zap.Duration("waited", idle.Round(time.Millisecond)))
 		})
 	}
 	if timeout > 0 && idle >= timeout && m.verdict == nil {
-		verdict := make(chan mesh.Absence, 1)
+		verdict := make(chan control.Absence, 1)
 		m.verdict = verdict
-		m.inquire(awaited, func(a mesh.Absence) { verdict <- a })
+		m.inquire(awaited, func(a control.Absence) { verdict <- a })
 	}
 	select {
 	case a := <-m.verdict:
@@ -134,7 +134,7 @@ func (m *monitor) lastWords(rank int) time.Duration {
 }
 
 // inquire finds who holds up the round, while the call goes on waiting.
-func (m *monitor) inquire(awaited []int, report func(mesh.Absence)) {
+func (m *monitor) inquire(awaited []int, report func(control.Absence)) {
 	round, awaited := m.round, slices.Clone(awaited)
 	m.inquiries.Go(func() {
 		if absence := m.comm.group.FindAbsent(m.lifetime, round, awaited, askPatience); m.lifetime.Err() == nil {

@@ -11,7 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/inter/verbs"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/mail"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -26,7 +26,7 @@ const (
 
 // A post holds a communicator's office, once a message has needed one.
 type post struct {
-	office atomic.Pointer[mail.Office]
+	office atomic.Pointer[p2p.Office]
 
 	mu     sync.Mutex
 	closed bool
@@ -34,19 +34,19 @@ type post struct {
 }
 
 // office returns the communicator's office, or nil if it has been closed without one.
-func (c *Comm) office() *mail.Office {
+func (c *Comm) office() *p2p.Office {
 	if o := c.post.office.Load(); o != nil {
 		return o
 	}
 	c.post.mu.Lock()
 	defer c.post.mu.Unlock()
 	if !c.post.closed && c.post.office.Load() == nil {
-		setup := mail.Setup{
+		setup := p2p.Setup{
 			Group: c.group, Rank: c.rank, NodeOf: sharers(c.members, c.settings.SHM), Dial: c.dial, Timeout: c.settings.Timeout, Log: c.log,
 			Waiter: wait.Waiter{Goroutines: c.waiter.Goroutines},
 		}
 		setup.Waiter.Habit.Rationed = c.job.rationed
-		c.post.office.Store(mail.Open(setup))
+		c.post.office.Store(p2p.Open(setup))
 	}
 	return c.post.office.Load()
 }
@@ -99,7 +99,7 @@ func (c *Comm) dial(note uint64) (_ inter.Transport, err error) {
 }
 
 // swap carries out some messages, and returns when all are done.
-func (c *Comm) swap(ctx context.Context, parts ...mail.Part) error {
+func (c *Comm) swap(ctx context.Context, parts ...p2p.Part) error {
 	o := c.office()
 	if o == nil {
 		return errClosing

@@ -9,8 +9,8 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/cpulist"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 )
 
 // A scene is all that a plan depends on, apart from the call.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/mail"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
@@ -43,7 +43,7 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 		}
 		return e.run(1, p, dst, src)
 	}
-	d.swap = func(parts []mail.Part) error {
+	d.swap = func(parts []p2p.Part) error {
 		for i := range parts {
 			crossings := int64(parts[i].Crossings(d.rank, nodeOf))
 			e.meter.Messages += crossings
@@ -60,7 +60,7 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 		if !signature.Kind.IsMessage() {
 			err = d.run(signature, dst, src)
 		} else if _, to := signature.Neighbours(d.rank, size); len(to) > 0 {
-			err = d.swap([]mail.Part{{Sends: true, Peer: to[0], Others: to[1:], Data: src}})
+			err = d.swap([]p2p.Part{{Sends: true, Peer: to[0], Others: to[1:], Data: src}})
 		}
 		if err != nil {
 			return nil, err
@@ -86,7 +86,7 @@ func (e *Explanation) retell(s call.Signature, p *plan.Plan, layout *plan.Layout
 	switch {
 	case s.Kind.IsMessage():
 		e.Method = Choice{"eager", "the message is short enough to go before its receive has begun"}
-		if s.Bytes(1) > mail.EagerBytes {
+		if s.Bytes(1) > p2p.EagerBytes {
 			e.Method = Choice{"rendezvous", "the message is long, so it goes once its receive has begun"}
 		}
 		if between = (Choice{"direct", "each message goes straight to its rank"}); s.Kind == call.Multicast {

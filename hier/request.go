@@ -7,8 +7,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/mail"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A Request is a call that runs while its caller goes on.
@@ -22,7 +22,7 @@ type Request struct {
 	err  error
 
 	// A message has these instead.
-	message *mail.Job
+	message *p2p.Job
 	kind    call.Kind
 }
 

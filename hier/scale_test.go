@@ -10,7 +10,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/oracle"
+	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
 
 func TestFourThousandRanksInMemory(t *testing.T) {

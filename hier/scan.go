@@ -3,7 +3,7 @@ package hier
 import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/mail"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
@@ -44,7 +44,7 @@ func (d *dealer) scanInChain(s call.Signature, terms int, dst, src []byte) error
 	if s.Type.IsHalf() && s.Op.Rounds() {
 		wide = kernel.Float32
 	}
-	piece, count := wide.Count(mail.EagerBytes), int(s.Count)
+	piece, count := wide.Count(p2p.EagerBytes), int(s.Count)
 	for at := 0; at < count; at += piece {
 		from, to, bytes := at*s.Type.Size(), min(at+piece, count)*s.Type.Size(), min(piece, count-at)*wide.Size()
 		before, with := d.room(inRoom, bytes), d.room(outRoom, bytes)

@@ -10,9 +10,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/mesh"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A Level is what the ranks of a communicator from [Comm.SplitType] have in common.
@@ -130,7 +130,7 @@ func (c *Comm) derive(ctx context.Context, signature call.Signature, check func(
 	return child, err
 }
 
-func (c *Comm) build(kind call.Kind, group *mesh.Group, b blueprint) (*Comm, error) {
+func (c *Comm) build(kind call.Kind, group *control.Group, b blueprint) (*Comm, error) {
 	if len(b.ranks) == 0 {
 		if err := c.exchange(call.Signature{Kind: kind}, nil, nil); err != nil {
 			return nil, err

@@ -11,7 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/host"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
 // hasMembers checks a child's ranks, by their numbers in the world.

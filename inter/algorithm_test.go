@@ -10,8 +10,8 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/oracle"
-	"github.com/hiercoll/hiercoll/internal/transporttest"
+	"github.com/hiercoll/hiercoll/internal/testing/oracle"
+	"github.com/hiercoll/hiercoll/internal/testing/transporttest"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 

@@ -3,7 +3,7 @@ package shm
 import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // The opening exchange has one of two shapes, fixed by the communicator.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/edsrzf/mmap-go"
 
-	"github.com/hiercoll/hiercoll/internal/raw"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A region is the memory of one Alloc: a part for each rank of a node, all of it

@@ -1,6 +1,6 @@
 package shm
 
-import "github.com/hiercoll/hiercoll/internal/raw"
+import "github.com/hiercoll/hiercoll/internal/sys/raw"
 
 // sharedBuffers is what a rank knows of where its peers' buffers lie.
 //

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func runExample(t *testing.T, name, layout string, args ...string) string {

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/bench"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 	"github.com/hiercoll/hiercoll/topo"
 )
 

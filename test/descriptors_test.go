@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // useUpDescriptors leaves this process only so many to open.

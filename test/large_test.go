@@ -14,10 +14,10 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/host"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/oracle"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/testing/oracle"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 var hugeRank = asRank("huge", func(ctx context.Context, c *hier.Comm, _ []string) error {

@@ -13,8 +13,8 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/raw"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // likeMPI is testdata/collectives.c, call for call.

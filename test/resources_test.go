@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // asRank registers a program that runs body between Init and Close, and must leave nothing behind.

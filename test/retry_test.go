@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // retrier cancels Allreduces on memory from Alloc, refills the buffer, and repeats the sum on the world.

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/hiercoll/hiercoll/internal/cpulist"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/host"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
 type variant struct {

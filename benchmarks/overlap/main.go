@@ -15,7 +15,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/ddp"
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/bench"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/hiercoll/hiercoll/internal/bench"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
 )
 
 // A contender is one way to run the course.

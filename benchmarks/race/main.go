@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/host"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
 type settings struct {

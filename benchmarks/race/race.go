@@ -14,7 +14,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/bench"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )

@@ -10,7 +10,7 @@ import (
 
 	"gonum.org/v1/plot/plotter"
 
-	"github.com/hiercoll/hiercoll/internal/bench"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 

@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/bench"
-	"github.com/hiercoll/hiercoll/internal/launcher"
+	"github.com/hiercoll/hiercoll/internal/cli/bench"
+	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 )
 
 type benchFlags struct {
@@ -73,7 +73,7 @@ func (b *benchFlags) run(cmd *cobra.Command, args []string) (err error) {
 	if b.from != "" {
 		return b.reopen(cmd)
 	}
-	if *b.isRank || launcher.Present(os.Getenv) && !b.isGiven() {
+	if *b.isRank || launchenv.Present(os.Getenv) && !b.isGiven() {
 		return b.asRank(cmd)
 	}
 	j, err := b.job(cmd, 2)

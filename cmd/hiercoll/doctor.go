@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/doctor"
-	"github.com/hiercoll/hiercoll/internal/launcher"
+	"github.com/hiercoll/hiercoll/internal/cli/doctor"
+	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 )
 
 func doctorCommand() *cobra.Command {
@@ -36,7 +36,7 @@ func doctorCommand() *cobra.Command {
 		}
 		settings, err := p.settings.load()
 		alone := []doctor.Section{{Title: doctor.Hostname(), Findings: doctor.Machine(settings, err, 1, 1)}}
-		if !launcher.Present(os.Getenv) {
+		if !launchenv.Present(os.Getenv) {
 			return printFindings(cmd, alone, *asJSON)
 		}
 		failed := func(check string, err error) error { // the error names its mend

@@ -10,7 +10,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/cpulist"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 	"github.com/hiercoll/hiercoll/topo"
 	"github.com/hiercoll/hiercoll/topo/nvidia"
 )

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/hiercoll/hiercoll/internal/launch"
+	"github.com/hiercoll/hiercoll/internal/cli/run"
 )
 
 // An exitStatus ends the program with nothing more to say.
@@ -31,8 +31,8 @@ func main() {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
 	root.AddCommand(runCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), tuneCommand(), doctorCommand(), &cobra.Command{
-		Use: launch.AgentCommand, Hidden: true,
-		RunE: func(*cobra.Command, []string) error { return launch.Agent(os.Stdin, os.Stdout) },
+		Use: run.AgentCommand, Hidden: true,
+		RunE: func(*cobra.Command, []string) error { return run.Agent(os.Stdin, os.Stdout) },
 	})
 	root.SetArgs(respell(os.Args[1:]))
 

@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/hiercoll/hiercoll/internal/cli/run"
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/launch"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
@@ -34,7 +34,7 @@ func addPlacement(flags *pflag.FlagSet, shorthand string) *placement {
 	flags.StringVar(&p.layout, "layout", "", "simulate nodes on this machine: 2x4, 3,1,2 or 2x4:cyclic")
 	flags.StringArrayVarP(&p.hosts, "hosts", "H", nil, "start ranks over ssh: a:4,b:4")
 	flags.StringVar(&p.hostfile, "hostfile", "", "a file of hosts, one a line: a:4 or a slots=4")
-	flags.StringVar(&p.bind, "bind", launch.BindAuto, "bind each rank to its share of the cores: auto (where there are enough), core or none")
+	flags.StringVar(&p.bind, "bind", run.BindAuto, "bind each rank to its share of the cores: auto (where there are enough), core or none")
 	flags.StringVar(&p.ssh, "ssh", "ssh", "the shell command that reaches a host, with its options")
 	flags.StringVar(&p.agent, "agent", "", "the path of hiercoll on the hosts (default: its path here)")
 	flags.StringArrayVarP(&p.exported, "export", "x", nil, "give the ranks a variable: NAME or NAME=value")
@@ -46,12 +46,12 @@ func (p *placement) isGiven() bool {
 }
 
 // job describes the job, with so many ranks if no flag says.
-func (p *placement) job(cmd *cobra.Command, defaultRanks int) (*launch.Job, error) {
-	j := &launch.Job{
+func (p *placement) job(cmd *cobra.Command, defaultRanks int) (*run.Job, error) {
+	j := &run.Job{
 		Bind: strings.ToLower(strings.TrimSpace(p.bind)), SSH: strings.TrimSpace(p.ssh),
 		Stdin: os.Stdin, Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(),
 	}
-	if !slices.Contains([]string{launch.BindAuto, launch.BindCore, launch.BindNone}, j.Bind) {
+	if !slices.Contains([]string{run.BindAuto, run.BindCore, run.BindNone}, j.Bind) {
 		return nil, fmt.Errorf("--bind %q: use auto, core or none", p.bind)
 	}
 	if j.SSH == "" {
@@ -69,12 +69,12 @@ func (p *placement) job(cmd *cobra.Command, defaultRanks int) (*launch.Job, erro
 	return j, p.environ(j)
 }
 
-func (p *placement) place(j *launch.Job, defaultRanks int) (err error) {
+func (p *placement) place(j *run.Job, defaultRanks int) (err error) {
 	counted := p.flags.Changed("ranks")
 	if counted && (p.ranks < 1 || p.ranks > config.MaxRanks) {
 		return fmt.Errorf("cannot start %d ranks: use 1 to %d", p.ranks, config.MaxRanks)
 	}
-	var slots launch.Slots
+	var slots run.Slots
 	switch given := slices.DeleteFunc([]string{"layout", "hosts", "hostfile"}, func(name string) bool { return !p.flags.Changed(name) }); {
 	case len(given) > 1:
 		return fmt.Errorf("--%s and --%s both say where the ranks run: give one", given[0], given[1])
@@ -89,9 +89,9 @@ func (p *placement) place(j *launch.Job, defaultRanks int) (err error) {
 		}
 		return err
 	case given[0] == "hosts":
-		slots, err = launch.ParseHosts(strings.Join(p.hosts, ","))
+		slots, err = run.ParseHosts(strings.Join(p.hosts, ","))
 	default:
-		slots, err = launch.ReadHostfile(p.hostfile)
+		slots, err = run.ReadHostfile(p.hostfile)
 	}
 	if err == nil && p.ranks > len(slots) {
 		err = fmt.Errorf("the hosts take %d ranks, not %d: raise their counts, as in a:4,b:4", len(slots), p.ranks)
@@ -103,7 +103,7 @@ func (p *placement) place(j *launch.Job, defaultRanks int) (err error) {
 }
 
 // environ checks the settings before any rank starts, and passes them on.
-func (p *placement) environ(j *launch.Job) error {
+func (p *placement) environ(j *run.Job) error {
 	settings, err := p.settings.load()
 	if err != nil {
 		return err
@@ -144,13 +144,13 @@ func addRankFlag(cmd *cobra.Command) *bool {
 }
 
 // startSelf runs this same command as the ranks of a job, with some more flags.
-func startSelf(cmd *cobra.Command, j *launch.Job, more ...string) error {
+func startSelf(cmd *cobra.Command, j *run.Job, more ...string) error {
 	end := slices.Index(append(slices.Clone(os.Args), "--"), "--") // past it, they would not be flags
 	j.Args = slices.Concat(os.Args[1:end], []string{"--as-rank"}, more, os.Args[end:])
 	return start(cmd, j)
 }
 
-func start(cmd *cobra.Command, j *launch.Job) error {
+func start(cmd *cobra.Command, j *run.Job) error {
 	status, err := j.Run(cmd.Context())
 	if err != nil {
 		cmd.PrintErrln("hiercoll:", err)

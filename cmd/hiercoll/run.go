@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/hiercoll/hiercoll/internal/launch"
+	"github.com/hiercoll/hiercoll/internal/cli/run"
 )
 
 func runCommand() *cobra.Command {
@@ -28,12 +28,12 @@ stopped, and the exit status is that rank's.`,
 	p := addPlacement(flags, "n")
 	restarts := flags.Int("max-restarts", 0, "how often to rerun a job that fails")
 	tag := flags.Bool("tag", false, "start each line of output with its rank")
-	sweeps := flags.Bool(launch.SweepFlag, false, "")
-	_ = flags.MarkHidden(launch.SweepFlag) // it exists
+	sweeps := flags.Bool(run.SweepFlag, false, "")
+	_ = flags.MarkHidden(run.SweepFlag) // it exists
 	p.settings = addSettingFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *sweeps {
-			launch.Sweep(cmd.InOrStdin())
+			run.Sweep(cmd.InOrStdin())
 			return nil
 		}
 		if *restarts < 0 {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/hiercoll/hiercoll/internal/cpulist"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 	"github.com/hiercoll/hiercoll/topo"
 )
 

@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/launcher"
-	"github.com/hiercoll/hiercoll/internal/tune"
+	"github.com/hiercoll/hiercoll/internal/cli/tune"
+	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 )
 
 func tuneCommand() *cobra.Command {
@@ -38,7 +38,7 @@ setting stays at auto unless another value is clearly faster.`,
 		return checkWritable(*output)
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if *isRank || launcher.Present(os.Getenv) && !p.isGiven() {
+		if *isRank || launchenv.Present(os.Getenv) && !p.isGiven() {
 			return tuneAsRank(cmd, p.settings, *output, check, progressStream(*isRank, *progress))
 		}
 		j, err := p.job(cmd, 2)

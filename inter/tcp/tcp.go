@@ -6,19 +6,19 @@ package tcp
 
 import (
 	"github.com/hiercoll/hiercoll/inter"
-	"github.com/hiercoll/hiercoll/internal/mesh"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 type transport struct {
-	group   *mesh.Group
+	group   *control.Group
 	lane    int
 	sockets map[int]sys.FD // by rank; NoFD while it is being made
 }
 
 // New returns the Transport of one lane. Each link is opened on its first use.
-func New(group *mesh.Group, lane int) inter.Transport {
+func New(group *control.Group, lane int) inter.Transport {
 	return &transport{group: group, lane: lane, sockets: map[int]sys.FD{}}
 }
 

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/inter/tcp"
-	"github.com/hiercoll/hiercoll/internal/transporttest"
+	"github.com/hiercoll/hiercoll/internal/testing/transporttest"
 )
 
 func TestContract(t *testing.T) {

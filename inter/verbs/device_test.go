@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
-	"github.com/hiercoll/hiercoll/internal/raw"
-	"github.com/hiercoll/hiercoll/internal/testkit"
-	"github.com/hiercoll/hiercoll/internal/transporttest"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/transporttest"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
-	"github.com/hiercoll/hiercoll/internal/raw"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // A fabric is a stricter device than a real one, in Go. It does a request some

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
-	"github.com/hiercoll/hiercoll/internal/raw"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 

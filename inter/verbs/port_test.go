@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 	"github.com/hiercoll/hiercoll/topo"
 )
 

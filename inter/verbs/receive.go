@@ -3,8 +3,8 @@ package verbs
 import (
 	"slices"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // incoming is a link's receiving side.

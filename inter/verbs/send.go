@@ -3,7 +3,7 @@ package verbs
 import (
 	"slices"
 
-	"github.com/hiercoll/hiercoll/internal/ibv"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 )
 
 // outgoing is a link's sending side.

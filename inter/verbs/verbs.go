@@ -14,8 +14,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/inter"
-	"github.com/hiercoll/hiercoll/internal/ibv"
-	"github.com/hiercoll/hiercoll/internal/mesh"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -35,7 +35,7 @@ type Lane struct {
 // A Transport is an inter.Transport for one lane.
 type Transport struct {
 	lane   Lane
-	group  *mesh.Group
+	group  *control.Group
 	log    *zap.Logger
 	device ibv.Device
 	memory memory
@@ -56,7 +56,7 @@ type counts struct {
 var openDevice = ibv.Open
 
 // Open returns a Transport for each lane that a rank leads. It involves no other rank.
-func Open(group *mesh.Group, lanes []Lane, log *zap.Logger) (transports []*Transport, err error) {
+func Open(group *control.Group, lanes []Lane, log *zap.Logger) (transports []*Transport, err error) {
 	need := locked.Load()
 	for _, lane := range lanes {
 		need += lockedFor(lane)

@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/inter"
-	"github.com/hiercoll/hiercoll/internal/transporttest"
+	"github.com/hiercoll/hiercoll/internal/testing/transporttest"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 

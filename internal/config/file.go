@@ -7,7 +7,7 @@ import (
 
 	"github.com/hashicorp/go-envparse"
 
-	"github.com/hiercoll/hiercoll/internal/textfile"
+	"github.com/hiercoll/hiercoll/internal/config/textfile"
 )
 
 const maxFileBytes = 64 << 10

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/host"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
 // Options is what a program passes to Init or Dup.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 func allVariants() []variant {

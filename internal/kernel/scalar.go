@@ -3,7 +3,7 @@ package kernel
 import (
 	"math"
 
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // scalarBlock is how many elements the pure-Go kernels fold at a time. It is

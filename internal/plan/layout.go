@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/host"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/raw"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // Bind returns a function that makes the call of a signature, whose Count is ignored. Bcast works on dst.

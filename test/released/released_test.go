@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func TestMain(m *testing.M) { testkit.Main(m) }

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func startAll(t *testing.T, addr string, size int, ranks []int, env ...string) (all []*testkit.Process) {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // hydraOn has MPICH's or Intel MPI's launcher reach the test hosts.

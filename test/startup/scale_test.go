@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testkit"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // census prints how long Init took from the last rank's call, and the ranks' descriptors after two Allreduces.

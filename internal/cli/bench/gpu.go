@@ -1,0 +1,170 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hiercoll/hiercoll/gpuipc"
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/oracle"
+)
+
+// A GPU is rank 0's.
+type GPU struct {
+	Name string `json:"name"`
+	// CopyGBps is the rate at which it copies the longest vector within its own memory.
+	CopyGBps float64 `json:"copy_gbps"`
+}
+
+func (g *GPU) describe(alloc bool) string {
+	memory := "memory from cuMemAlloc, not registered,"
+	if alloc {
+		memory = "memory from gpuipc.Alloc"
+	}
+	return fmt.Sprintf("%s on %q, which copies %.1f GB/s", memory, g.Name, g.CopyGBps)
+}
+
+func (r Request) checkOnGPU(s call.Signature) error {
+	switch {
+	case !r.OnGPU:
+		return nil
+	case s.Kind.IsDealt():
+		return errors.New(s.Kind.String() + " does not run on GPU memory: leave out --device")
+	case r.CompareSHM:
+		return errors.New("--compare-shm is for the host: with --device cuda, compare a run with --gpu-ipc off")
+	}
+	return gpukernel.Check(s)
+}
+
+// onGPU is the twin of the measurer's memory, and what it takes to use it.
+type onGPU struct {
+	*gpuipc.Comm
+	driver  cuda.Driver
+	context cuda.Context
+	stream  gpuipc.Stream
+	memory  gpucall.Bytes
+	input   gpucall.Bytes // what each call's input is rewritten from
+}
+
+func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
+	ordinal, err := gpuipc.PickDevice(ctx, m.comm)
+	if err != nil {
+		return nil, err
+	}
+	g := new(onGPU)
+	if g.Comm, err = gpuipc.New(ctx, m.comm, ordinal); err != nil {
+		return nil, err
+	}
+	m.gpu = g
+	g.driver, _ = cuda.Load() // New has done that
+	devices, err := g.driver.Devices()
+	if err != nil {
+		return nil, err
+	}
+	if g.context, err = g.driver.PrimaryContext(ordinal); err != nil {
+		return nil, err
+	}
+	if g.stream, err = g.NewStream(); err != nil {
+		return nil, err
+	}
+	all, err := g.alloc(ctx, len(m.memory)+len(m.whole), m.Alloc)
+	if err != nil {
+		return nil, err
+	}
+	g.memory, g.input = all.Slice(0, len(m.memory)), all.Slice(len(m.memory), all.Len())
+
+	described := &GPU{Name: devices[ordinal].Name}
+	if g.Rank() == 0 { // the others wait, since they may share its GPU
+		described.CopyGBps, err = g.copyRate()
+	}
+	return described, cmp.Or(err, hier.Barrier(ctx, m.comm))
+}
+
+// alloc returns memory that lasts until the process ends.
+func (g *onGPU) alloc(ctx context.Context, bytes int, mapped bool) (b gpucall.Bytes, err error) {
+	if mapped {
+		return gpuipc.Alloc[byte](ctx, g.Comm, bytes)
+	}
+	err = cuda.Within(g.driver, g.context, func() error {
+		p, err := g.driver.Alloc(max(1, bytes))
+		b = gpuipc.At[byte](uintptr(p), bytes)
+		return err
+	})
+	return b, err
+}
+
+// copy returns when it is done. Nothing that waits for a peer may be queued.
+func (g *onGPU) copy(dst, src gpucall.Bytes) error {
+	if src.Len() == 0 {
+		return nil
+	}
+	stream := cuda.Stream(g.stream)
+	return cuda.Within(g.driver, g.context, func() error {
+		return cmp.Or(g.driver.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), stream), g.driver.Synchronize(stream))
+	})
+}
+
+func (g *onGPU) copyRate() (float64, error) {
+	times := make([]time.Duration, 5)
+	for i := range times {
+		start := time.Now()
+		if err := g.copy(g.memory, g.input); err != nil {
+			return 0, err
+		}
+		times[i] = time.Since(start)
+	}
+	slices.Sort(times)
+	return float64(g.input.Len()) / float64(max(1, times[len(times)/2].Nanoseconds())), nil
+}
+
+// measureOnGPU makes the call on the twins of dst and src. Its time runs until the stream is done.
+func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []byte) (*Result, error) {
+	g := m.gpu
+	twin := func(b []byte) gpucall.Bytes {
+		if len(b) == 0 {
+			return gpucall.Bytes{}
+		}
+		at := int(raw.Address(b) - raw.Address(m.memory))
+		return g.memory.Slice(at, at+len(b))
+	}
+	c, input := gpucall.Call{Signature: k.Signature, Dst: twin(dst), Src: twin(src), Stream: g.stream}, g.input.Slice(0, len(src))
+	k.Filler(g.Rank())(src)
+	if err := cmp.Or(gpuipc.Upload(ctx, g.Comm, c.Dst, dst, g.stream), gpuipc.Upload(ctx, g.Comm, input, src, g.stream)); err != nil {
+		return nil, err
+	}
+	var rewriteErr error
+	typical, err := Time(ctx, m.comm, m.Warmups, cmp.Or(m.Iterations, Iterations(k.Bytes(k.Size))),
+		func() { rewriteErr = g.copy(c.Src, input) },
+		func() error {
+			if err := cmp.Or(rewriteErr, c.Run(ctx, g.Comm)); err != nil {
+				return err
+			}
+			return g.Wait(ctx, g.stream)
+		})
+	if err != nil {
+		return nil, err
+	}
+	result := newResult(k.Signature, k.Size, typical)
+	if g.Rank() == 0 {
+		explanation, err := g.Explain(hier.Call{
+			Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root), Alloc: m.Alloc,
+		})
+		if err != nil {
+			return nil, err
+		}
+		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
+	}
+	if err := gpuipc.Download(ctx, g.Comm, dst, c.Dst, g.stream); err != nil {
+		return nil, err
+	}
+	return m.checked(ctx, m.comm, k, dst, result)
+}

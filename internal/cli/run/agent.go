@@ -1,0 +1,123 @@
+package run
+
+import (
+	"encoding/gob"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+// Agent runs one host's share of a job: see AgentCommand.
+func Agent(in io.Reader, out io.Writer) error {
+	report := func(e event) {
+		text, _ := json.Marshal(e)                         // plain data cannot fail
+		_, _ = fmt.Fprintf(out, "%s%s\n", eventMark, text) // if the launcher is gone, the input ends too
+	}
+	sweeper, err := startSweeper()
+	if err != nil {
+		return err
+	}
+	if err := runShare(in, report, sweeper); err != nil {
+		host, _ := os.Hostname() // it is only shown
+		report(event{Rank: noRank, Exit: &ending{Status: 1, Text: fmt.Sprintf("on %s: %v", host, err)}})
+	}
+	sweeper.finish()
+	report(event{Done: true})
+	return nil
+}
+
+func runShare(in io.Reader, report func(event), sweeper *sweeper) error {
+	signals := make(chan os.Signal, 1)
+	notifyStop(signals)
+	port, err := freePort("")
+	if err != nil {
+		return err
+	}
+	report(event{Port: port, IP: loginIP()})
+
+	commands := readCommands(in)
+	var first command
+	select {
+	case first = <-commands:
+	case received := <-signals:
+		return fmt.Errorf("the agent was ended by a signal (%v)", received)
+	}
+	if first.Start == nil {
+		return nil
+	}
+	if err := first.Start.settle(sweeper); err != nil {
+		return err
+	}
+	events := make(chan event)
+	ranks := &localSite{events: events, sweeper: sweeper}
+	for ranks.start(*first.Start); ; {
+		select {
+		case e := <-events:
+			if e.Done {
+				return nil
+			}
+			report(e)
+		case c := <-commands:
+			ranks.signal(c.Signal)
+		case <-signals:
+			ranks.signal(syscall.SIGKILL)
+		}
+	}
+}
+
+func readCommands(in io.Reader) <-chan command {
+	commands := make(chan command)
+	go func() {
+		for decoder := gob.NewDecoder(in); ; {
+			var c command
+			if decoder.Decode(&c) != nil {
+				commands <- command{Signal: syscall.SIGKILL}
+				return
+			}
+			commands <- c
+		}
+	}()
+	return commands
+}
+
+func freePort(ip string) (int, error) {
+	listener, err := net.Listen("tcp", net.JoinHostPort(ip, "0"))
+	if err != nil {
+		return 0, err
+	}
+	defer listener.Close()
+	return listener.Addr().(*net.TCPAddr).Port, nil
+}
+
+// loginIP is the address at which ssh reached this host, if other hosts can use it too.
+func loginIP() string {
+	fields := strings.Fields(os.Getenv("SSH_CONNECTION")) // the client's address and port, then the server's
+	if len(fields) != 4 || !net.ParseIP(fields[2]).IsGlobalUnicast() {
+		return ""
+	}
+	if _, err := freePort(fields[2]); err != nil { // the variable was inherited from another host
+		return ""
+	}
+	return fields[2]
+}
+
+// settle goes to the order's folder, and unpacks its program.
+func (o *order) settle(sweeper *sweeper) error {
+	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
+		return fmt.Errorf("%w; start the job from a folder that every host has", err)
+	}
+	if o.Binary == nil {
+		return nil
+	}
+	dir, err := sweeper.tempDir()
+	if err != nil {
+		return err
+	}
+	o.Program = filepath.Join(dir, filepath.Base(o.Program))
+	return os.WriteFile(o.Program, o.Binary, 0o700)
+}

@@ -1,0 +1,196 @@
+package run
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"syscall"
+	"time"
+)
+
+const (
+	// reportTime is how long ranks have to say what they saw, once one has failed.
+	reportTime = 2 * time.Second
+	// stopTime is how long they have to obey a signal.
+	stopTime = 2 * time.Second
+
+	statusNotFound = 127
+	statusSignal   = 128
+)
+
+// noRank is the Rank of an event that is about a whole host.
+const noRank = -1
+
+// An event is news from the ranks of one host.
+type event struct {
+	Rank   int
+	Lines  []byte  `json:",omitempty"`
+	Stderr bool    `json:",omitempty"`
+	Exit   *ending `json:",omitempty"`
+	// An agent's first news is a free port on its host, and the address at which ssh reached it, if known.
+	Port int    `json:",omitempty"`
+	IP   string `json:",omitempty"`
+	// Done is a host's last news.
+	Done bool `json:",omitempty"`
+
+	host int
+}
+
+// An ending is how a rank, or the way to a host, ended.
+type ending struct {
+	Status int
+	Signal bool
+	Text   string
+}
+
+// A site is the ranks of one host.
+type site interface {
+	start(order)
+	signal(syscall.Signal)
+}
+
+// An attempt is one run of a job.
+type attempt struct {
+	*Job
+	sweeper *sweeper
+	signals <-chan os.Signal
+	events  chan event
+	sites   []site
+
+	failures   []ending // of ranks that were not told to stop
+	lostOutput bool
+	interrupt  syscall.Signal
+	sent       syscall.Signal
+	next       <-chan time.Time
+}
+
+func (a *attempt) run(program program) (status int) {
+	if len(a.Hosts) == 0 {
+		a.sites = []site{&localSite{events: a.events, sweeper: a.sweeper, stdin: a.Stdin}}
+		a.sites[0].start(a.orders(program, localAddress())[0])
+	}
+	for index := range a.Hosts {
+		a.sites = append(a.sites, dial(a, index))
+	}
+	var first event
+	for running, ready := len(a.sites), 0; running > 0; {
+		select {
+		case e := <-a.events:
+			switch {
+			case e.Done:
+				running--
+			case e.Exit != nil:
+				a.ended(e)
+			case e.Port == 0:
+				a.print(e)
+			default:
+				if e.host == 0 {
+					first = e
+				}
+				if ready++; ready == len(a.sites) && a.next == nil {
+					a.startRemote(program, first)
+				}
+			}
+		case received := <-a.signals:
+			a.interrupt = cmp.Or(a.interrupt, received.(syscall.Signal))
+			a.stop(received.(syscall.Signal))
+		case <-a.next:
+			a.stop(syscall.SIGTERM)
+		}
+	}
+	return a.status()
+}
+
+func localAddress() string { return "@hiercoll-" + rand.Text() }
+
+func (a *attempt) startRemote(program program, first event) {
+	addr := localAddress()
+	if len(a.Hosts) > 1 { // the first one's name may be an alias that only this machine's ssh knows
+		addr = net.JoinHostPort(cmp.Or(first.IP, reachableName(a.Hosts[0])), strconv.Itoa(first.Port))
+	}
+	for index, o := range a.orders(program, cmp.Or(a.Addr, addr)) {
+		a.sites[index].start(o)
+	}
+}
+
+func (a *attempt) print(e event) {
+	out, text := a.Stdout, e.Lines
+	if e.Stderr {
+		out = a.Stderr
+	}
+	if a.Tag && e.Rank != noRank {
+		text = nil
+		for line := range bytes.Lines(e.Lines) {
+			text = fmt.Appendf(text, "[%d] %s", e.Rank, line)
+		}
+	}
+	switch _, err := out.Write(text); {
+	case err == nil, a.interrupt != 0:
+	case errors.Is(err, syscall.EPIPE):
+		a.interrupt = syscall.SIGPIPE
+		a.stop(syscall.SIGTERM)
+	case !a.lostOutput: // the work may be worth more than its log, so it goes on
+		a.lostOutput = true
+		a.say("output is being lost: %v", err)
+	}
+}
+
+func (a *attempt) ended(e event) {
+	if e.Exit.Status == 0 || a.sent != 0 {
+		return
+	}
+	failure := *e.Exit
+	if e.Rank != noRank {
+		failure.Text = fmt.Sprintf("rank %d %s", e.Rank, failure.Text)
+	}
+	a.failures = append(a.failures, failure)
+	if e.Rank == noRank {
+		a.stop(syscall.SIGTERM)
+	} else if a.next == nil {
+		a.next = time.After(reportTime)
+	}
+}
+
+// stop sends a signal to all ranks: the one given the first time, and SIGKILL after that.
+func (a *attempt) stop(signal syscall.Signal) {
+	if a.sent != 0 {
+		signal = syscall.SIGKILL
+	}
+	a.sent, a.next = signal, time.After(stopTime)
+	for _, s := range a.sites {
+		s.signal(signal)
+	}
+}
+
+// status is that of the rank that failed first. The ranks that then report its
+// failure can end sooner than it does, so a signal or an unusual status comes first.
+// That is a guess, so the first to end is named too.
+func (a *attempt) status() int {
+	if a.interrupt != 0 {
+		return statusSignal + int(a.interrupt)
+	}
+	if len(a.failures) == 0 {
+		return 0
+	}
+	ordinary := func(e ending) int {
+		switch {
+		case e.Signal:
+			return 0
+		case e.Status != 1:
+			return 1
+		}
+		return 2
+	}
+	first := slices.MinFunc(a.failures, func(x, y ending) int { return ordinary(x) - ordinary(y) })
+	if earliest := a.failures[0]; earliest.Status != first.Status {
+		first.Text += "; before that, " + earliest.Text
+	}
+	a.say("%s", first.Text)
+	return first.Status
+}

@@ -1,0 +1,163 @@
+// Package run starts the ranks of a job, here or over ssh, and sees that they all end.
+package run
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+// The ways to bind ranks to cores.
+const (
+	BindAuto = "auto" // where each rank can have a CPU of its own
+	BindCore = "core" // always; ranks share CPUs if they must
+	BindNone = "none"
+)
+
+// A Job is what to start, and where.
+type Job struct {
+	Program string
+	Args    []string
+	Env     []string // NAME=value, on top of each host's environment
+	Bind    string
+
+	// NodeOf gives each rank's node. With Hosts, that is an index into them.
+	// Without, all ranks run here, and several nodes are simulated.
+	NodeOf []int
+	Hosts  []string
+	// SSH is the shell command that reaches a host, and Agent the path of hiercoll there.
+	SSH   string
+	Agent string
+	// LoginTimeout is how long a host may take to answer. Zero is for ever.
+	LoginTimeout time.Duration
+	// Addr is where rank 0 listens, if the user chose that.
+	Addr string
+
+	MaxRestarts    int
+	Tag            bool // each line starts with its rank
+	Stdin          *os.File
+	Stdout, Stderr io.Writer
+}
+
+// An order is one host's share of a job.
+type order struct {
+	Program string
+	Binary  []byte // the program itself, if it was built for this run
+	Args    []string
+	Env     []string
+	Dir     string
+	Bind    string
+	Ranks   []int
+	Labels  []string // for each of Ranks, its simulated node, if any
+}
+
+// Run runs the job, and returns the status to exit with. An error says that it could not start.
+func (j *Job) Run(ctx context.Context) (status int, err error) {
+	if err := sys.Supported(); err != nil {
+		return 1, err
+	}
+	signals, interrupts := make(chan os.Signal, 8), make(chan os.Signal, 1)
+	for _, channel := range []chan os.Signal{signals, interrupts} {
+		notifyStop(channel)
+		defer signal.Stop(channel)
+	}
+	sweeper, err := startSweeper()
+	if err != nil {
+		return 1, err
+	}
+	defer sweeper.finish()
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type outcome struct {
+		status int
+		err    error
+	}
+	ended := make(chan outcome, 1)
+	go func() {
+		status, err := j.attempts(ctx, sweeper, signals)
+		ended <- outcome{status, err}
+	}()
+	select {
+	case o := <-ended:
+		return o.status, o.err
+	case received := <-interrupts:
+		cancel()
+		select {
+		case <-ended:
+		case <-time.After(2*stopTime + 2*lingerTime): // nobody reads the output; the sweeper ends the ranks
+		}
+		return statusSignal + int(received.(syscall.Signal)), nil
+	}
+}
+
+// notifyStop passes on the signals that end a job. Under nohup, a hang-up does not.
+func notifyStop(channel chan<- os.Signal) {
+	signal.Notify(channel, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
+	if !ignoresHangUp {
+		signal.Notify(channel, syscall.SIGHUP)
+	}
+	// SIGPIPE does not say which pipe broke; the write's error does. Ranks would inherit Ignore.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+}
+
+var ignoresHangUp = signal.Ignored(syscall.SIGHUP)
+
+func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.Signal) (status int, err error) {
+	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, sweeper, j.Stderr)
+	if err != nil {
+		return statusNotFound, err
+	}
+	if len(j.Hosts) == 0 {
+		if j.Stdin, err = relayTerminal(j.Stdin); err != nil {
+			return 1, err
+		}
+	}
+	for restarts := 0; ; restarts++ {
+		a := &attempt{Job: j, sweeper: sweeper, signals: signals, events: make(chan event)}
+		switch status = a.run(program); {
+		case status == 0 && a.lostOutput:
+			return 1, nil
+		case status == 0, a.interrupt != 0, restarts == j.MaxRestarts:
+			return status, nil
+		}
+		j.say("restart %d of %d", restarts+1, j.MaxRestarts)
+	}
+}
+
+func (j *Job) say(format string, args ...any) {
+	_, _ = fmt.Fprintf(j.Stderr, "hiercoll: "+format+"\n", args...)
+}
+
+// orders divides the job among its hosts. The token is new, so no rank of an earlier attempt can join.
+func (j *Job) orders(program program, addr string) []order {
+	dir, _ := os.Getwd() // without it, remote ranks start at home
+	common := order{Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: slices.Concat(j.Env, []string{
+		config.Size + "=" + strconv.Itoa(len(j.NodeOf)), config.Addr + "=" + addr, config.Token + "=" + rand.Text(),
+	})}
+	orders := slices.Repeat([]order{common}, max(1, len(j.Hosts)))
+	simulated := len(j.Hosts) == 0 && slices.Max(j.NodeOf) > 0
+	// Node by node, so that the ranks of a simulated node get neighbouring cores.
+	ranks := make([]int, len(j.NodeOf))
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	slices.SortStableFunc(ranks, func(a, b int) int { return j.NodeOf[a] - j.NodeOf[b] })
+	for _, rank := range ranks {
+		o := &orders[min(j.NodeOf[rank], len(orders)-1)]
+		if o.Ranks = append(o.Ranks, rank); simulated {
+			o.Labels = append(o.Labels, "node"+strconv.Itoa(j.NodeOf[rank]))
+		}
+	}
+	return orders
+}

@@ -1,0 +1,112 @@
+package rendezvous
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+// A board is a store that outlives a job, as torchrun's does.
+type board struct {
+	mu    sync.Mutex
+	value string
+}
+
+type boardOf struct {
+	*board
+	rank int
+}
+
+func (boardOf) Shared() string { return "" }
+
+func (b boardOf) Share(_ context.Context, value string) (string, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.rank == 0 {
+		b.value = value
+	}
+	return b.value, nil
+}
+
+func TestAnOldInvitationIsReadAgain(t *testing.T) {
+	if err := sys.Supported(); err != nil {
+		t.Skip(err)
+	}
+	old, _ := json.Marshal(invitation{IPs: []string{"127.0.0.1"}, Port: "0", Secret: "old"})
+	store, ids := &board{value: string(old)}, map[string]int{}
+	for range 2 {
+		worlds, errs := make([]*World, 3), make([]error, 3)
+		var ranks sync.WaitGroup
+		for rank := range worlds {
+			ranks.Go(func() {
+				if rank == 0 {
+					time.Sleep(50 * time.Millisecond)
+				}
+				c, err := config.Load(nil, []string{"HIER_SIZE=3", "HIER_TIMEOUT=1m", "HIER_RANK=" + strconv.Itoa(rank)})
+				worlds[rank], errs[rank] = Join(t.Context(), c, &config.Options{Store: boardOf{store, rank}}, err, zap.NewNop())
+			})
+		}
+		if ranks.Wait(); errors.Join(errs...) != nil {
+			t.Fatal(errs)
+		}
+		for _, world := range worlds {
+			ids[world.ID]++
+			world.Mesh.Close()
+		}
+	}
+	if len(ids) != 2 {
+		t.Errorf("two jobs have the IDs %v", ids)
+	}
+}
+
+func TestAnAddressThatThisHostHasTooIsLeftOut(t *testing.T) {
+	own := loopbackIP()
+	if got := (invitation{IPs: []string{own, "192.0.2.1"}, Port: "1"}).addresses(); !slices.Equal(got, []string{"192.0.2.1:1"}) {
+		t.Error(got)
+	}
+	if got := (invitation{IPs: []string{own}, Port: "1"}).addresses(); len(got) != 1 {
+		t.Error(got)
+	}
+}
+
+func TestOnlyLoopbackKeepsRankZeroPrivate(t *testing.T) {
+	for addr, want := range map[string]string{"node0:1": ":1", "10.0.0.1:1": ":1", "LocalHost:1": "LocalHost:1", "[::1]:1": "[::1]:1", "@a:1": "@a:1"} {
+		if got, exposed := listenAddress(addr); got != want || exposed != (got != addr) {
+			t.Errorf("%s: got %s, %t", addr, got, exposed)
+		}
+	}
+}
+
+func TestCrowdingCountsAMachinesCPUsOnce(t *testing.T) {
+	on := func(machine, cpus string) card { return card{Peer: control.Peer{Machine: machine}, CPUs: cpus} }
+	peers := tabulate([]card{on("a", "0"), on("a", "1"), on("b", "0-1"), on("b", "0-1"), on("b", "0-1")}).Peers
+	for rank, peer := range peers {
+		if peer.Crowded != (peer.Machine == "b") {
+			t.Errorf("rank %d: %+v", rank, peer)
+		}
+	}
+}
+
+func TestSimulatedNodesNeedNoExplanation(t *testing.T) {
+	on := func(node int, label string) card {
+		return card{Peer: control.Peer{Member: plan.Member{Node: node}}, Label: label}
+	}
+	if why := whyApart([]card{on(0, "a"), on(1, "b"), on(0, "a")}); why != "" {
+		t.Error(why)
+	}
+	if whyApart([]card{on(0, "a"), on(1, "a")}) == "" {
+		t.Error("containers get none")
+	}
+}

@@ -1,0 +1,73 @@
+package rendezvous
+
+import (
+	"crypto/rand"
+	"fmt"
+	"os"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/topo"
+)
+
+// process tells this process from all others.
+var process = rand.Text()[:10]
+
+func (a *attendee) describe(addr, nic string) card {
+	c := card{Label: a.config.Node, Peer: control.Peer{Addr: addr, Host: a.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID()}}
+	c.Peer.Place = host.Unpinned
+	if machine, err := topo.Read("/"); err != nil {
+		a.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
+	} else {
+		c.Peer.Place, c.CPUs = host.PlaceOf(machine, machine.Allowed, nic), cpulist.Format(machine.Allowed)
+		active := slices.DeleteFunc(machine.Ports, func(p topo.Port) bool { return !p.IsActive() })
+		if c.Peer.RDMA = len(active) > 0; c.Peer.RDMA && a.config.Net != "tcp" {
+			c.Peer.NearNIC = slices.ContainsFunc(active, func(p topo.Port) bool { return p.NUMA == c.Peer.NUMA && p.NUMA != topo.None })
+		}
+	}
+	if a.options.Places != nil {
+		c.Peer.Place = a.options.Places[a.Rank]
+	}
+	return c
+}
+
+// tabulate makes the table, in which a rank is crowded if its machine has more ranks than they have CPUs.
+func tabulate(cards []card) table {
+	ranks, cpus := map[string]int{}, map[string]map[int]bool{}
+	for _, c := range cards {
+		if ranks[c.Peer.Machine]++; cpus[c.Peer.Machine] == nil {
+			cpus[c.Peer.Machine] = map[int]bool{}
+		}
+		own, _ := cpulist.Parse(c.CPUs) // a rank that does not know counts as bringing none
+		for _, cpu := range own {
+			cpus[c.Peer.Machine][cpu] = true
+		}
+	}
+	t := table{Peers: make([]control.Peer, len(cards))}
+	for rank, c := range cards {
+		t.Peers[rank] = c.Peer
+		t.Peers[rank].Crowded = ranks[c.Peer.Machine] > len(cpus[c.Peer.Machine])
+	}
+	return t
+}
+
+// whyApart explains ranks that run under one kernel and yet share no memory, or is "" if there are none.
+func whyApart(cards []card) string {
+	first := map[[2]string]int{}
+	for rank, c := range cards {
+		place := [2]string{c.Peer.Machine, c.Label}
+		if other, seen := first[place]; !seen {
+			first[place] = rank
+		} else if c.Peer.Node != cards[other].Peer.Node {
+			return fmt.Sprintf("ranks %d and %d run under one kernel but use the network, because they have different "+
+				"network namespaces or users; for shared memory, run them as one user and set %s to a folder that both have",
+				other, rank, config.SocketDir)
+		}
+	}
+	return ""
+}

@@ -1,0 +1,119 @@
+package control
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/plan"
+)
+
+type idleOwner struct{}
+
+func (idleOwner) Wake()                        {}
+func (idleOwner) Completed(int) (uint64, bool) { return 0, false }
+func (idleOwner) Activity() (bool, []int)      { return false, nil }
+
+// twoNodes returns the worlds of two ranks that have no link yet.
+func twoNodes(t *testing.T) (worlds [2]*Group) {
+	job, peers := Job{Key: wire.Key(rand.Text())}, make([]Peer, 2)
+	for rank := range worlds {
+		m, world, addr, err := Listen(job, rank, "127.0.0.1")
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(m.Close)
+		m.Peers, peers[rank], worlds[rank] = peers, Peer{Member: plan.Member{Node: rank}, Addr: addr}, world
+		world.Start([]int{0, 1}, idleOwner{})
+	}
+	return worlds
+}
+
+func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
+	worlds := twoNodes(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	worlds[1].mesh.mu.Lock() // it can shake hands, but not take the link in
+	err := worlds[0].Connect(ctx)
+	worlds[1].mesh.mu.Unlock()
+	if !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("Connect returned %v", err)
+	}
+}
+
+func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
+	worlds := twoNodes(t)
+	conn, err := worlds[0].mesh.dial(t.Context(), 1, request{Purpose: forWatching})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_ = conn.Close()
+	select {
+	case <-worlds[1].Changed:
+		t.Error(worlds[1].Fault())
+	case <-time.After(200 * time.Millisecond):
+	}
+}
+
+func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
+	worlds := twoNodes(t)
+	worlds[0].Publish(fault.New(fault.Invalid, 0, "its own mistake").At(1))
+	worlds[0].Spread()
+	worlds[0].mesh.Close()
+	select {
+	case <-worlds[1].Changed:
+	case <-time.After(10 * time.Second):
+	}
+	if f := worlds[1].Fault(); f == nil || f.Kind != fault.Invalid {
+		t.Errorf("the other rank has heard %v", f)
+	}
+}
+
+// A rank that is closing has left its world, but still answers calls.
+func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
+	endOf := func(t *testing.T, node int, call func(*Group)) *fault.Fault {
+		worlds := twoNodes(t)
+		worlds[0].mesh.Peers[1].Node = node
+		worlds[1].Leave()
+		call(worlds[0])
+		for began := time.Now(); worlds[0].Gone(1) == nil; time.Sleep(time.Millisecond) {
+			if time.Since(began) > 10*time.Second {
+				t.Fatal("its end went unnoticed")
+			}
+		}
+		return worlds[0].Gone(1)
+	}
+	for node, name := range []string{"unix", "tcp"} {
+		t.Run(name, func(t *testing.T) {
+			if f := endOf(t, node, func(g *Group) { g.Knock(1, 0, nil) }); f.Kind != fault.Left {
+				t.Errorf("a knock found: %v", f)
+			}
+			for range 20 { // the link ends with EOF or with a reset
+				if f := endOf(t, node, func(g *Group) { g.Watch([]int{1}) }); !strings.Contains(f.Text, "or closed the communicator") {
+					t.Fatalf("watching found: %v", f)
+				}
+			}
+		})
+	}
+}
+
+// Messages heed only a breach. Without one, a sender waits for its timeout.
+func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
+	worlds := twoNodes(t)
+	if err := worlds[0].Connect(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	worlds[1].mesh.post(event{peer: 1, err: syscall.EMFILE})
+	for began := time.Now(); worlds[0].Breach() == nil && time.Since(began) < 10*time.Second; {
+		time.Sleep(time.Millisecond)
+	}
+	if f := worlds[0].Breach(); f == nil || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
+		t.Errorf("the other rank has heard of the breach %v", f)
+	}
+}
