@@ -105,7 +105,7 @@ func (c *Comm) fail(name string, err error) error {
 	if !errors.Is(err, hier.ErrClosed) {
 		f := c.firstCause(fault.From(err, c.rank))
 		c.inside.Fail(f)
-		c.abortTeams(f)
+		c.abortSubComms(f)
 		err = f
 	}
 	err = callError(name, err)
@@ -113,8 +113,8 @@ func (c *Comm) fail(name string, err error) error {
 	return *c.failure.Load()
 }
 
-func (c *Comm) abortTeams(cause error) {
-	c.island.Abort(cause)
+func (c *Comm) abortSubComms(cause error) {
+	c.domain.Abort(cause)
 	c.lane.Abort(cause)
 }
 
@@ -132,7 +132,7 @@ func (c *Comm) firstCause(f *fault.Fault) *fault.Fault {
 func (c *Comm) Abort(cause error) {
 	if c.Size() > 0 {
 		c.world.Abort(cause)
-		c.abortTeams(cause)
+		c.abortSubComms(cause)
 	}
 }
 

@@ -15,16 +15,16 @@ import (
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
-// closePatience is how long Close waits for the node's other ranks to close too.
-const closePatience = 2 * time.Second
+// closeTimeout is how long Close waits for the node's other ranks to close too.
+const closeTimeout = 2 * time.Second
 
-// belongings are the driver's objects that a communicator has made for itself alone.
-type belongings struct {
+// ownedObjects are the driver's objects that a communicator has made for itself alone.
+type ownedObjects struct {
 	mu       sync.Mutex
 	releases map[any]func() error
 }
 
-func (b *belongings) add(object any, release func() error) {
+func (b *ownedObjects) add(object any, release func() error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.releases == nil {
@@ -33,7 +33,7 @@ func (b *belongings) add(object any, release func() error) {
 	b.releases[object] = release
 }
 
-func (b *belongings) release(object any) error {
+func (b *ownedObjects) release(object any) error {
 	b.mu.Lock()
 	release := b.releases[object]
 	delete(b.releases, object)
@@ -74,7 +74,7 @@ func (c *Comm) Close() error {
 	// open a little longer, to bring news of a rank that the GPU waits for.
 	for !c.life.TryLock() {
 		if c.calling.Load() {
-			c.closeTeams()
+			c.closeSubComms()
 		}
 		time.Sleep(time.Millisecond)
 	}
@@ -86,17 +86,17 @@ func (c *Comm) Close() error {
 			c.failIfFaulted("Close")
 		}
 	}
-	c.closeTeams()
+	c.closeSubComms()
 	if err == nil && c.device != nil {
 		err = c.release()
 	} else if c.peers != nil {
-		_ = c.peers.parting.Close() // the first error says more
+		_ = c.peers.teardown.Close() // the first error says more
 	}
 	return callError("Close", err)
 }
 
-func (c *Comm) closeTeams() {
-	for _, t := range []team{c.world, c.island, c.lane} {
+func (c *Comm) closeSubComms() {
+	for _, t := range []subComm{c.world, c.domain, c.lane} {
 		_ = t.Close() // it fails only if a segment cannot be unmapped
 	}
 }
@@ -107,10 +107,10 @@ func (c *Comm) drain() error {
 	began := time.Now()
 	giveUp := func(time.Duration) error {
 		waited, timeout := time.Since(began), c.inside.Settings.Timeout
-		if f := c.threat(); f != nil && waited > closePatience {
+		if f := c.blockingFault(); f != nil && waited > closeTimeout {
 			return f
 		}
-		if timeout > 0 && waited > timeout || c.failure.Load() != nil && waited > closePatience {
+		if timeout > 0 && waited > timeout || c.failure.Load() != nil && waited > closeTimeout {
 			return fault.New(fault.Timeout, c.rank, "after %v, GPU %d still has work queued, so the communicator's memory stays allocated",
 				waited.Round(time.Second), c.ordinal)
 		}
@@ -136,7 +136,7 @@ func (c *Comm) release() error {
 		if !errors.Is(err, hier.ErrPeerFailed) && !errors.Is(err, hier.ErrClosed) {
 			return err
 		}
-	case <-time.After(closePatience):
+	case <-time.After(closeTimeout):
 	}
 	c.inside.Log.Info("some rank of this node has not closed the communicator, or the GPU is busy, so GPU memory stays allocated")
 	for _, r := range c.regions {
@@ -154,7 +154,7 @@ func (c *Comm) freeAll() (err error) {
 	if c.peers == nil {
 		return cmp.Or(err, c.freeRegions())
 	}
-	return cmp.Or(err, c.peers.part(context.Background(), c.freeRegions))
+	return cmp.Or(err, c.peers.close(context.Background(), c.freeRegions))
 }
 
 func (c *Comm) freeRegions() (err error) {

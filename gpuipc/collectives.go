@@ -61,7 +61,7 @@ func (c *Comm) run(ctx context.Context, kind call.Kind, op hier.Op, root int, ds
 		if err := c.open(ctx, opening{Signature: s}); err != nil || s.Count == 0 {
 			return err
 		}
-		f := flow{Comm: c, plan: c.planFor(s), dst: dst.start, src: src.start}
+		f := execution{Comm: c, plan: c.planFor(s), dst: dst.start, src: src.start}
 		if err := f.findBuffers(ctx, places{dstPlace, srcPlace}); err != nil {
 			return err
 		}

@@ -23,9 +23,9 @@ type Comm struct {
 	rank   int
 	inside hooks.Comm // of world
 
-	world  team
-	island team // the node's ranks; unused if they are apart
-	lane   team // empty unless this rank leads one
+	world  subComm
+	domain subComm // the node's ranks; unused if they are apart
+	lane   subComm // empty unless this rank leads one
 
 	// main is the stream of all collectives, which keeps them in order.
 	main     cuda.Stream
@@ -36,7 +36,7 @@ type Comm struct {
 	regions       map[uint64]*region // by the allocation's ID
 	registrations uint64
 
-	owned   belongings
+	owned   ownedObjects
 	life    sync.RWMutex // calls hold it shared, and Close alone
 	calling atomic.Bool
 	closing atomic.Bool
@@ -51,7 +51,7 @@ func New(ctx context.Context, c *hier.Comm, device int) (*Comm, error) {
 	if err != nil {
 		return nil, callError("New", err)
 	}
-	g := &Comm{rank: world.Rank(), inside: hooks.Of(world), world: team{Comm: world}, regions: map[uint64]*region{}}
+	g := &Comm{rank: world.Rank(), inside: hooks.Of(world), world: subComm{Comm: world}, regions: map[uint64]*region{}}
 	if g.device, err = openDevice(device, g.rank); err == nil {
 		err = g.within(func() error { return g.setUp(ctx) })
 	}
@@ -89,15 +89,15 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	c.owned.add(c.link, func() error { return c.driver.DestroyEvent(c.link) })
 
 	nodeOf := c.inside.NodeOf
-	c.island.ranks = ranksOn(nodeOf, nodeOf[c.rank])
-	if c.island.Comm, err = c.world.SplitType(ctx, hier.Node); err != nil {
+	c.domain.ranks = ranksOn(nodeOf, nodeOf[c.rank])
+	if c.domain.Comm, err = c.world.SplitType(ctx, hier.Node); err != nil {
 		return err
 	}
 	why, err := c.tryIPC(ctx)
 	if err != nil {
 		return err
 	}
-	apart, err := c.agreeOnIslands(ctx, why)
+	apart, err := c.agreeOnDomains(ctx, why)
 	if err != nil {
 		return err
 	}
@@ -115,8 +115,8 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	return hier.Barrier(ctx, c.world.Comm) // so that New fails on all ranks or none
 }
 
-// agreeOnIslands returns, for each node on which some rank cannot use IPC, the first such rank's reason.
-func (c *Comm) agreeOnIslands(ctx context.Context, own string) (map[int]string, error) {
+// agreeOnDomains returns, for each node on which some rank cannot use IPC, the first such rank's reason.
+func (c *Comm) agreeOnDomains(ctx context.Context, own string) (map[int]string, error) {
 	reasons, err := gather(ctx, c.world.Comm, own)
 	apart := map[int]string{}
 	for rank, why := range reasons {
@@ -131,21 +131,21 @@ func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
 	if tried != nil { // nobody asked for this
 		level = zap.WarnLevel
 	}
-	if c.island.Rank() == 0 {
+	if c.domain.Rank() == 0 {
 		c.inside.Log.Log(level, "this node stages GPU memory through the host: "+why)
 	}
 	if c.peers = nil; tried == nil {
 		return nil
 	}
-	return c.island.blame(tried.part(ctx, func() error { return nil }))
+	return c.domain.renumber(tried.close(ctx, func() error { return nil }))
 }
 
 func (c *Comm) joinLane(ctx context.Context) (err error) {
-	index := c.seatOf[c.rank]
+	index := c.localIndexOf[c.rank]
 	if index >= c.lanes {
 		index = -1
 	}
-	if c.lane.Comm, err = c.world.Split(ctx, index, c.islandOf[c.rank]); err != nil || index < 0 {
+	if c.lane.Comm, err = c.world.Split(ctx, index, c.domainOf[c.rank]); err != nil || index < 0 {
 		return err
 	}
 	c.lane.ranks = c.ranksOfLane(index)

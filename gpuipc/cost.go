@@ -31,7 +31,7 @@ func (l *layout) countChunks(e *hier.Explanation, p *plan, elements int, opts []
 	for _, node := range e.Nodes {
 		counts = append(counts, strconv.Itoa(len(node.Groups)))
 		for _, group := range node.Groups {
-			order = append(order, l.islandOf[group[0]])
+			order = append(order, l.domainOf[group[0]])
 		}
 	}
 	crossing := callOf(l.laneCall(p, elements))
@@ -42,9 +42,9 @@ func (l *layout) countChunks(e *hier.Explanation, p *plan, elements int, opts []
 	}
 	e.Algorithm, e.Transport = onLane.Algorithm, onLane.Transport
 	for i, cost := range onLane.Ranks {
-		island := l.islands[order[i]]
-		cost.Operations += int64(oneIf(p.Kind.Reduces()) * (len(island) - 1) * p.blocks * elements)
-		for lane, rank := range island[:l.lanes] {
+		domain := l.domains[order[i]]
+		cost.Operations += int64(oneIf(p.Kind.Reduces()) * (len(domain) - 1) * p.blocks * elements)
+		for lane, rank := range domain[:l.lanes] {
 			times, total := int64(chunks(lane)*oneIf(elements > 0)), &e.Ranks[rank]
 			total.BytesSent += times * cost.BytesSent
 			total.Messages += times * cost.Messages

@@ -138,7 +138,7 @@ func (l *layout) levels() hier.Choice {
 		names, reasons = append(names, "gpu"), append(reasons, "the ranks of a node map each other's GPU memory through CUDA IPC")
 	}
 	if l.distributed() {
-		names, reasons = append(names, "host"), append(reasons, fmt.Sprintf("%d groups of ranks meet through pinned host memory", len(l.islands)))
+		names, reasons = append(names, "host"), append(reasons, fmt.Sprintf("%d groups of ranks meet through pinned host memory", len(l.domains)))
 	}
 	for _, node := range slices.Sorted(maps.Keys(l.apart)) {
 		if why := l.apart[node]; why != "" && !slices.Contains(reasons, "no IPC: "+why) {
@@ -161,17 +161,17 @@ func (l *layout) method(p *plan, mapped bool) hier.Choice {
 	}
 	if l.distributed() {
 		c.Why += fmt.Sprintf("; %d chunk(s) of up to %d bytes pass through pinned memory, in a pipeline that overlaps kernel, copies and network",
-			(int(p.Count)+p.piece-1)/p.piece, l.laneCall(p, p.piece).Bytes(len(l.islands)))
+			(int(p.Count)+p.piece-1)/p.piece, l.laneCall(p, p.piece).Bytes(len(l.domains)))
 	}
 	return c
 }
 
 func (l *layout) roles() []hier.NodeRoles {
 	nodes := make([]hier.NodeRoles, slices.Max(l.nodeOf)+1)
-	for _, island := range l.islands {
-		node := &nodes[l.nodeOf[island[0]]]
-		node.Ranks, node.Groups = append(node.Ranks, island...), append(node.Groups, slices.Clone(island))
-		node.Leaders = append(slices.Grow(node.Leaders, 1), island[:l.lanes*oneIf(l.distributed())]...)
+	for _, domain := range l.domains {
+		node := &nodes[l.nodeOf[domain[0]]]
+		node.Ranks, node.Groups = append(node.Ranks, domain...), append(node.Groups, slices.Clone(domain))
+		node.Leaders = append(slices.Grow(node.Leaders, 1), domain[:l.lanes*oneIf(l.distributed())]...)
 	}
 	// A communicator from Split may have no rank on some of the job's nodes.
 	return slices.DeleteFunc(nodes, func(node hier.NodeRoles) bool { return node.Ranks == nil })

@@ -8,8 +8,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
-// A flow is one rank's part of one collective.
-type flow struct {
+// A execution is one rank's part of one collective.
+type execution struct {
 	*Comm
 	plan
 	dst, src cuda.Ptr // the caller's
@@ -20,7 +20,7 @@ type flow struct {
 }
 
 // run queues the collective behind the caller's stream, and that behind the collective.
-func (f *flow) run(ctx context.Context, caller cuda.Stream) (err error) {
+func (f *execution) run(ctx context.Context, caller cuda.Stream) (err error) {
 	if err := f.follow(f.main, caller); err != nil {
 		return err
 	}
@@ -36,12 +36,12 @@ func (f *flow) run(ctx context.Context, caller cuda.Stream) (err error) {
 	return cmp.Or(err, f.follow(caller, f.main))
 }
 
-func (f *flow) runWindow(ctx context.Context) (err error) {
+func (f *execution) runWindow(ctx context.Context) (err error) {
 	// 1. A rank whose input the others cannot map copies it to where they can.
 	if err := f.stage(true); err != nil {
 		return err
 	}
-	if err := f.meet(ctx, ready); err != nil {
+	if err := f.barrierOnStreams(ctx, ready); err != nil {
 		return err
 	}
 	// 2. Each rank folds its share of all inputs, and writes that to all outputs.
@@ -54,7 +54,7 @@ func (f *flow) runWindow(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := f.meet(ctx, finished); err != nil {
+	if err := f.barrierOnStreams(ctx, finished); err != nil {
 		return err
 	}
 	// 3. A rank whose output the others cannot map copies it from where they can.
@@ -62,22 +62,22 @@ func (f *flow) runWindow(ctx context.Context) (err error) {
 }
 
 // combineShare is the whole collective on one island.
-func (f *flow) combineShare() error {
+func (f *execution) combineShare() error {
 	block, from, to := f.plan.share(f.rank, f.size(), f.start, f.end)
 	return f.kernels.Combine(f.plan.local, f.outputs(block, from), f.inputs(block, from), to-from, f.main)
 }
 
 // stage copies the window from the caller's input to the staging buffer, or from that to the output.
-func (f *flow) stage(in bool) (err error) {
-	seat := f.seatOf[f.rank]
+func (f *execution) stage(in bool) (err error) {
+	localIndex := f.localIndexOf[f.rank]
 	bytes := (f.end - f.start) * f.Type.Size()
 	for block := 0; err == nil && block < f.blocks; block++ {
-		if in && f.srcs[seat].staged && f.gives(f.rank, block) {
-			own := f.direct(f.src, f.Kind.From())
-			err = f.driver.Copy(f.address(f.srcs[seat], block, f.start), f.address(own, block, f.start), bytes, f.main)
-		} else if !in && f.dsts[seat].staged && f.gets(f.rank, block) {
-			own := f.direct(f.dst, f.Kind.To())
-			err = f.driver.Copy(f.address(own, block, f.start), f.address(f.dsts[seat], block, f.start), bytes, f.main)
+		if in && f.srcs[localIndex].staged && f.sends(f.rank, block) {
+			own := f.direct(f.src, f.Kind.Senders())
+			err = f.driver.Copy(f.address(f.srcs[localIndex], block, f.start), f.address(own, block, f.start), bytes, f.main)
+		} else if !in && f.dsts[localIndex].staged && f.receives(f.rank, block) {
+			own := f.direct(f.dst, f.Kind.Receivers())
+			err = f.driver.Copy(f.address(own, block, f.start), f.address(f.dsts[localIndex], block, f.start), bytes, f.main)
 		}
 	}
 	return err
@@ -90,7 +90,7 @@ type view struct {
 	staged bool // base holds the window in progress, and no more
 }
 
-func (f *flow) address(v view, block, element int) cuda.Ptr {
+func (f *execution) address(v view, block, element int) cuda.Ptr {
 	if v.staged {
 		element -= f.start
 	}
@@ -98,7 +98,7 @@ func (f *flow) address(v view, block, element int) cuda.Ptr {
 }
 
 // direct is the view of a caller's buffer, which holds the elements of a party.
-func (f *flow) direct(base cuda.Ptr, party call.Party) view {
+func (f *execution) direct(base cuda.Ptr, party call.Party) view {
 	if party == call.Owner {
 		return view{base: base}
 	}
@@ -106,19 +106,19 @@ func (f *flow) direct(base cuda.Ptr, party call.Party) view {
 }
 
 // inputs are the addresses of an element in the island's inputs that hold it, in rank order.
-func (f *flow) inputs(block, element int) []cuda.Ptr {
-	return f.addresses(f.srcs, f.gives, block, element)
+func (f *execution) inputs(block, element int) []cuda.Ptr {
+	return f.addresses(f.srcs, f.sends, block, element)
 }
 
 // outputs are the addresses of an element in the island's outputs that get it.
-func (f *flow) outputs(block, element int) []cuda.Ptr {
-	return f.addresses(f.dsts, f.gets, block, element)
+func (f *execution) outputs(block, element int) []cuda.Ptr {
+	return f.addresses(f.dsts, f.receives, block, element)
 }
 
-func (f *flow) addresses(views []view, uses func(rank, block int) bool, block, element int) (all []cuda.Ptr) {
-	for seat, rank := range f.islands[f.islandOf[f.rank]] {
+func (f *execution) addresses(views []view, uses func(rank, block int) bool, block, element int) (all []cuda.Ptr) {
+	for localIndex, rank := range f.domains[f.domainOf[f.rank]] {
 		if uses(rank, block) {
-			all = append(all, f.address(views[seat], block, element))
+			all = append(all, f.address(views[localIndex], block, element))
 		}
 	}
 	return all
@@ -128,29 +128,29 @@ func (f *flow) addresses(views []view, uses func(rank, block int) bool, block, e
 type places struct{ dst, src place }
 
 // findBuffers has the island's ranks tell each other where their buffers lie.
-func (f *flow) findBuffers(ctx context.Context, own places) error {
+func (f *execution) findBuffers(ctx context.Context, own places) error {
 	if f.peers == nil {
-		f.dsts, f.srcs = []view{f.direct(f.dst, f.Kind.To())}, []view{f.direct(f.src, f.Kind.From())}
+		f.dsts, f.srcs = []view{f.direct(f.dst, f.Kind.Receivers())}, []view{f.direct(f.src, f.Kind.Senders())}
 		return nil
 	}
-	all, err := gatherFixed(ctx, f.island.Comm, own)
+	all, err := gatherFixed(ctx, f.domain.Comm, own)
 	if err != nil {
-		return f.island.blame(err)
+		return f.domain.renumber(err)
 	}
-	find := func(seat int, at place, own cuda.Ptr, party call.Party) view {
-		base := f.peers.seats[seat].memory[at.registration]
+	find := func(localIndex int, at place, own cuda.Ptr, party call.Party) view {
+		base := f.peers.ranks[localIndex].memory[at.registration]
 		switch {
 		case at.registration == staging:
 			f.staged = true
 			return view{base: base, stride: f.window, staged: true}
-		case seat == f.peers.seat:
+		case localIndex == f.peers.localIndex:
 			return f.direct(own, party)
 		}
 		return f.direct(base+at.offset, party)
 	}
-	for seat, theirs := range all {
-		f.dsts = append(f.dsts, find(seat, theirs.dst, f.dst, f.Kind.To()))
-		f.srcs = append(f.srcs, find(seat, theirs.src, f.src, f.Kind.From()))
+	for localIndex, theirs := range all {
+		f.dsts = append(f.dsts, find(localIndex, theirs.dst, f.dst, f.Kind.Receivers()))
+		f.srcs = append(f.srcs, find(localIndex, theirs.src, f.src, f.Kind.Senders()))
 	}
 	return nil
 }

@@ -25,30 +25,30 @@ const (
 // where IPC cannot work. Between islands, chunks are dealt to lanes. Lane j is a
 // hier.Comm of the ranks in seat j of each island.
 type layout struct {
-	nodeOf           []int
-	islands          [][]int
-	islandOf, seatOf []int // by rank
-	widest, lanes    int
-	chunkBytes       int
-	apart            map[int]string // by node: why its ranks are islands of their own
+	nodeOf                 []int
+	domains                [][]int
+	domainOf, localIndexOf []int // by rank
+	widest, lanes          int
+	chunkBytes             int
+	apart                  map[int]string // by node: why its ranks are islands of their own
 }
 
 func newLayout(nodeOf []int, apart map[int]string, settings *config.Values) *layout {
 	l := &layout{nodeOf: nodeOf, apart: apart, chunkBytes: chunkBytes(nodeOf, settings), lanes: config.MaxLeaders}
-	islandOn := map[int]int{}
+	domainOn := map[int]int{}
 	for rank, node := range nodeOf {
-		island, exists := islandOn[node]
+		domain, exists := domainOn[node]
 		if !exists || apart[node] != "" {
-			island = len(l.islands)
-			islandOn[node], l.islands = island, append(l.islands, nil)
+			domain = len(l.domains)
+			domainOn[node], l.domains = domain, append(l.domains, nil)
 		}
-		l.islandOf, l.seatOf = append(l.islandOf, island), append(l.seatOf, len(l.islands[island]))
-		l.islands[island] = append(l.islands[island], rank)
+		l.domainOf, l.localIndexOf = append(l.domainOf, domain), append(l.localIndexOf, len(l.domains[domain]))
+		l.domains[domain] = append(l.domains[domain], rank)
 	}
 	if settings.Leaders != config.Auto {
 		l.lanes = settings.Leaders
 	}
-	for _, ranks := range l.islands {
+	for _, ranks := range l.domains {
 		l.widest, l.lanes = max(l.widest, len(ranks)), min(l.lanes, len(ranks))
 	}
 	return l
@@ -92,7 +92,7 @@ func ranksOn(nodeOf []int, node int) (ranks []int) {
 }
 
 func (l *layout) size() int         { return len(l.nodeOf) }
-func (l *layout) distributed() bool { return len(l.islands) > 1 }
+func (l *layout) distributed() bool { return len(l.domains) > 1 }
 
 // hostOnly reports whether no GPU has anything to sum, so that the host does it all.
 func (l *layout) hostOnly() bool { return l.distributed() && l.widest == 1 }
@@ -132,14 +132,14 @@ func (l *layout) planFor(s call.Signature) plan {
 func roundDown(n, multiple int) int { return n - n%multiple }
 
 // wireBlocks is the number of blocks in a chunk. Small islands leave gaps, so that all have equal parts.
-func (l *layout) wireBlocks(kind call.Kind) int { return kind.Blocks(len(l.islands) * l.widest) }
+func (l *layout) wireBlocks(kind call.Kind) int { return kind.Blocks(len(l.domains) * l.widest) }
 
 // wireBlock is where a block of the caller's vector lies in a chunk.
 func (l *layout) wireBlock(p *plan, block int) int {
 	if p.blocks == 1 {
 		return 0
 	}
-	return l.islandOf[block]*l.widest + l.seatOf[block]
+	return l.domainOf[block]*l.widest + l.localIndexOf[block]
 }
 
 // laneCall is the call that takes a chunk of count elements a block across its lane.
@@ -147,7 +147,7 @@ func (l *layout) laneCall(p *plan, count int) call.Signature {
 	s := p.Signature
 	s.Type, s.Count = p.gather.Out, int64(count*s.Kind.Blocks(l.widest))
 	if s.Kind.Rooted() {
-		s.Root = int32(l.islandOf[s.Root])
+		s.Root = int32(l.domainOf[s.Root])
 	}
 	if p.deliver.Divisor > 0 {
 		s.Op = kernel.Sum
@@ -165,12 +165,12 @@ func (p *plan) share(rank, ranks, start, end int) (block, from, to int) {
 	return 0, min(end, start+rank*slice), min(end, start+(rank+1)*slice)
 }
 
-// gives reports whether a rank's input holds a block.
-func (p *plan) gives(rank, block int) bool { return p.isOf(p.Kind.From(), rank, block) }
+// sends reports whether a rank's input holds a block.
+func (p *plan) sends(rank, block int) bool { return p.isOf(p.Kind.Senders(), rank, block) }
 
-// gets reports whether a rank's output is written in a block.
-func (p *plan) gets(rank, block int) bool {
-	return p.isOf(p.Kind.To(), rank, block) && (p.Kind != call.Bcast || rank != int(p.Root))
+// receives reports whether a rank's output is written in a block.
+func (p *plan) receives(rank, block int) bool {
+	return p.isOf(p.Kind.Receivers(), rank, block) && (p.Kind != call.Bcast || rank != int(p.Root))
 }
 
 func (p *plan) isOf(party call.Party, rank, block int) bool {
@@ -178,9 +178,9 @@ func (p *plan) isOf(party call.Party, rank, block int) bool {
 }
 
 func (l *layout) ranksOfLane(index int) []int {
-	ranks := make([]int, len(l.islands))
-	for i, island := range l.islands {
-		ranks[i] = island[index]
+	ranks := make([]int, len(l.domains))
+	for i, domain := range l.domains {
+		ranks[i] = domain[index]
 	}
 	return ranks
 }

@@ -151,8 +151,8 @@ func Unregister[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) erro
 	})
 }
 
-// An offer is a region for the island to map. With the number of the staging buffer, it is none.
-type offer struct {
+// An export is a region for the island to map. With the number of the staging buffer, it is none.
+type export struct {
 	registration uint64
 	handle       cuda.Handle
 }
@@ -160,25 +160,25 @@ type offer struct {
 // share has the island map each rank's region, which may be nil.
 func (c *Comm) share(ctx context.Context, r *region) error {
 	if p := c.peers; p != nil {
-		all, err := gatherFixed(ctx, c.island.Comm, c.offer(r))
+		all, err := gatherFixed(ctx, c.domain.Comm, c.exportRegion(r))
 		if err != nil {
-			return c.island.blame(err)
+			return c.domain.renumber(err)
 		}
-		for seat, theirs := range all {
-			if seat == p.seat || theirs.registration == staging {
+		for localIndex, theirs := range all {
+			if localIndex == p.localIndex || theirs.registration == staging {
 				continue
 			}
 			base, err := c.driver.ImportMemory(theirs.handle)
 			if err != nil {
-				return fmt.Errorf("mapping the memory of rank %d: %w", c.island.ranks[seat], err)
+				return fmt.Errorf("mapping the memory of rank %d: %w", c.domain.ranks[localIndex], err)
 			}
-			p.seats[seat].memory[theirs.registration] = base
+			p.ranks[localIndex].memory[theirs.registration] = base
 		}
 	}
 	return hier.Barrier(ctx, c.world.Comm) // so that the call fails on all ranks or none
 }
 
-func (c *Comm) offer(r *region) (o offer) {
+func (c *Comm) exportRegion(r *region) (o export) {
 	var err error
 	switch {
 	case r == nil:
@@ -208,7 +208,7 @@ func (c *Comm) withdraw(ctx context.Context, chore chore, r *region) error {
 		return err
 	}
 	if c.peers != nil {
-		if err := c.island.blame(c.unmap(ctx, cmp.Or(r, new(region)).registration)); err != nil {
+		if err := c.domain.renumber(c.unmap(ctx, cmp.Or(r, new(region)).registration)); err != nil {
 			return err
 		}
 	}
@@ -219,15 +219,15 @@ func (c *Comm) withdraw(ctx context.Context, chore chore, r *region) error {
 }
 
 func (c *Comm) unmap(ctx context.Context, own uint64) error {
-	all, err := gatherFixed(ctx, c.island.Comm, own)
-	for seat := 0; err == nil && seat < len(all); seat++ {
-		if memory := c.peers.seats[seat].memory; seat != c.peers.seat && all[seat] != staging {
-			err = c.driver.CloseImport(memory[all[seat]])
-			delete(memory, all[seat])
+	all, err := gatherFixed(ctx, c.domain.Comm, own)
+	for localIndex := 0; err == nil && localIndex < len(all); localIndex++ {
+		if memory := c.peers.ranks[localIndex].memory; localIndex != c.peers.localIndex && all[localIndex] != staging {
+			err = c.driver.CloseImport(memory[all[localIndex]])
+			delete(memory, all[localIndex])
 		}
 	}
 	if err != nil {
 		return err
 	}
-	return hier.Barrier(ctx, c.island.Comm)
+	return hier.Barrier(ctx, c.domain.Comm)
 }

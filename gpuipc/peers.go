@@ -30,11 +30,11 @@ const (
 
 // peers is what the ranks of an island have of each other.
 type peers struct {
-	driver cuda.Driver
-	seat   int
-	seats  []peer
-	// parting is for the last barrier. No collective uses it, so a failed one leaves it whole.
-	parting      *hier.Comm
+	driver     cuda.Driver
+	localIndex int
+	ranks      []peer
+	// teardown is for the last barrier. No collective uses it, so a failed one leaves it whole.
+	teardown     *hier.Comm
 	partingFault func() *fault.Fault
 }
 
@@ -47,8 +47,8 @@ type peer struct {
 // staging is the number of a rank's staging buffer. Registrations count from 1.
 const staging = 0
 
-// An introduction is what a rank tells its node at the start.
-type introduction struct {
+// An handles is what a rank tells its node at the start.
+type handles struct {
 	Process, UUID string
 	Staging       []byte
 	Events        [numPhases][]byte
@@ -61,48 +61,48 @@ var process = rand.Text()
 // tryIPC has the node's ranks open each other's staging buffers and events. Only
 // trying shows whether that works. It returns why not, if not.
 func (c *Comm) tryIPC(ctx context.Context) (why string, err error) {
-	size := c.island.Size()
+	size := c.domain.Size()
 	if why := forbidden(size, &c.inside.Settings.Values); why != "" || size == 1 {
 		return why, nil
 	}
-	parting, err := c.island.Dup(ctx, hier.WithTimeout(0), hier.WithLogger(zap.NewNop()))
+	parting, err := c.domain.Dup(ctx, hier.WithTimeout(0), hier.WithLogger(zap.NewNop()))
 	if err != nil {
-		return "", c.island.blame(err)
+		return "", c.domain.renumber(err)
 	}
-	p := &peers{driver: c.driver, seat: c.island.Rank(), seats: make([]peer, size), parting: parting, partingFault: hooks.Of(parting).Fault}
-	for seat := range p.seats {
-		p.seats[seat].memory = map[uint64]cuda.Ptr{}
+	p := &peers{driver: c.driver, localIndex: c.domain.Rank(), ranks: make([]peer, size), teardown: parting, partingFault: hooks.Of(parting).Fault}
+	for localIndex := range p.ranks {
+		p.ranks[localIndex].memory = map[uint64]cuda.Ptr{}
 	}
 	c.peers = p
 
-	own := introduction{Process: process, UUID: c.UUID}
+	own := handles{Process: process, UUID: c.UUID}
 	if err := p.export(&own, stagingChunks*chunkBytes(c.inside.NodeOf, &c.inside.Settings.Values)); err != nil {
 		own.Failure = fmt.Sprintf("rank %d cannot export to other processes: %v", c.rank, err)
 	}
-	all, err := gather(ctx, c.island.Comm, own)
+	all, err := gather(ctx, c.domain.Comm, own)
 	if err != nil {
-		return "", c.island.blame(err)
+		return "", c.domain.renumber(err)
 	}
-	for seat, other := range all {
+	for localIndex, other := range all {
 		if other.Failure != "" {
 			return other.Failure, nil
 		}
-		if seat != p.seat && other.Process == process {
-			return fmt.Sprintf("ranks %d and %d are in one process, which cannot open its own IPC handles", c.rank, c.island.ranks[seat]), nil
+		if localIndex != p.localIndex && other.Process == process {
+			return fmt.Sprintf("ranks %d and %d are in one process, which cannot open its own IPC handles", c.rank, c.domain.ranks[localIndex]), nil
 		}
 	}
-	for seat, other := range all {
-		if seat == p.seat {
+	for localIndex, other := range all {
+		if localIndex == p.localIndex {
 			continue
 		}
-		if err := p.open(&p.seats[seat], other); err != nil {
-			return fmt.Sprintf("rank %d cannot open the IPC handles of rank %d: %v; %s", c.rank, c.island.ranks[seat], err, c.mendIPC(other.UUID)), nil
+		if err := p.open(&p.ranks[localIndex], other); err != nil {
+			return fmt.Sprintf("rank %d cannot open the IPC handles of rank %d: %v; %s", c.rank, c.domain.ranks[localIndex], err, c.adviceOnIPC(other.UUID)), nil
 		}
 	}
 	return "", nil
 }
 
-func (c *Comm) mendIPC(uuid string) string {
+func (c *Comm) adviceOnIPC(uuid string) string {
 	visible, _ := c.driver.Devices() // it worked a moment ago
 	for _, d := range visible {
 		if d.UUID == uuid {
@@ -112,8 +112,8 @@ func (c *Comm) mendIPC(uuid string) string {
 	return "it does not see that rank's GPU" + visibility() + ": let every rank see all of the node's GPUs, and choose with PickDevice"
 }
 
-func (p *peers) export(to *introduction, stagingBytes int) error {
-	own := &p.seats[p.seat]
+func (p *peers) export(to *handles, stagingBytes int) error {
+	own := &p.ranks[p.localIndex]
 	base, err := p.driver.Alloc(roundUp(stagingBytes, granule))
 	if err != nil {
 		return err
@@ -141,7 +141,7 @@ func (p *peers) export(to *introduction, stagingBytes int) error {
 
 func roundUp(n, multiple int) int { return roundDown(n+multiple-1, multiple) }
 
-func (p *peers) open(other *peer, from introduction) error {
+func (p *peers) open(other *peer, from handles) error {
 	base, err := p.driver.ImportMemory(cuda.Handle(from.Staging))
 	if err != nil {
 		return err
@@ -157,46 +157,46 @@ func (p *peers) open(other *peer, from introduction) error {
 	return nil
 }
 
-// meet holds the main stream back until that of every rank of the island has
+// barrierOnStreams holds the main stream back until that of every rank of the island has
 // reached a phase. The host waits only until they have queued so far.
 //
 // A wait counts the records made before it, so the barrier must lie between the two.
 // The phases alternate, so all have waited for an event before it is recorded again.
-func (c *Comm) meet(ctx context.Context, phase phase) error {
+func (c *Comm) barrierOnStreams(ctx context.Context, phase phase) error {
 	p := c.peers
 	if p == nil {
 		return nil
 	}
-	if err := c.driver.Record(p.seats[p.seat].events[phase], c.main); err != nil {
+	if err := c.driver.Record(p.ranks[p.localIndex].events[phase], c.main); err != nil {
 		return err
 	}
-	err := c.island.blame(hier.Barrier(ctx, c.island.Comm))
-	for seat := 0; err == nil && seat < len(p.seats); seat++ {
-		if seat != p.seat {
-			err = c.driver.WaitFor(c.main, p.seats[seat].events[phase])
+	err := c.domain.renumber(hier.Barrier(ctx, c.domain.Comm))
+	for localIndex := 0; err == nil && localIndex < len(p.ranks); localIndex++ {
+		if localIndex != p.localIndex {
+			err = c.driver.WaitFor(c.main, p.ranks[localIndex].events[phase])
 		}
 	}
 	return err
 }
 
-// part ends the sharing in the order that the driver demands: every rank closes
+// close ends the sharing in the order that the driver demands: every rank closes
 // its imports, and only then does any free its exports. If some rank never
 // comes, the exports stay until the process ends.
-func (p *peers) part(ctx context.Context, freeOthers func() error) error {
-	defer p.parting.Close()
+func (p *peers) close(ctx context.Context, freeOthers func() error) error {
+	defer p.teardown.Close()
 	var errs []error
-	for seat, other := range p.seats {
-		if seat != p.seat {
+	for localIndex, other := range p.ranks {
+		if localIndex != p.localIndex {
 			errs = append(errs, p.drop(other, p.driver.CloseImport))
 		}
 	}
 	if err := cmp.Or(errs...); err != nil {
 		return err
 	}
-	if err := hier.Barrier(ctx, p.parting); err != nil {
+	if err := hier.Barrier(ctx, p.teardown); err != nil {
 		return err
 	}
-	return errors.Join(p.drop(p.seats[p.seat], p.driver.Free), freeOthers())
+	return errors.Join(p.drop(p.ranks[p.localIndex], p.driver.Free), freeOthers())
 }
 
 func (p *peers) drop(what peer, release func(cuda.Ptr) error) (err error) {

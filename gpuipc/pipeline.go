@@ -63,8 +63,8 @@ type chunk struct {
 }
 
 // leadLane takes this rank's chunks of the window to the other islands and back.
-func (f *flow) leadLane(ctx context.Context) (err error) {
-	first, stride := f.start+f.seatOf[f.rank]*f.piece, f.lanes*f.piece
+func (f *execution) leadLane(ctx context.Context) (err error) {
+	first, stride := f.start+f.localIndexOf[f.rank]*f.piece, f.lanes*f.piece
 	count := (f.end - first + stride - 1) / stride
 	nth := func(n int) chunk { return f.chunk(&f.pipeline[n%depth], first+n*stride) }
 
@@ -88,7 +88,7 @@ func (f *flow) leadLane(ctx context.Context) (err error) {
 	return err
 }
 
-func (f *flow) chunk(s *slot, first int) chunk {
+func (f *execution) chunk(s *slot, first int) chunk {
 	k := chunk{slot: s, first: first, count: min(f.piece, f.end-first)}
 	k.crossing = f.laneCall(&f.plan, k.count)
 	k.arriving, k.leaving = untyped.InPlace(k.crossing, f.lane.Rank(), s.pinned[:k.crossing.Bytes(f.lane.Size())])
@@ -96,27 +96,27 @@ func (f *flow) chunk(s *slot, first int) chunk {
 }
 
 // send queues the making of the island's part of a chunk, in pinned memory.
-func (f *flow) send(k chunk) (err error) {
+func (f *execution) send(k chunk) (err error) {
 	for block := 0; err == nil && block < f.blocks; block++ {
 		err = f.kernels.Combine(f.gather, f.inSlot(k, block), f.inputs(block, k.first), k.count, k.stream)
 	}
-	if err != nil || f.hostOnly() || !f.islandIsOf(f.Kind.From()) {
+	if err != nil || f.hostOnly() || !f.domainIsOf(f.Kind.Senders()) {
 		return err
 	}
 	return f.driver.Copy(addressOf(k.leaving), k.onDevice(k.leaving), len(k.leaving), k.stream)
 }
 
 // cross completes a chunk among the islands.
-func (f *flow) cross(ctx context.Context, k chunk) error {
+func (f *execution) cross(ctx context.Context, k chunk) error {
 	if err := f.await(ctx, k.stream); err != nil {
 		return err
 	}
-	return f.lane.blame(untyped.Bind(ctx, f.lane.Comm, k.crossing, k.arriving, k.leaving)())
+	return f.lane.renumber(untyped.Bind(ctx, f.lane.Comm, k.crossing, k.arriving, k.leaving)())
 }
 
 // receive queues the delivery of a complete chunk to the island's outputs.
-func (f *flow) receive(k chunk) (err error) {
-	if !f.hostOnly() && f.islandIsOf(f.Kind.To()) {
+func (f *execution) receive(k chunk) (err error) {
+	if !f.hostOnly() && f.domainIsOf(f.Kind.Receivers()) {
 		err = f.driver.Copy(k.onDevice(k.arriving), addressOf(k.arriving), len(k.arriving), k.stream)
 	}
 	for block := 0; err == nil && block < f.blocks; block++ {
@@ -125,11 +125,11 @@ func (f *flow) receive(k chunk) (err error) {
 	return err
 }
 
-func (f *flow) islandIsOf(party call.Party) bool {
-	return party != call.Root || slices.Contains(f.islands[f.islandOf[f.rank]], int(f.Root))
+func (f *execution) domainIsOf(party call.Party) bool {
+	return party != call.Root || slices.Contains(f.domains[f.domainOf[f.rank]], int(f.Root))
 }
 
-func (f *flow) inSlot(k chunk, block int) []cuda.Ptr {
+func (f *execution) inSlot(k chunk, block int) []cuda.Ptr {
 	return []cuda.Ptr{k.device.Plus(f.wireBlock(&f.plan, block) * k.count * k.crossing.Type.Size())}
 }
 

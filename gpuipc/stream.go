@@ -120,7 +120,7 @@ func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
 				"or by another of its node; look for a kernel that never ends (or raise %s)", timeout, c.ordinal, config.Timeout)
 		}
 		// The rank at fault may have done its part, so the stream gets a last chance.
-		if f := c.threat(); f != nil && doomed.IsZero() {
+		if f := c.blockingFault(); f != nil && doomed.IsZero() {
 			doomed = time.Now()
 		} else if f != nil && time.Since(doomed) > noticeGrace {
 			return f
@@ -129,11 +129,11 @@ func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
 	})
 }
 
-// threat returns a fault that may keep a stream from finishing.
-func (c *Comm) threat() *fault.Fault {
+// blockingFault returns a fault that may keep a stream from finishing.
+func (c *Comm) blockingFault() *fault.Fault {
 	f := c.inside.Fault()
 	if f != nil && c.harmless(f) {
-		f = c.deserter()
+		f = c.goneFromDomain()
 	}
 	if f == nil {
 		return nil
@@ -152,21 +152,21 @@ func (c *Comm) harmless(f *fault.Fault) bool {
 		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && nodeOf[f.Rank] != nodeOf[c.rank]
 }
 
-// deserter blames a rank of the island that has gone without parting. The world
+// goneFromDomain blames a rank of the island that has gone without parting. The world
 // cannot show that: it keeps only its first fault, and closing it looks like Close.
-func (c *Comm) deserter() *fault.Fault {
+func (c *Comm) goneFromDomain() *fault.Fault {
 	if c.peers == nil {
 		return nil
 	}
 	f := c.peers.partingFault()
-	if f == nil || f.Rank == fault.NoRank || f.Rank == c.peers.seat {
+	if f == nil || f.Rank == fault.NoRank || f.Rank == c.peers.localIndex {
 		return nil
 	}
 	if f.Kind == fault.Left {
-		return fault.New(fault.Left, c.island.ranks[f.Rank], "it left before the node's GPUs had finished a collective; "+
+		return fault.New(fault.Left, c.domain.ranks[f.Rank], "it left before the node's GPUs had finished a collective; "+
 			"every rank must close the gpuipc communicator, and only then the world")
 	}
-	return fault.From(c.island.blame(f), c.rank)
+	return fault.From(c.domain.renumber(f), c.rank)
 }
 
 // poll returns once a stream is done, or giveUp has an error.

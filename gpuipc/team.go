@@ -11,14 +11,14 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
-// A team is some of a Comm's ranks, with a hier.Comm of their own.
-type team struct {
+// A subComm is some of a Comm's ranks, with a hier.Comm of their own.
+type subComm struct {
 	*hier.Comm
 	ranks []int // in the Comm
 }
 
-// blame gives the culprit of the team's error its rank in the Comm.
-func (t team) blame(err error) error {
+// renumber gives the culprit of the team's error its rank in the Comm.
+func (t subComm) renumber(err error) error {
 	f, isFault := errors.AsType[*fault.Fault](err)
 	if !isFault || f.Rank == fault.NoRank {
 		return err

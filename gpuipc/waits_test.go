@@ -90,7 +90,7 @@ func TestEveryWaitIsNeeded(t *testing.T) {
 			t.Fatal(err)
 		}
 		for i, line := range strings.Split(string(source), "\n") {
-			if regexp.MustCompile(`f\.(follow|meet|await)\(`).MatchString(line) {
+			if regexp.MustCompile(`f\.(follow|barrierOnStreams|await)\(`).MatchString(line) {
 				lines = append(lines, fmt.Sprint(file, ":", i+1))
 			}
 		}

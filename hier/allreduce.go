@@ -22,7 +22,7 @@ func Allreduce[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) erro
 // The other collectives run this same loop. They differ only in who gives an
 // element and who gets it.
 func (e *engine) flow(l *levels, p *plan.Plan) error {
-	for l.node.StartFlow(); l.node.Flowing(); {
+	for l.node.StartPipeline(); l.node.Busy(); {
 		// 1. Inside the node, each rank sums its slice of a chunk.
 		reduced := e.phases.Mark(trace.Reduce, l.node.Reduce())
 
@@ -57,7 +57,7 @@ func (e *engine) cross(l *levels, p *plan.Plan) (moved bool, err error) {
 			return false, err
 		}
 		if !lane.Busy() {
-			l.node.Crossed(lane.index)
+			l.node.CompleteOutbound(lane.index)
 		}
 		moved = moved || advanced || !lane.Busy()
 	}

@@ -28,8 +28,8 @@ func (d *dealer) combine(s *deal) error {
 		}
 		return nil
 	}
-	givers, getters := among(s.Kind.From(), home), among(s.Kind.To(), home)
-	srcBytes, dstBytes := s.Kind.To().Count(d.layout.Size())*s.block, s.Kind.From().Count(d.layout.Size())*s.block
+	givers, getters := among(s.Kind.Senders(), home), among(s.Kind.Receivers(), home)
+	srcBytes, dstBytes := s.Kind.Receivers().Count(d.layout.Size())*s.block, s.Kind.Senders().Count(d.layout.Size())*s.block
 	outBytes, inBytes := len(givers)*srcBytes, len(getters)*dstBytes
 	out, in := d.room(outRoom, 2*outBytes), d.room(inRoom, 2*inBytes)
 	srcs, leaving, dsts, arriving := out[:outBytes], out[outBytes:], in[:inBytes], in[inBytes:]
@@ -48,8 +48,8 @@ func (d *dealer) combine(s *deal) error {
 	// What one node has for another lies giver by giver, and then getter by getter.
 	rest := arriving
 	for node := range d.layout.Nodes {
-		theirs := among(s.Kind.To(), node)
-		parcel, arrival := leaving[:len(givers)*len(theirs)*s.block], rest[:len(among(s.Kind.From(), node))*len(getters)*s.block]
+		theirs := among(s.Kind.Receivers(), node)
+		parcel, arrival := leaving[:len(givers)*len(theirs)*s.block], rest[:len(among(s.Kind.Senders(), node))*len(getters)*s.block]
 		for i := range len(givers) * len(theirs) {
 			d.meter.Copy(parcel[i*s.block:], blockOf(srcs[i/len(theirs)*srcBytes:], s.getter(theirs[i%len(theirs)]), s.block))
 		}
@@ -65,7 +65,7 @@ func (d *dealer) combine(s *deal) error {
 	}
 
 	for node := range d.layout.Nodes {
-		for _, giver := range among(s.Kind.From(), node) {
+		for _, giver := range among(s.Kind.Senders(), node) {
 			for i := range getters {
 				d.meter.Copy(dsts[i*dstBytes+s.giver(giver)*s.block:], arriving[:s.block])
 				arriving = arriving[s.block:]

@@ -58,7 +58,7 @@ func (j *job) newComm(group *control.Group, worldRanks []int, settings *config.C
 	}
 	c.observer.init(userLog, settings.Log, j.Rank)
 	c.monitor.init(c)
-	c.waiter.Monitor, c.waiter.Habit.Rationed = &c.monitor, j.rationed
+	c.waiter.Monitor, c.waiter.Backoff.UnderQuota = &c.monitor, j.rationed
 	group.Start(worldRanks, &c.monitor)
 	return c
 }

@@ -20,9 +20,9 @@ type dealer struct {
 	rank   int
 	meter  *kernel.Meter
 	round  func(s call.Signature, dst, src []byte) error
-	swap   func(parts []p2p.Part) error
+	swap   func(parts []p2p.Op) error
 
-	parts []p2p.Part
+	parts []p2p.Op
 	rooms [numRooms][]byte
 }
 
@@ -38,7 +38,7 @@ const (
 func (c *Comm) dealer() *dealer {
 	if c.dealing == nil {
 		c.dealing = &dealer{layout: c.levels.layout, rank: c.rank, meter: &c.meter, round: c.exchange,
-			swap: func(parts []p2p.Part) error { return c.swap(c.monitor.ctx, parts...) }}
+			swap: func(parts []p2p.Op) error { return c.swap(c.monitor.ctx, parts...) }}
 	}
 	return c.dealing
 }
@@ -57,7 +57,7 @@ func (d *dealer) recv(from int, data []byte) { d.add(false, from, data) }
 
 func (d *dealer) add(sends bool, peer int, data []byte) {
 	if len(data) > 0 {
-		d.parts = append(d.parts, p2p.Part{Sends: sends, Peer: peer, Tag: dealerTag, Type: kernel.Uint8, Data: data})
+		d.parts = append(d.parts, p2p.Op{Sends: sends, Peer: peer, Tag: dealerTag, Type: kernel.Uint8, Data: data})
 	}
 }
 
@@ -96,8 +96,8 @@ func (s *deal) index(party call.Party, rank int) int {
 	return -1
 }
 
-func (s *deal) giver(rank int) int  { return s.index(s.Kind.From(), rank) }
-func (s *deal) getter(rank int) int { return s.index(s.Kind.To(), rank) }
+func (s *deal) giver(rank int) int  { return s.index(s.Kind.Senders(), rank) }
+func (s *deal) getter(rank int) int { return s.index(s.Kind.Receivers(), rank) }
 
 func blockOf(buffer []byte, index, block int) []byte { return buffer[index*block:][:block] }
 

@@ -71,12 +71,12 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 	e.last = p
 	node.Begin(round, p, dst, src)
 	delivered, err := e.open(p)
-	e.phases.Mark(trace.Opening, true)
-	switch e.waiter.Flowing = true; {
+	e.phases.Mark(trace.SignatureExchange, true)
+	switch e.waiter.Pipelining = true; {
 	case delivered || err != nil:
-	case p.Deals:
-		for node.StartDeal(); node.Flowing() && err == nil; {
-			err = e.waiter.Turn(e.phases.Mark(trace.FanOut, node.Deal()))
+	case p.Staged:
+		for node.StartBlocks(); node.Busy() && err == nil; {
+			err = e.waiter.Turn(e.phases.Mark(trace.FanOut, node.MoveBlocks()))
 		}
 	case p.Algorithm == inter.Linear:
 		e.flat.node.Begin(round, p, dst, src)
@@ -84,7 +84,7 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 	default:
 		err = e.flow(e.levels, p)
 	}
-	e.waiter.Flowing, e.inPlace = false, node.InPlace() && p.Algorithm != inter.Linear
+	e.waiter.Pipelining, e.inPlace = false, node.InPlace() && p.Algorithm != inter.Linear
 	return node.End(err)
 }
 
@@ -92,10 +92,10 @@ func (e *engine) run(round uint64, p *plan.Plan, dst, src []byte) error {
 // make the same call, and reports whether it delivered the data too.
 func (e *engine) open(p *plan.Plan) (delivered bool, err error) {
 	l := e.levels
-	if l.node.Post(); !l.node.FansIn() {
-		return l.node.Exchange()
+	if l.node.Publish(); !l.node.FansIn() {
+		return l.node.ReadAll()
 	}
-	riding, err := l.node.Gather()
+	riding, err := l.node.FanIn()
 	if err != nil {
 		return false, err
 	}
@@ -103,9 +103,9 @@ func (e *engine) open(p *plan.Plan) (delivered bool, err error) {
 		if err := e.consultNodes(p, riding); err != nil {
 			return false, err
 		}
-		l.node.Announce()
+		l.node.Release()
 	}
-	return l.node.AwaitVerdict()
+	return l.node.AwaitRelease()
 }
 
 // consultNodes is the first leaders' part of the opening.

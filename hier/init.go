@@ -62,7 +62,7 @@ func Init(ctx context.Context, opts ...Option) (*Comm, error) {
 	c := j.newComm(world.Group, everyone, world.Config, options.Logger)
 	j.world = c
 	if err := c.call(ctx, call.Init, j.start); err != nil {
-		c.group.Spread()
+		c.group.SpreadFailure()
 		_ = c.Close() // the first error says more
 		return nil, err
 	}

@@ -68,27 +68,27 @@ func StartMulticast[T Number](ctx context.Context, c *Comm, buf []T, to []int, t
 	return c.startMessage(ctx, call.Multicast, tag, partToMany(buf, to)...)
 }
 
-func part[T Number](sends bool, buf []T, peer int) p2p.Part {
-	return p2p.Part{Sends: sends, Peer: peer, Type: typeOf[T](), Data: raw.Bytes(buf)}
+func part[T Number](sends bool, buf []T, peer int) p2p.Op {
+	return p2p.Op{Sends: sends, Peer: peer, Type: typeOf[T](), Data: raw.Bytes(buf)}
 }
 
-func partToMany[T Number](buf []T, to []int) []p2p.Part {
+func partToMany[T Number](buf []T, to []int) []p2p.Op {
 	if len(to) == 0 {
 		return nil
 	}
 	p := part(true, buf, to[0])
 	p.Others = slices.Clone(to[1:])
-	return []p2p.Part{p}
+	return []p2p.Op{p}
 }
 
-func (c *Comm) message(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Part) error {
+func (c *Comm) message(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Op) error {
 	if err := c.admitMessage(ctx, kind, tag, parts); err != nil {
 		return err
 	}
 	return messageError(kind, c.swap(ctx, parts...))
 }
 
-func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Part) *Request {
+func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts ...p2p.Op) *Request {
 	if err := c.admitMessage(ctx, kind, tag, parts); err != nil {
 		return endedRequest(err)
 	}
@@ -100,7 +100,7 @@ func (c *Comm) startMessage(ctx context.Context, kind call.Kind, tag int, parts 
 }
 
 // admitMessage gives parts their tag. A bad argument breaks the communicator, or the peer would wait in vain.
-func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts []p2p.Part) error {
+func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts []p2p.Op) error {
 	if c.Size() == 0 {
 		return nilError(kind)
 	}
@@ -115,7 +115,7 @@ func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, parts 
 	return nil
 }
 
-func (c *Comm) checkMessage(ctx context.Context, tag int, parts []p2p.Part) error {
+func (c *Comm) checkMessage(ctx context.Context, tag int, parts []p2p.Op) error {
 	switch {
 	case ctx == nil:
 		return errors.New(nilContext)

@@ -94,11 +94,11 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if m.lastIdle < 0 || idle < m.lastIdle { // this is another wait
 		m.warned, m.verdict = false, nil
 	}
-	if m.lastIdle = idle; idle >= wait.FirstNap && m.unwatch == nil {
+	if m.lastIdle = idle; idle >= wait.FirstSleep && m.unwatch == nil {
 		m.unwatch = context.AfterFunc(m.ctx, c.group.Wake)
 	}
 
-	if f := c.group.Fault(); f != nil && idle > wait.FirstNap {
+	if f := c.group.Fault(); f != nil && idle > wait.FirstSleep {
 		c.group.Watch(awaited)
 		if f.Kind == fault.Died && slices.Contains(awaited, f.Rank) && idle > m.lastWords(f.Rank) {
 			return f

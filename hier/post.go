@@ -26,7 +26,7 @@ const (
 
 // A post holds a communicator's office, once a message has needed one.
 type post struct {
-	office atomic.Pointer[p2p.Office]
+	office atomic.Pointer[p2p.Endpoint]
 
 	mu     sync.Mutex
 	closed bool
@@ -34,7 +34,7 @@ type post struct {
 }
 
 // office returns the communicator's office, or nil if it has been closed without one.
-func (c *Comm) office() *p2p.Office {
+func (c *Comm) office() *p2p.Endpoint {
 	if o := c.post.office.Load(); o != nil {
 		return o
 	}
@@ -45,7 +45,7 @@ func (c *Comm) office() *p2p.Office {
 			Group: c.group, Rank: c.rank, NodeOf: sharers(c.members, c.settings.SHM), Dial: c.dial, Timeout: c.settings.Timeout, Log: c.log,
 			Waiter: wait.Waiter{Goroutines: c.waiter.Goroutines},
 		}
-		setup.Waiter.Habit.Rationed = c.job.rationed
+		setup.Waiter.Backoff.UnderQuota = c.job.rationed
 		c.post.office.Store(p2p.Open(setup))
 	}
 	return c.post.office.Load()
@@ -53,7 +53,7 @@ func (c *Comm) office() *p2p.Office {
 
 // wakeOffice passes on the control plane's news, which may be that another rank has a message.
 func (c *Comm) wakeOffice() {
-	if c.group.Knocked() || c.post.office.Load() != nil {
+	if c.group.UsesMessages() || c.post.office.Load() != nil {
 		if o := c.office(); o != nil {
 			o.Wake()
 		}
@@ -99,7 +99,7 @@ func (c *Comm) dial(note uint64) (_ inter.Transport, err error) {
 }
 
 // swap carries out some messages, and returns when all are done.
-func (c *Comm) swap(ctx context.Context, parts ...p2p.Part) error {
+func (c *Comm) swap(ctx context.Context, parts ...p2p.Op) error {
 	o := c.office()
 	if o == nil {
 		return errClosing

@@ -109,9 +109,9 @@ func methodName(p *plan.Plan, size int, inPlace bool) string {
 	switch {
 	case inPlace:
 		return "in-place"
-	case !p.Rides:
+	case !p.Piggybacked:
 		return "large"
-	case p.Kind >= call.NumDataKinds && !p.Deals || p.Bytes(size) <= plan.TinyBytes:
+	case p.Kind >= call.NumDataKinds && !p.Staged || p.Bytes(size) <= plan.TinyBytes:
 		return "tiny"
 	}
 	return "small"
@@ -150,7 +150,7 @@ func (s *scene) leaders(p *plan.Plan, layout *plan.Layout) Choice {
 		return Choice{"none", "nothing leaves the node"}
 	case p.Algorithm == inter.Linear:
 		return Choice{"every rank", "linear uses no hierarchy"}
-	case p.Rides || p.Chunks() == 1:
+	case p.Piggybacked || p.Chunks() == 1:
 		return Choice{"1 a node", "the message crosses in one piece, on the first lane"}
 	}
 	why := "the fullest node has ranks for so many lanes, up to the number that fills a fast link"

@@ -31,7 +31,7 @@ func rehearse(p *plan.Plan, members []plan.Member, layout *plan.Layout, alloc bo
 	// Each lap of whole chunks, one for every lane, costs the same. So two are enough to run.
 	laps, lap := int64(0), int64(p.Piece*layout.Lanes)
 	short, long := *p, *p
-	if !p.Rides && p.Count > 3*lap {
+	if !p.Piggybacked && p.Count > 3*lap {
 		laps = p.Count/lap - 1
 		short.Count = p.Count - laps*lap
 		long.Count = short.Count + lap

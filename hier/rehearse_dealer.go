@@ -38,12 +38,12 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 	var e *engine
 	d, messages := &dealer{layout: layout}, 0
 	d.round = func(round call.Signature, dst, src []byte) error {
-		if p.Choose(round, layout, &s.settings.Values); p.Deals { // it only copies, which no Cost counts
+		if p.Choose(round, layout, &s.settings.Values); p.Staged { // it only copies, which no Cost counts
 			return nil
 		}
 		return e.run(1, p, dst, src)
 	}
-	d.swap = func(parts []p2p.Part) error {
+	d.swap = func(parts []p2p.Op) error {
 		for i := range parts {
 			crossings := int64(parts[i].Crossings(d.rank, nodeOf))
 			e.meter.Messages += crossings
@@ -60,7 +60,7 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 		if !signature.Kind.IsMessage() {
 			err = d.run(signature, dst, src)
 		} else if _, to := signature.Neighbours(d.rank, size); len(to) > 0 {
-			err = d.swap([]p2p.Part{{Sends: true, Peer: to[0], Others: to[1:], Data: src}})
+			err = d.swap([]p2p.Op{{Sends: true, Peer: to[0], Others: to[1:], Data: src}})
 		}
 		if err != nil {
 			return nil, err
@@ -73,7 +73,7 @@ func (s *scene) rehearseDealt(signature call.Signature, p *plan.Plan, layout *pl
 // retell changes what an explanation says of a round into what is true of the call that is built on it.
 func (e *Explanation) retell(s call.Signature, p *plan.Plan, layout *plan.Layout) {
 	way := plan.WayOf(s, layout)
-	if e.Root = rootChoice(&plan.Plan{Signature: s}, layout); p.Deals {
+	if e.Root = rootChoice(&plan.Plan{Signature: s}, layout); p.Staged {
 		return
 	}
 	if !s.Kind.IsMessage() && way == plan.Carried {

@@ -22,7 +22,7 @@ type Request struct {
 	err  error
 
 	// A message has these instead.
-	message *p2p.Job
+	message *p2p.Request
 	kind    call.Kind
 }
 

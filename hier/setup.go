@@ -53,7 +53,7 @@ func (c *Comm) setUp(kind call.Kind, work func(context.Context) error) error {
 		}
 		err := c.monitor.Check()
 		if err == nil {
-			err = c.monitor.Stalled(idle, append(c.neighbours(), c.group.Calling()...))
+			err = c.monitor.Stalled(idle, append(c.neighbours(), c.group.Dialing()...))
 		}
 		if err != nil {
 			cancel()
@@ -148,7 +148,7 @@ func (c *Comm) mapShared(ctx context.Context, fd sys.FD, size, ownOffset, ownLen
 func (c *Comm) shareMemfd(ctx context.Context, ranks []int, label string, size, events int) (id uint64, fds []sys.FD, err error) {
 	tag := c.group.Started.Load()
 	if c.rank != ranks[0] {
-		id, fds, err = c.group.RecvParcel(ctx, ranks[0], tag)
+		id, fds, err = c.group.RecvDescriptors(ctx, ranks[0], tag)
 		if err == nil && len(fds) != 1+events {
 			err = fmt.Errorf("rank %d passed %d descriptors, not %d", ranks[0], len(fds), 1+events)
 		}
@@ -159,7 +159,7 @@ func (c *Comm) shareMemfd(ctx context.Context, ranks []int, label string, size, 
 			fds[i], err = sys.NewEvent()
 		}
 		for i := 1; err == nil && i < len(ranks); i++ {
-			err = c.group.SendParcel(ctx, ranks[i], tag, id, fds)
+			err = c.group.SendDescriptors(ctx, ranks[i], tag, id, fds)
 		}
 	}
 	if err != nil {

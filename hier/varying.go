@@ -191,7 +191,7 @@ func (v *varying) move(longest int) error {
 		}
 		return blocks
 	}
-	out, in := among(s.Kind.To(), v.out), among(s.Kind.From(), v.in)
+	out, in := among(s.Kind.Receivers(), v.out), among(s.Kind.Senders(), v.in)
 	src, dst := v.room(callerOut, len(out)*longest), v.room(callerIn, len(in)*longest)
 	for i, block := range out {
 		copy(src[i*longest:], block)

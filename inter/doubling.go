@@ -12,10 +12,10 @@ func recursiveDoubling(s Steps, p Problem) Steps {
 		use = Combine
 	}
 	if c.isGuest(p.Me) {
-		return s.send(p.Me-1, p.heldBy(p.Kind.From(), p.Me)).recv(p.Me-1, p.owedTo(p.Me), Store)
+		return s.send(p.Me-1, p.heldBy(p.Kind.Senders(), p.Me)).recv(p.Me-1, p.owedTo(p.Me), Store)
 	}
 	if c.hasGuest(p.Me) {
-		s = s.recv(p.Me+1, p.heldBy(p.Kind.From(), p.Me+1), use)
+		s = s.recv(p.Me+1, p.heldBy(p.Kind.Senders(), p.Me+1), use)
 	}
 	me := c.corner(p.Me)
 	for width := 1; width < c.corners; width *= 2 {
@@ -32,11 +32,11 @@ func recursiveDoubling(s Steps, p Problem) Steps {
 func (p Problem) news(c cube, corner, width int) Span {
 	root, first := c.corner(p.Root), face(corner, width)
 	switch {
-	case p.Kind.From() == call.Owner:
+	case p.Kind.Senders() == call.Owner:
 		return p.parts(c.node(first), c.node(first+width))
-	case p.Kind.From() == call.Root && face(root, width) != first:
+	case p.Kind.Senders() == call.Root && face(root, width) != first:
 		return Span{} // the root's data has not come this far
-	case p.Kind.To() == call.Root && (corner^width^root)&(2*width-1) != 0:
+	case p.Kind.Receivers() == call.Root && (corner^width^root)&(2*width-1) != 0:
 		return Span{} // the partner is not on the way to the root
 	}
 	return p.whole()
@@ -45,10 +45,10 @@ func (p Problem) news(c cube, corner, width int) Span {
 // owedTo is what a guest gets at the end.
 func (p Problem) owedTo(guest int) Span {
 	switch {
-	case p.Kind.From() == call.Root && guest == p.Root:
+	case p.Kind.Senders() == call.Root && guest == p.Root:
 		return Span{}
-	case p.Kind.To() == call.Owner: // blocks ride in rank order, so a node's may lie anywhere
+	case p.Kind.Receivers() == call.Owner: // blocks ride in rank order, so a node's may lie anywhere
 		return p.whole()
 	}
-	return p.heldBy(p.Kind.To(), guest)
+	return p.heldBy(p.Kind.Receivers(), guest)
 }

@@ -12,16 +12,16 @@ func linear(s Steps, p Problem) Steps {
 		use = Combine
 	}
 	if p.Me != hub {
-		return s.send(hub, p.heldBy(p.Kind.From(), p.Me)).recv(hub, p.heldBy(p.Kind.To(), p.Me), Store)
+		return s.send(hub, p.heldBy(p.Kind.Senders(), p.Me)).recv(hub, p.heldBy(p.Kind.Receivers(), p.Me), Store)
 	}
 	for node := range p.Nodes {
 		if node != hub {
-			s = s.recv(node, p.heldBy(p.Kind.From(), node), use)
+			s = s.recv(node, p.heldBy(p.Kind.Senders(), node), use)
 		}
 	}
 	for node := range p.Nodes {
 		if node != hub {
-			s = s.send(node, p.heldBy(p.Kind.To(), node))
+			s = s.send(node, p.heldBy(p.Kind.Receivers(), node))
 		}
 	}
 	return s

@@ -10,7 +10,7 @@ func ring(s Steps, p Problem) Steps {
 		// Backwards round a leftward ring, data flows to the right here too.
 		s = s.backwards(func(s Steps, p Problem) Steps { return circulate(s, p, -1) }, p)
 	}
-	if p.Kind.To() == call.Everyone {
+	if p.Kind.Receivers() == call.Everyone {
 		s = circulate(s, p, +1)
 	}
 	return s

@@ -19,11 +19,11 @@ type run struct {
 }
 
 func (n *Node) pieceLength(k int) int { return min(n.plan.Piece, int(n.plan.Count)-k*n.plan.Piece) }
-func (n *Node) chunkLength(k int) int { return n.flow.blocks * n.pieceLength(k) }
+func (n *Node) chunkLength(k int) int { return n.pipeline.blocks * n.pieceLength(k) }
 
 // runAt returns the run of chunk k that starts at an element and goes to end at most.
 func (n *Node) runAt(k, at, end int) run {
-	if n.flow.blocks == 1 {
+	if n.pipeline.blocks == 1 {
 		return run{at: at, length: end - at, inBlock: k*n.plan.Piece + at}
 	}
 	piece := n.pieceLength(k)
@@ -31,13 +31,13 @@ func (n *Node) runAt(k, at, end int) run {
 }
 
 // slice is the part of chunk k that the seat-th of so many ranks works on.
-func (n *Node) slice(k, seat, seats int) (from, to int) {
+func (n *Node) slice(k, index, ranks int) (from, to int) {
 	length := n.chunkLength(k)
-	if n.flow.blocks > 1 {
-		return length * seat / seats, length * (seat + 1) / seats
+	if n.pipeline.blocks > 1 {
+		return length * index / ranks, length * (index + 1) / ranks
 	}
 	units := (length + sliceAlign - 1) / sliceAlign
-	return min(length, units*seat/seats*sliceAlign), min(length, units*(seat+1)/seats*sliceAlign)
+	return min(length, units*index/ranks*sliceAlign), min(length, units*(index+1)/ranks*sliceAlign)
 }
 
 func (r run) in(slot []byte, size int) []byte { return slot[r.at*size:][:r.length*size] }
@@ -45,7 +45,7 @@ func (r run) in(slot []byte, size int) []byte { return slot[r.at*size:][:r.lengt
 // inBuffer returns a run's part of a buffer that belongs to one of party.
 func (n *Node) inBuffer(buffer []byte, party call.Party, r run) []byte {
 	start, size := r.inBlock, n.plan.Local.InSize
-	if n.flow.blocks > 1 && party != call.Owner {
+	if n.pipeline.blocks > 1 && party != call.Owner {
 		start += n.layout.Order[r.block] * int(n.plan.Count)
 	}
 	return buffer[start*size:][:r.length*size]
@@ -55,11 +55,11 @@ func (n *Node) inBuffer(buffer []byte, party call.Party, r run) []byte {
 func (n *Node) srcOf(rank, k int, r run) []byte {
 	switch {
 	case rank == n.me:
-		return n.inBuffer(n.src, n.plan.Kind.From(), r)
+		return n.inBuffer(n.src, n.plan.Kind.Senders(), r)
 	case n.shared.srcs:
-		return n.inBuffer(n.shared.src.mapping[n.shared.places[rank].src.offset:], n.plan.Kind.From(), r)
+		return n.inBuffer(n.shared.src.mapping[n.shared.places[rank].src.offset:], n.plan.Kind.Senders(), r)
 	}
-	return r.in(n.flow.stage.slot(n.stages[rank], k), n.plan.Local.InSize)
+	return r.in(n.pipeline.stage.slot(n.stages[rank], k), n.plan.Local.InSize)
 }
 
 // dstOf is a run of this rank's output, or of a peer's that is shared.
@@ -68,17 +68,17 @@ func (n *Node) dstOf(rank int, r run) []byte {
 	if rank != n.me {
 		buffer = n.shared.dst.mapping[n.shared.places[rank].dst.offset:]
 	}
-	return n.inBuffer(buffer, n.plan.Kind.To(), r)
+	return n.inBuffer(buffer, n.plan.Kind.Receivers(), r)
 }
 
 // result is where a run of the node's result lies, in the slice of the rank summer.
-func (n *Node) result(k, summer int, r run) []byte {
-	f := &n.flow
+func (n *Node) result(k, reducer int, r run) []byte {
+	f := &n.pipeline
 	switch {
 	case f.inCallersDst: // nobody else needs to see it
 		return n.dstOf(n.me, n.runAt(k, r.at, r.at+r.length))
 	case f.overlaid: // on top of an input, whose lines the summer has just fetched
-		return r.in(f.stage.slot(n.stages[(summer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
+		return r.in(f.stage.slot(n.stages[(reducer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
 	case n.plan.Kind == call.Allgather && n.isPair():
 		r.at %= n.pieceLength(k)
 		return r.in(n.swapSlot(f.result, r.block, k), n.plan.Network.InSize)
@@ -102,8 +102,8 @@ func (n *Node) among(party call.Party, r run) (from, to int) {
 }
 
 func (n *Node) stageChunk(k int) {
-	from, to := n.slice(k, n.seat, len(n.Groups[n.group]))
-	slot := n.flow.stage.slot(n.stages[n.me], k)
+	from, to := n.slice(k, n.index, len(n.Groups[n.group]))
+	slot := n.pipeline.stage.slot(n.stages[n.me], k)
 	for _, span := range [2][2]int{{0, from}, {to, n.chunkLength(k)}} {
 		for at := span[0]; at < span[1]; {
 			r := n.runAt(k, at, span[1])
@@ -122,12 +122,12 @@ func (n *Node) srcsOf(ranks []int, k int, r run) [][]byte {
 }
 
 func (n *Node) groupSum(group, k int, r run) []byte {
-	return r.in(n.flow.groupSum.slot(n.groupSums[group], k), n.plan.Partial.OutSize)
+	return r.in(n.pipeline.groupSum.slot(n.groupSums[group], k), n.plan.Partial.OutSize)
 }
 
 func (n *Node) sumGroup(k int) {
 	group := n.Groups[n.group]
-	for at, end := n.slice(k, n.seat, len(group)); at < end; {
+	for at, end := n.slice(k, n.index, len(group)); at < end; {
 		r := n.runAt(k, at, end)
 		n.meter.Apply(&n.plan.Partial, append(n.dsts[:0], n.groupSum(n.group, k, r)), n.srcsOf(group, k, r))
 		at += r.length
@@ -150,7 +150,7 @@ func (n *Node) sumNode(k int) {
 // putChunk copies what this rank gives to where the result goes.
 func (n *Node) putChunk(k int) {
 	start := 0
-	if n.flow.blocks > 1 {
+	if n.pipeline.blocks > 1 {
 		start = (n.first + n.me) * n.pieceLength(k)
 	}
 	r := n.runAt(k, start, start+n.pieceLength(k))
@@ -159,7 +159,7 @@ func (n *Node) putChunk(k int) {
 
 func (n *Node) addends(k int, r run) (*kernel.Reducer, [][]byte) {
 	if !n.plan.Kind.Reduces() || len(n.Groups) == 1 {
-		from, to := n.among(n.plan.Kind.From(), r)
+		from, to := n.among(n.plan.Kind.Senders(), r)
 		return &n.plan.Local, n.srcsOf(n.everyone[from:to], k, r)
 	}
 	srcs := n.srcs[:0]
@@ -176,7 +176,7 @@ func (n *Node) outputs(k int, r run) [][]byte {
 	if n.layout.Distributed() {
 		return append(dsts, n.result(k, n.me, r))
 	}
-	from, to := n.among(n.plan.Kind.To(), r)
+	from, to := n.among(n.plan.Kind.Receivers(), r)
 	if n.shared.dsts {
 		for rank := from; rank < to; rank++ {
 			dsts = append(dsts, n.dstOf(rank, r))
@@ -200,25 +200,25 @@ func (n *Node) takeChunk(k int) {
 	default:
 		// Starting after its own slice, each rank reads from a different one.
 		for i := 1; i < len(n.Ranks); i++ {
-			summer := (n.me + i) % len(n.Ranks)
-			from, to := n.slice(k, summer, len(n.Ranks))
-			n.take(k, summer, from, to)
+			reducer := (n.me + i) % len(n.Ranks)
+			from, to := n.slice(k, reducer, len(n.Ranks))
+			n.take(k, reducer, from, to)
 		}
 	}
 }
 
 // take copies out what this rank gets of the elements at..end.
-func (n *Node) take(k, summer, at, end int) {
-	if n.plan.Kind.To() == call.Owner {
+func (n *Node) take(k, reducer, at, end int) {
+	if n.plan.Kind.Receivers() == call.Owner {
 		start := (n.first + n.me) * n.pieceLength(k)
 		at, end = max(at, start), min(end, start+n.pieceLength(k))
 	}
 	for at < end {
 		r := n.runAt(k, at, end)
-		if n.plan.Kind.From() == call.Owner && r.block == n.first+n.me {
+		if n.plan.Kind.Senders() == call.Owner && r.block == n.first+n.me {
 			n.finish(n.dstOf(n.me, r), n.srcOf(n.me, k, r)) // nothing to do, if in place
 		} else {
-			n.finish(n.dstOf(n.me, r), n.result(k, summer, r))
+			n.finish(n.dstOf(n.me, r), n.result(k, reducer, r))
 		}
 		at += r.length
 	}

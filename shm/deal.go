@@ -14,8 +14,8 @@ type piece struct{ at, length int }
 
 func (n *Node) blockBytes() int { return int(n.plan.Count) * n.plan.Local.InSize }
 
-// dealers returns the ranks, from..to, that are in party.
-func (n *Node) dealers(party call.Party) (from, to int) {
+// members returns the ranks, from..to, that are in party.
+func (n *Node) members(party call.Party) (from, to int) {
 	if party == call.Root {
 		return n.root, n.root + 1
 	}
@@ -27,98 +27,98 @@ func (n *Node) pieceIn(buffer []byte, block int, p piece) []byte {
 	return buffer[block*n.blockBytes()+p.at:][:p.length]
 }
 
-func (n *Node) gives() bool { return n.plan.Kind.From() != call.Root || n.me == n.root }
-func (n *Node) gets() bool  { return n.plan.Kind.To() != call.Root || n.me == n.root }
+func (n *Node) sendsBlocks() bool    { return n.plan.Kind.Senders() != call.Root || n.me == n.root }
+func (n *Node) receivesBlocks() bool { return n.plan.Kind.Receivers() != call.Root || n.me == n.root }
 
 // pieceFor is a getter's piece in a giver's slot, which leaves no gap for the giver's own.
-func (n *Node) pieceFor(slot []byte, giver, getter int, p piece) []byte {
-	first, _ := n.dealers(n.plan.Kind.To())
-	if first <= giver && giver < getter {
+func (n *Node) pieceFor(slot []byte, sender, receiver int, p piece) []byte {
+	first, _ := n.members(n.plan.Kind.Receivers())
+	if first <= sender && sender < receiver {
 		first++
 	}
-	return slot[(getter-first)*p.length:][:p.length]
+	return slot[(receiver-first)*p.length:][:p.length]
 }
 
-// layOut copies a piece for every other getter to slot.
-func (n *Node) layOut(slot []byte, p piece) {
-	first, end := n.dealers(n.plan.Kind.To())
-	for getter := first; getter < end; getter++ {
-		if getter != n.me {
-			n.meter.Copy(n.pieceFor(slot, n.me, getter, p), n.pieceIn(n.src, getter-first, p))
+// copyIn copies a piece for every other getter to slot.
+func (n *Node) copyIn(slot []byte, p piece) {
+	first, end := n.members(n.plan.Kind.Receivers())
+	for receiver := first; receiver < end; receiver++ {
+		if receiver != n.me {
+			n.meter.Copy(n.pieceFor(slot, n.me, receiver, p), n.pieceIn(n.src, receiver-first, p))
 		}
 	}
 }
 
-// keep copies a piece of the block that this rank gives to itself.
-func (n *Node) keep(p piece) {
-	firstGiver, _ := n.dealers(n.plan.Kind.From())
-	firstGetter, _ := n.dealers(n.plan.Kind.To())
-	if n.gives() && n.gets() {
-		n.meter.Copy(n.pieceIn(n.dst, n.me-firstGiver, p), n.pieceIn(n.src, n.me-firstGetter, p))
+// copyOwn copies a piece of the block that this rank gives to itself.
+func (n *Node) copyOwn(p piece) {
+	firstSender, _ := n.members(n.plan.Kind.Senders())
+	firstReceiver, _ := n.members(n.plan.Kind.Receivers())
+	if n.sendsBlocks() && n.receivesBlocks() {
+		n.meter.Copy(n.pieceIn(n.dst, n.me-firstSender, p), n.pieceIn(n.src, n.me-firstReceiver, p))
 	}
 }
 
-// pickUp copies this rank's piece from the slot of every other giver.
-func (n *Node) pickUp(slotOf func(giver int) []byte, p piece) {
-	first, end := n.dealers(n.plan.Kind.From())
-	for giver := first; giver < end; giver++ {
-		if giver != n.me {
-			n.meter.Copy(n.pieceIn(n.dst, giver-first, p), n.pieceFor(slotOf(giver), giver, n.me, p))
+// copyOut copies this rank's piece from the slot of every other giver.
+func (n *Node) copyOut(slotOf func(sender int) []byte, p piece) {
+	first, end := n.members(n.plan.Kind.Senders())
+	for sender := first; sender < end; sender++ {
+		if sender != n.me {
+			n.meter.Copy(n.pieceIn(n.dst, sender-first, p), n.pieceFor(slotOf(sender), sender, n.me, p))
 		}
 	}
 }
 
-func (n *Node) postedBlocks(giver int) []byte {
-	return n.postOf(giver).payload(n.plan.Kind.To().Count(len(n.Ranks)) * n.blockBytes())
+func (n *Node) publishedBlocks(sender int) []byte {
+	return n.envelopeOf(sender).payload(n.plan.Kind.Receivers().Count(len(n.Ranks)) * n.blockBytes())
 }
 
-func (n *Node) postDeal() {
-	if n.gives() {
-		n.layOut(n.postedBlocks(n.me), piece{0, n.blockBytes()})
+func (n *Node) publishBlocks() {
+	if n.sendsBlocks() {
+		n.copyIn(n.publishedBlocks(n.me), piece{0, n.blockBytes()})
 	}
 }
 
-func (n *Node) collectDeal() {
-	if whole := (piece{0, n.blockBytes()}); n.gets() {
-		n.keep(whole)
-		n.pickUp(n.postedBlocks, whole)
+func (n *Node) collectBlocks() {
+	if whole := (piece{0, n.blockBytes()}); n.receivesBlocks() {
+		n.copyOwn(whole)
+		n.copyOut(n.publishedBlocks, whole)
 	}
 }
 
-func (n *Node) dealSlot(giver, k int) []byte {
+func (n *Node) blockSlot(sender, k int) []byte {
 	if n.plan.Kind == call.Alltoall && n.isPair() {
-		return n.swapSlot(n.flow.stage, giver, k)
+		return n.swapSlot(n.pipeline.stage, sender, k)
 	}
-	return n.flow.stage.slot(n.stages[giver], k)
+	return n.pipeline.stage.slot(n.stages[sender], k)
 }
 
-// StartDeal is StartFlow for a deal.
-func (n *Node) StartDeal() {
-	f, p := &n.flow, n.plan
-	f.stage = newRing(p.Kind.To().Count(len(n.Ranks))*p.Piece*p.Local.InSize, n.restartFlow())
+// StartBlocks is StartFlow for a deal.
+func (n *Node) StartBlocks() {
+	f, p := &n.pipeline, n.plan
+	f.stage = newRing(p.Kind.Receivers().Count(len(n.Ranks))*p.Piece*p.Local.InSize, n.restartPipeline())
 	f.next[taken] = f.chunks
-	if !n.gives() {
+	if !n.sendsBlocks() {
 		n.pass(staged, f.chunks)
 	}
-	if !n.gets() || p.Kind.From() == call.Root && n.me == n.root {
+	if !n.receivesBlocks() || p.Kind.Senders() == call.Root && n.me == n.root {
 		n.pass(summed, f.chunks)
 	}
 }
 
-// Deal lays out the next chunk and picks up another, and reports whether either moved.
-func (n *Node) Deal() (moved bool) {
-	f := &n.flow
+// MoveBlocks lays out the next chunk and picks up another, and reports whether either moved.
+func (n *Node) MoveBlocks() (moved bool) {
+	f := &n.pipeline
 	pieceOf := func(k int) piece {
 		return piece{k * n.plan.Piece * n.plan.Local.InSize, n.pieceLength(k) * n.plan.Local.InSize}
 	}
 	if k := f.next[staged]; k < f.chunks && n.allPassed(summed, k-f.stage.depth) {
-		n.layOut(n.dealSlot(n.me, k), pieceOf(k))
+		n.copyIn(n.blockSlot(n.me, k), pieceOf(k))
 		moved = n.pass(staged, k+1)
-		n.keep(pieceOf(k))
+		n.copyOwn(pieceOf(k))
 	}
 	// This rank has laid chunk k out too, so its dst may be its src.
 	if k := f.next[summed]; k < f.chunks && n.allPassed(staged, k) {
-		n.pickUp(func(giver int) []byte { return n.dealSlot(giver, k) }, pieceOf(k))
+		n.copyOut(func(sender int) []byte { return n.blockSlot(sender, k) }, pieceOf(k))
 		moved = n.pass(summed, k+1)
 	}
 	return moved

@@ -34,7 +34,7 @@ func (n *Node) access(ph phase, k int, work func(*Node, int)) bool {
 		work(n, k)
 		return n.pass(ph, k+1)
 	}
-	accessing := &n.stations[n.me].accessing
+	accessing := &n.flags[n.me].accessing
 	accessing.Store(1)
 	if n.header.failed.Load() == 0 {
 		work(n, k)
@@ -48,14 +48,14 @@ func (n *Node) access(ph phase, k int, work func(*Node, int)) bool {
 // If a peer is stopped in the middle of a chunk, the output moves to pages that it cannot reach.
 func (n *Node) fence(cause error) error {
 	n.header.failed.Store(1)
-	if !n.shared.withheld || n.shared.dst == nil && n.shared.src == nil {
+	if !n.shared.located || n.shared.dst == nil && n.shared.src == nil {
 		return nil
 	}
 	f, _ := errors.AsType[*fault.Fault](cause)
 	deadline := time.Now().Add(fenceTimeout)
 	for index, rank := range n.Ranks {
 		isDead := f != nil && f.Kind == fault.Died && f.Rank == rank
-		for !isDead && n.stations[index].accessing.Load() != 0 {
+		for !isDead && n.flags[index].accessing.Load() != 0 {
 			if time.Now().After(deadline) {
 				return n.shared.dst.unshare(n.dst)
 			}

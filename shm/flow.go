@@ -5,7 +5,7 @@ package shm
 // flows one way: there a deep ring lets the givers leave early.
 const localDepth = 3
 
-// A flow takes a message through the node in chunks. Each rank owns a slice of
+// A pipeline takes a message through the node in chunks. Each rank owns a slice of
 // every chunk, and each chunk passes these phases, every rank at its own pace:
 //
 //	stage   copy the input to the segment, except the slice that this rank sums
@@ -21,7 +21,7 @@ const localDepth = 3
 // Slots are reused in rings, so a phase waits for two things: its input, and the
 // last readers of the slot that it writes. All rings are free when a flow starts,
 // since the opening exchange was a barrier.
-type flow struct {
+type pipeline struct {
 	base   uint64 // chunks in all earlier flows
 	chunks int
 	next   [numPhases]int
@@ -49,29 +49,29 @@ func (n *Node) isPair() bool { return len(n.Ranks) == 2 && !n.layout.Distributed
 
 // swapSlot is where one of a pair puts chunk k for the other. They trade rings on every lap,
 // from one call to the next too, so each writes the lines that it last read and still has in its cache.
-func (n *Node) swapSlot(r ring, giver, k int) []byte {
-	turn := int((n.flow.base + uint64(k)) % uint64(2*r.depth))
-	return r.slot(n.stages[giver^(turn/r.depth)], turn)
+func (n *Node) swapSlot(r ring, sender, k int) []byte {
+	turn := int((n.pipeline.base + uint64(k)) % uint64(2*r.depth))
+	return r.slot(n.stages[sender^(turn/r.depth)], turn)
 }
 
-// restartFlow forgets the last flow, and returns how many chunks of the next may be in flight.
-func (n *Node) restartFlow() (depth int) {
-	f, p := &n.flow, n.plan
+// restartPipeline forgets the last flow, and returns how many chunks of the next may be in flight.
+func (n *Node) restartPipeline() (depth int) {
+	f, p := &n.pipeline, n.plan
 	f.base += uint64(f.chunks)
 	f.chunks, f.blocks, f.next = p.Chunks(), p.Kind.Blocks(n.layout.Size()), [numPhases]int{}
 	f.lanes = f.lanes[:0]
 	for lane := range n.Leaders {
 		f.lanes = append(f.lanes, lane)
 	}
-	if !n.Crowded && !n.layout.Distributed() && !p.Kind.Rooted() {
+	if !n.Oversubscribed && !n.layout.Distributed() && !p.Kind.Rooted() {
 		return min(f.chunks, localDepth)
 	}
 	return f.chunks
 }
 
-// StartFlow begins moving the data of a call whose opening did not deliver it.
-func (n *Node) StartFlow() {
-	f, p, depth := &n.flow, n.plan, n.restartFlow()
+// StartPipeline begins moving the data of a call whose opening did not deliver it.
+func (n *Node) StartPipeline() {
+	f, p, depth := &n.pipeline, n.plan, n.restartPipeline()
 	elements, alone := f.blocks*p.Piece, len(n.Ranks) == 1
 	f.stage = newRing(elements*p.Local.InSize, depth)
 	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
@@ -98,7 +98,7 @@ func (n *Node) StartFlow() {
 
 // Reduce takes the next chunks a phase towards the node's sum, and reports whether any moved.
 func (n *Node) Reduce() (moved bool) {
-	f := &n.flow
+	f := &n.pipeline
 	if k := f.next[staged]; k < f.chunks && n.stageIsFree(k) {
 		n.stageChunk(k)
 		moved = n.pass(staged, k+1)
@@ -114,28 +114,28 @@ func (n *Node) Reduce() (moved bool) {
 
 // Outbound returns a lane's next chunk if the node's part of it is ready to cross the network.
 func (n *Node) Outbound(lane int) (chunk []byte, ready bool) {
-	k := n.flow.lanes[lane]
-	if k >= n.flow.chunks || !n.allPassed(summed, k) || !n.resultIsFree(k) {
+	k := n.pipeline.lanes[lane]
+	if k >= n.pipeline.chunks || !n.allPassed(summed, k) || !n.resultIsFree(k) {
 		return nil, false
 	}
 	if p := n.plan; p.Strided {
-		length := (n.flow.blocks-1)*int(p.Count) + n.pieceLength(k)
+		length := (n.pipeline.blocks-1)*int(p.Count) + n.pieceLength(k)
 		return n.dst[k*p.Piece*p.Local.InSize:][:length*p.Local.InSize], true
 	}
 	return n.result(k, 0, run{length: n.chunkLength(k)}), true
 }
 
-// Crossed announces that the chunk from Outbound now holds the final result.
-func (n *Node) Crossed(lane int) {
-	f := &n.flow
+// CompleteOutbound announces that the chunk from Outbound now holds the final result.
+func (n *Node) CompleteOutbound(lane int) {
+	f := &n.pipeline
 	n.raise(&n.header.crossed[lane].Uint64, f.base+uint64(f.lanes[lane])+1)
 	f.lanes[lane] += len(f.lanes)
 }
 
 // FanOut copies the next chunk out if its result is ready, and reports whether it was.
 func (n *Node) FanOut() (moved bool) {
-	k := n.flow.next[taken]
-	if k == n.flow.chunks {
+	k := n.pipeline.next[taken]
+	if k == n.pipeline.chunks {
 		return false
 	}
 	if n.layout.Distributed() && !n.hasCrossed(k) || !n.layout.Distributed() && !n.allPassed(summed, k) {
@@ -145,9 +145,9 @@ func (n *Node) FanOut() (moved bool) {
 	return n.pass(taken, k+1)
 }
 
-// Flowing reports whether this rank has more to do.
-func (n *Node) Flowing() bool {
-	f := &n.flow
+// Busy reports whether this rank has more to do.
+func (n *Node) Busy() bool {
+	f := &n.pipeline
 	for lane, k := range f.lanes {
 		if k < f.chunks && n.Leads(lane) && n.layout.Distributed() {
 			return true
@@ -157,8 +157,8 @@ func (n *Node) Flowing() bool {
 }
 
 func (n *Node) stageIsFree(k int) bool {
-	previous := k - n.flow.stage.depth
-	return n.allPassed(summed, previous) && (!n.flow.overlaid || n.allPassed(taken, previous))
+	previous := k - n.pipeline.stage.depth
+	return n.allPassed(summed, previous) && (!n.pipeline.overlaid || n.allPassed(taken, previous))
 }
 
 func (n *Node) inputsAreReady(k int) bool {
@@ -182,7 +182,7 @@ func (n *Node) addendsAreReady(k int) bool {
 }
 
 func (n *Node) resultIsFree(k int) bool {
-	f := &n.flow
+	f := &n.pipeline
 	if n.shared.dsts {
 		return true
 	}
@@ -191,13 +191,13 @@ func (n *Node) resultIsFree(k int) bool {
 }
 
 func (n *Node) hasCrossed(k int) bool {
-	lane := k % len(n.flow.lanes)
-	return n.reached(&n.header.crossed[lane].Uint64, n.flow.base+uint64(k)+1, n.Leaders[lane])
+	lane := k % len(n.pipeline.lanes)
+	return n.reached(&n.header.crossed[lane].Uint64, n.pipeline.base+uint64(k)+1, n.Leaders[lane])
 }
 
 // allPassed reports whether the whole node has taken chunk k through a phase. There is none before 0.
 func (n *Node) allPassed(ph phase, k int) bool {
-	f := &n.flow
+	f := &n.pipeline
 	if k < 0 || f.known[ph] > f.base+uint64(k) {
 		return true
 	}
@@ -209,11 +209,11 @@ func (n *Node) allPassed(ph phase, k int) bool {
 }
 
 func (n *Node) passed(ranks []int, ph phase, k int) bool {
-	if n.flow.next[ph] <= k {
+	if n.pipeline.next[ph] <= k {
 		return false
 	}
 	for _, rank := range ranks {
-		if rank != n.me && !n.reached(&n.stations[rank].chunks[ph].Uint64, n.flow.base+uint64(k)+1, rank) {
+		if rank != n.me && !n.reached(&n.flags[rank].chunks[ph].Uint64, n.pipeline.base+uint64(k)+1, rank) {
 			return false
 		}
 	}
@@ -222,7 +222,7 @@ func (n *Node) passed(ranks []int, ph phase, k int) bool {
 
 // pass announces that this rank has taken so many chunks through a phase.
 func (n *Node) pass(ph phase, chunks int) bool {
-	n.flow.next[ph] = chunks
-	n.raise(&n.stations[n.me].chunks[ph].Uint64, n.flow.base+uint64(chunks))
+	n.pipeline.next[ph] = chunks
+	n.raise(&n.flags[n.me].chunks[ph].Uint64, n.pipeline.base+uint64(chunks))
 	return true
 }

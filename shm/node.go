@@ -22,7 +22,7 @@ type Node struct {
 	first    int   // where the node's ranks start in layout.Order
 	everyone []int // 0, 1, 2, ...
 	group    int   // which of Groups this rank is in
-	seat     int   // where in that group
+	index    int   // where in that group
 
 	bells  []wait.Bell
 	waiter *wait.Waiter
@@ -34,7 +34,7 @@ type Node struct {
 	dst, src []byte
 	root     int // -1 if on another node
 	shared   sharedBuffers
-	flow     flow
+	pipeline pipeline
 
 	dsts, srcs [][]byte // arguments for the kernels, kept to save allocating
 }
@@ -52,11 +52,11 @@ func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *
 		if !polls {
 			event = sys.NoFD
 		}
-		n.bells = append(n.bells, wait.Bell{Word: &n.stations[i].bell.Uint32, Event: event, Sleepers: &n.header.sleepers.Uint32})
+		n.bells = append(n.bells, wait.Bell{Word: &n.flags[i].bell.Uint32, Event: event, Sleepers: &n.header.sleepers.Uint32})
 	}
 	for g, group := range n.Groups {
-		if seat := slices.Index(group, n.me); seat >= 0 {
-			n.group, n.seat = g, seat
+		if index := slices.Index(group, n.me); index >= 0 {
+			n.group, n.index = g, index
 		}
 	}
 	if w.Bell.Word == nil {
@@ -101,12 +101,12 @@ func (n *Node) End(err error) error {
 		err = errUnshared // the peers wrote their slices to pages that this rank no longer maps
 	}
 	if err == nil {
-		sys.StoreRelease(&n.stations[n.me].completed.Uint64, n.round)
+		sys.StoreRelease(&n.flags[n.me].completed.Uint64, n.round)
 	} else if fenceErr := n.fence(err); fenceErr != nil {
 		err = fault.New(fault.System, n.Ranks[n.me], "%w; a stopped rank may still write to the buffer, so do not use it again: %w", err, fenceErr)
 	}
 	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
-	if n.dst, n.src = nil, nil; !n.plan.Rides {
+	if n.dst, n.src = nil, nil; !n.plan.Piggybacked {
 		clear(n.dsts[:cap(n.dsts)])
 		clear(n.srcs[:cap(n.srcs)])
 	}
@@ -120,7 +120,7 @@ func (n *Node) Completed(rank int) (round uint64, known bool) {
 	if !here {
 		return 0, false
 	}
-	return n.stations[index].completed.Load(), true
+	return n.flags[index].completed.Load(), true
 }
 
 // raise announces a count, and wakes those who sleep waiting for this rank.

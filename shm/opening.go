@@ -19,33 +19,33 @@ import (
 // FansIn reports whether the opening exchange goes through the node's first leader.
 func (n *Node) FansIn() bool { return len(n.Groups) > 1 || n.layout.Distributed() }
 
-// postOf is where a rank posts in this round.
-func (n *Node) postOf(rank int) *post {
+// envelopeOf is where a rank posts in this round.
+func (n *Node) envelopeOf(rank int) *envelope {
 	turn := int(n.round & 1)
 	if n.isPair() {
 		// Each of two ranks writes the post that it last read, whose lines are in its cache.
-		return n.posts[rank^turn][0]
+		return n.envelopes[rank^turn][0]
 	}
-	return n.posts[rank][turn]
+	return n.envelopes[rank][turn]
 }
 
-// Post publishes this rank's signature, with its input if that rides or else with where its buffers lie.
-func (n *Node) Post() {
+// Publish publishes this rank's signature, with its input if that rides or else with where its buffers lie.
+func (n *Node) Publish() {
 	n.shared.reset()
 	if len(n.Ranks) == 1 {
 		return
 	}
-	p, mine := n.plan, n.postOf(n.me)
+	p, mine := n.plan, n.envelopeOf(n.me)
 	located := false
-	if !p.Rides || p.PrefersInPlace {
-		located = n.shared.locate(n.me, n.dst, n.src) || !p.Rides
+	if !p.Piggybacked || p.PrefersInPlace {
+		located = n.shared.locate(n.me, n.dst, n.src) || !p.Piggybacked
 	}
 	if located {
 		raw.As[location](mine.tiny[:])[0] = n.shared.places[n.me]
-		n.shared.withheld, mine.located = true, 1
+		n.shared.located, mine.located = true, 1
 	} else {
-		if p.Deals {
-			n.postDeal()
+		if p.Staged {
+			n.publishBlocks()
 		} else if n.othersNeedInput() {
 			n.meter.Copy(mine.payload(len(n.src)), n.src)
 		}
@@ -64,7 +64,7 @@ func (n *Node) othersNeedInput() bool {
 }
 
 // await waits for a post of the rank writer, and compares its signature with this rank's.
-func (n *Node) await(p *post, writer int) error {
+func (n *Node) await(p *envelope, writer int) error {
 	for !n.reached(&p.round, n.round, writer) {
 		if err := n.waiter.Idle(); err != nil {
 			return err
@@ -77,10 +77,10 @@ func (n *Node) await(p *post, writer int) error {
 	return nil
 }
 
-func (n *Node) awaitPosts(ranks []int) error {
+func (n *Node) awaitEnvelopes(ranks []int) error {
 	for _, rank := range ranks {
 		if rank != n.me {
-			if err := n.await(n.postOf(rank), rank); err != nil {
+			if err := n.await(n.envelopeOf(rank), rank); err != nil {
 				return err
 			}
 		}
@@ -88,24 +88,24 @@ func (n *Node) awaitPosts(ranks []int) error {
 	return nil
 }
 
-// Exchange is the opening that does not fan in. It reports whether it delivered the data too.
-func (n *Node) Exchange() (delivered bool, err error) {
-	if err := n.awaitPosts(n.everyone); err != nil {
+// ReadAll is the opening that does not fan in. It reports whether it delivered the data too.
+func (n *Node) ReadAll() (delivered bool, err error) {
+	if err := n.awaitEnvelopes(n.everyone); err != nil {
 		return false, err
 	}
 	p := n.plan
-	if !p.Rides || p.PrefersInPlace {
-		if n.readLocations(); n.shared.withheld {
+	if !p.Piggybacked || p.PrefersInPlace {
+		if n.readLocations(); n.shared.located {
 			return false, nil
 		}
 	}
 	switch {
-	case p.Deals:
-		n.collectDeal()
+	case p.Staged:
+		n.collectBlocks()
 	case !n.receives():
 	case p.Kind.Reduces():
 		offset := 0
-		if p.Kind.To() == call.Owner {
+		if p.Kind.Receivers() == call.Owner {
 			offset = n.me * len(n.dst)
 		}
 		n.meter.Apply(&p.Local, append(n.dsts[:0], n.dst), n.inputs(n.everyone, offset, len(n.dst)))
@@ -120,7 +120,7 @@ func (n *Node) input(rank, bytes int) []byte {
 	if rank == n.me {
 		return n.src
 	}
-	return n.postOf(rank).payload(bytes)
+	return n.envelopeOf(rank).payload(bytes)
 }
 
 func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
@@ -134,7 +134,7 @@ func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
 // collect copies the inputs of a collective that reduces nothing to their places in vector.
 func (n *Node) collect(vector []byte) {
 	block := int(n.plan.Count) * n.plan.Local.InSize
-	if n.plan.Kind.From() == call.Root {
+	if n.plan.Kind.Senders() == call.Root {
 		if n.root >= 0 {
 			n.meter.Copy(vector, n.input(n.root, block))
 		}
@@ -145,24 +145,24 @@ func (n *Node) collect(vector []byte) {
 	}
 }
 
-// riding is the number of elements that ride in this opening.
-func (n *Node) riding() int {
-	if !n.plan.Rides || n.plan.Kind >= call.NumDataKinds {
+// piggybackedCount is the number of elements that ride in this opening.
+func (n *Node) piggybackedCount() int {
+	if !n.plan.Piggybacked || n.plan.Kind >= call.NumDataKinds {
 		return 0
 	}
 	return int(n.plan.Count) * n.plan.Kind.Blocks(n.layout.Size())
 }
 
-// Gather plays this rank's part in the fan-in. On the first leader it returns the
+// FanIn plays this rank's part in the fan-in. On the first leader it returns the
 // node's share of what rides, to be completed in place before Announce.
-func (n *Node) Gather() (vector []byte, err error) {
-	p, count := n.plan, n.riding()
+func (n *Node) FanIn() (vector []byte, err error) {
+	p, count := n.plan, n.piggybackedCount()
 	sums := count > 0 && p.Kind.Reduces()
-	if group := n.Groups[n.group]; len(n.Groups) > 1 && n.seat == 0 {
-		if err := n.awaitPosts(group); err != nil {
+	if group := n.Groups[n.group]; len(n.Groups) > 1 && n.index == 0 {
+		if err := n.awaitEnvelopes(group); err != nil {
 			return nil, err
 		}
-		mine := n.groupPosts[n.group]
+		mine := n.groupEnvelopes[n.group]
 		if sums {
 			n.meter.Apply(&p.Partial, append(n.dsts[:0], mine.payload(count*p.Partial.OutSize)), n.inputs(group, 0, len(n.src)))
 		}
@@ -175,7 +175,7 @@ func (n *Node) Gather() (vector []byte, err error) {
 	if err := n.awaitNode(); err != nil || count == 0 {
 		return nil, err
 	}
-	vector = n.verdict.payload(count * p.Network.InSize)
+	vector = n.release.payload(count * p.Network.InSize)
 	switch {
 	case !sums:
 		n.collect(vector)
@@ -183,8 +183,8 @@ func (n *Node) Gather() (vector []byte, err error) {
 		n.meter.Apply(&p.Local, append(n.dsts[:0], vector), n.inputs(n.everyone, 0, len(n.src)))
 	default:
 		srcs := n.srcs[:0]
-		for _, groupPost := range n.groupPosts {
-			srcs = append(srcs, groupPost.payload(count*p.Partial.OutSize))
+		for _, groupEnvelope := range n.groupEnvelopes {
+			srcs = append(srcs, groupEnvelope.payload(count*p.Partial.OutSize))
 		}
 		n.meter.Apply(&p.Merge, append(n.dsts[:0], vector), srcs)
 	}
@@ -193,42 +193,42 @@ func (n *Node) Gather() (vector []byte, err error) {
 
 func (n *Node) awaitNode() error {
 	if len(n.Groups) == 1 {
-		return n.awaitPosts(n.everyone)
+		return n.awaitEnvelopes(n.everyone)
 	}
 	for g, group := range n.Groups {
-		if err := n.await(n.groupPosts[g], group[0]); err != nil {
+		if err := n.await(n.groupEnvelopes[g], group[0]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Announce is the first leader's verdict that all ranks agree.
-func (n *Node) Announce() {
-	n.verdict.signature = n.plan.Signature
-	n.raise(&n.verdict.round, n.round)
+// Release is the first leader's verdict that all ranks agree.
+func (n *Node) Release() {
+	n.release.signature = n.plan.Signature
+	n.raise(&n.release.round, n.round)
 }
 
-// AwaitVerdict ends the opening that fans in. It reports whether it delivered the data too.
-func (n *Node) AwaitVerdict() (delivered bool, err error) {
-	if err := n.await(n.verdict, n.Leaders[0]); err != nil {
+// AwaitRelease ends the opening that fans in. It reports whether it delivered the data too.
+func (n *Node) AwaitRelease() (delivered bool, err error) {
+	if err := n.await(n.release, n.Leaders[0]); err != nil {
 		return false, err
 	}
 	p := n.plan
-	if !p.Rides {
+	if !p.Piggybacked {
 		n.readLocations()
 		return false, nil
 	}
 	if !n.receives() {
 		return true, nil
 	}
-	vector, block := n.verdict.payload(n.riding()*p.Finish.InSize), int(p.Count)*p.Finish.InSize
+	vector, block := n.release.payload(n.piggybackedCount()*p.Finish.InSize), int(p.Count)*p.Finish.InSize
 	switch {
-	case p.Kind.From() == call.Owner: // it was gathered node by node
+	case p.Kind.Senders() == call.Owner: // it was gathered node by node
 		for i, rank := range n.layout.Order {
 			n.meter.Copy(n.dst[rank*block:], vector[i*block:][:block])
 		}
-	case p.Kind.To() == call.Owner:
+	case p.Kind.Receivers() == call.Owner:
 		n.finish(n.dst, vector[n.Ranks[n.me]*block:][:block])
 	default:
 		n.finish(n.dst, vector)

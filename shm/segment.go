@@ -51,8 +51,8 @@ const (
 	numPhases
 )
 
-// A station is the flags of one rank.
-type station struct {
+// A rankFlags is the flags of one rank.
+type rankFlags struct {
 	bell      word            // see wait.Bell
 	accessing word            // the rank is using its peers' buffers; see fence.go
 	completed flag            // the last round that the rank has finished with
@@ -66,9 +66,9 @@ type header struct {
 	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 }
 
-// A post is one message of the opening exchange. Its writer fills it in and then
+// A envelope is one message of the opening exchange. Its writer fills it in and then
 // stores round. Where the payload is tiny, all of it is one cache line or two.
-type post struct {
+type envelope struct {
 	round     atomic.Uint64
 	signature call.Signature
 	located   uint64 // non-zero: tiny holds a location, and no payload rides
@@ -76,7 +76,7 @@ type post struct {
 	small     [config.MaxSmall]byte
 }
 
-func (p *post) payload(bytes int) []byte {
+func (p *envelope) payload(bytes int) []byte {
 	if bytes <= len(p.tiny) {
 		return p.tiny[:bytes]
 	}
@@ -90,14 +90,14 @@ func (p *post) payload(bytes int) []byte {
 //	a group's first  the group's post; a ring of the group's sums
 //	a lane's leader  a ring of the node's results; for lane 0, the verdict post
 type segment struct {
-	header     *header
-	stations   []station
-	posts      [][2]*post
-	stages     [][]byte
-	groupPosts []*post
-	groupSums  [][]byte
-	verdict    *post
-	results    [][]byte // by lane
+	header         *header
+	flags          []rankFlags
+	envelopes      [][2]*envelope
+	stages         [][]byte
+	groupEnvelopes []*envelope
+	groupSums      [][]byte
+	release        *envelope
+	results        [][]byte // by lane
 
 	// pages[i] to pages[i+1] are rank i's to reserve.
 	pages []int
@@ -112,22 +112,22 @@ func carve(memory []byte, node *plan.Node, distributed bool) segment {
 		}
 		return memory[used-bytes : used : used]
 	}
-	takePost := func() *post { return first(raw.As[post](take(raw.SizeOf[post]()))) }
+	takeEnvelope := func() *envelope { return first(raw.As[envelope](take(raw.SizeOf[envelope]()))) }
 	s := segment{
-		header:   first(raw.As[header](take(raw.SizeOf[header]()))),
-		stations: raw.As[station](take(ranks * raw.SizeOf[station]())),
-		posts:    make([][2]*post, ranks), stages: make([][]byte, ranks),
-		groupPosts: make([]*post, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
+		header:    first(raw.As[header](take(raw.SizeOf[header]()))),
+		flags:     raw.As[rankFlags](take(ranks * raw.SizeOf[rankFlags]())),
+		envelopes: make([][2]*envelope, ranks), stages: make([][]byte, ranks),
+		groupEnvelopes: make([]*envelope, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
 		results: make([][]byte, len(node.Leaders)),
 		pages:   []int{0},
 	}
 	for rank := range ranks {
 		if ranks > 1 {
-			s.posts[rank], s.stages[rank] = [2]*post{takePost(), takePost()}, take(ringBytes)
+			s.envelopes[rank], s.stages[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}, take(ringBytes)
 		}
 		for g, group := range node.Groups {
 			if group[0] == rank && len(node.Groups) > 1 {
-				s.groupPosts[g], s.groupSums[g] = takePost(), take(ringBytes)
+				s.groupEnvelopes[g], s.groupSums[g] = takeEnvelope(), take(ringBytes)
 			}
 		}
 		for lane, leader := range node.Leaders {
@@ -135,7 +135,7 @@ func carve(memory []byte, node *plan.Node, distributed bool) segment {
 				continue
 			}
 			if s.results[lane] = take(ringBytes); lane == 0 {
-				s.verdict = takePost()
+				s.release = takeEnvelope()
 			}
 		}
 		used = roundUp(used, pageBytes)

@@ -10,13 +10,13 @@ import "github.com/hiercoll/hiercoll/internal/sys/raw"
 type sharedBuffers struct {
 	places   []location // by rank
 	src, dst *region    // those of this rank's buffers; nil for ordinary memory
-	// withheld says that some rank posted its location instead of its input.
-	withheld bool
+	// located says that some rank posted its location instead of its input.
+	located bool
 	// srcs and dsts say that all ranks' inputs, and outputs, can be used in place.
 	srcs, dsts bool
 }
 
-func (s *sharedBuffers) reset() { s.withheld, s.srcs, s.dsts = false, false, false }
+func (s *sharedBuffers) reset() { s.located, s.srcs, s.dsts = false, false, false }
 
 // locate finds this rank's buffers, and reports whether both are shared. A rank
 // that lacks one stands the other in for it, to show that it maps that region.
@@ -35,23 +35,23 @@ func (s *sharedBuffers) locate(me int, dst, src []byte) bool {
 func (n *Node) readLocations() {
 	s := &n.shared
 	mine := s.places[n.me]
-	srcs, dsts := s.withheld && mine.src.region != 0, s.withheld && mine.dst.region != 0
+	srcs, dsts := s.located && mine.src.region != 0, s.located && mine.dst.region != 0
 	for rank := range n.Ranks {
 		if rank == n.me || n.meter.Dry { // in a dry run, all ranks do as this one does
 			s.places[rank] = mine
 			continue
 		}
-		theirs := n.postOf(rank)
+		theirs := n.envelopeOf(rank)
 		if theirs.located == 0 {
 			srcs, dsts = false, false
 			continue
 		}
-		s.withheld, s.places[rank] = true, raw.As[location](theirs.tiny[:])[0]
+		s.located, s.places[rank] = true, raw.As[location](theirs.tiny[:])[0]
 		srcs = srcs && s.places[rank].src.region == mine.src.region
 		dsts = dsts && s.places[rank].dst.region == mine.dst.region
 	}
 	// Results from other nodes arrive in the segment, as a deal's blocks do, and a copy needs both of its ends.
-	dsts = dsts && !n.layout.Distributed() && !n.plan.Deals
+	dsts = dsts && !n.layout.Distributed() && !n.plan.Staged
 	if !n.plan.Kind.Reduces() {
 		srcs, dsts = srcs && dsts, srcs && dsts
 	}

@@ -66,8 +66,8 @@ func printFindings(cmd *cobra.Command, sections []doctor.Section, asJSON bool) (
 		fmt.Fprintln(&text, printable(section.Title))
 		for _, f := range section.Findings {
 			fmt.Fprintf(&text, "  %-4s  %-13s  %s\n", f.Verdict, f.Check, printable(f.Text))
-			if f.Mend != "" {
-				fmt.Fprintf(&text, "%23s%s\n", "mend: ", f.Mend)
+			if f.Fix != "" {
+				fmt.Fprintf(&text, "%23s%s\n", "mend: ", f.Fix)
 			}
 		}
 	}

@@ -92,21 +92,21 @@ var parties = [NumKinds]struct{ from, to Party }{
 	Multicast:     {Root, Everyone},
 }
 
-// From is who gives an element.
-func (k Kind) From() Party { return parties[k].from }
+// Senders is who gives an element.
+func (k Kind) Senders() Party { return parties[k].from }
 
-// To is who gets an element.
-func (k Kind) To() Party { return parties[k].to }
+// Receivers is who gets an element.
+func (k Kind) Receivers() Party { return parties[k].to }
 
 // Reduces reports whether k combines elements.
-func (k Kind) Reduces() bool { return k.From() == Everyone }
+func (k Kind) Reduces() bool { return k.Senders() == Everyone }
 
 // Rooted reports whether k has a root.
-func (k Kind) Rooted() bool { return k.From() == Root || k.To() == Root }
+func (k Kind) Rooted() bool { return k.Senders() == Root || k.Receivers() == Root }
 
 // Blocks is the number of blocks in k's vector on size ranks.
 func (k Kind) Blocks(size int) int {
-	if k.From() == Owner || k.To() == Owner {
+	if k.Senders() == Owner || k.Receivers() == Owner {
 		return size
 	}
 	return 1
@@ -146,7 +146,7 @@ func (s Signature) String() string {
 		return s.Kind.String()
 	}
 	text := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type)
-	if carried && s.Kind.To() == Owner {
+	if carried && s.Kind.Receivers() == Owner {
 		text += " in all"
 	} else if s.Kind.Blocks(2) > 1 {
 		text += " a rank"

@@ -20,7 +20,7 @@ func (p Party) Count(size int) int {
 // Lengths returns the bytes in a rank's output and input, on size ranks.
 func (s Signature) Lengths(size int) (dst, src int) {
 	block := int(s.Count) * s.Type.Size()
-	return block * s.Kind.From().Count(size), block * s.Kind.To().Count(size)
+	return block * s.Kind.Senders().Count(size), block * s.Kind.Receivers().Count(size)
 }
 
 // Neighbours says from whom a rank receives in a pattern of messages, or -1, and to whom it sends.

@@ -19,7 +19,7 @@ type status struct {
 	Awaited []int
 }
 
-func (m *Mesh) status(id ID) (s status) {
+func (m *Plane) status(id ID) (s status) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if g := m.groups[id]; g != nil && g.owner != nil {
@@ -30,7 +30,7 @@ func (m *Mesh) status(id ID) (s status) {
 }
 
 func (g *Group) ask(ctx context.Context, peer int) (s status, err error) {
-	conn, err := g.mesh.dial(ctx, peer, request{Purpose: forStatus, Group: g.id})
+	conn, err := g.plane.dial(ctx, peer, request{Purpose: forStatus, Group: g.id})
 	if err != nil {
 		return s, err
 	}
@@ -38,19 +38,19 @@ func (g *Group) ask(ctx context.Context, peer int) (s status, err error) {
 	return s, wire.Within(ctx, conn, func() error { return wire.Read(conn, wire.MaxFrame, &s) })
 }
 
-func (m *Mesh) countCall(peer, change int) {
+func (m *Plane) countDial(peer, change int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.calling[peer] += change; m.calling[peer] == 0 {
-		delete(m.calling, peer)
+	if m.dialing[peer] += change; m.dialing[peer] == 0 {
+		delete(m.dialing, peer)
 	}
 }
 
-// Calling lists the members that this rank is opening a link to, for any group.
-func (g *Group) Calling() (ranks []int) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
-	for peer := range g.mesh.calling {
+// Dialing lists the members that this rank is opening a link to, for any group.
+func (g *Group) Dialing() (ranks []int) {
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
+	for peer := range g.plane.dialing {
 		if rank, isMember := g.rankOf[peer]; isMember {
 			ranks = append(ranks, rank)
 		}

@@ -34,27 +34,27 @@ type Group struct {
 	// Changed gets a value when a fault or a parcel arrives.
 	Changed chan struct{}
 
-	mesh    *Mesh
+	plane   *Plane
 	id      ID
 	fault   atomic.Pointer[fault.Fault]
 	ctx     context.Context
 	cancel  context.CancelFunc
 	dialing sync.WaitGroup
-	door
+	peerState
 
 	// Under the mesh's lock.
 	owner   Owner
 	rank    int
 	members []int       // world ranks
 	rankOf  map[int]int // by world rank
-	parcels map[parcelKey]parcel
+	inbox   map[descriptorKey]descriptors
 	watched map[int]bool
 }
 
 // NewGroup makes a group known, so that it can be sent to. It must be called
 // before any other member can Start.
-func (m *Mesh) NewGroup(id ID) *Group {
-	g := &Group{mesh: m, id: id, Changed: make(chan struct{}, 1), parcels: map[parcelKey]parcel{}, watched: map[int]bool{}}
+func (m *Plane) NewGroup(id ID) *Group {
+	g := &Group{plane: m, id: id, Changed: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}, watched: map[int]bool{}}
 	g.ctx, g.cancel = context.WithCancel(m.ctx)
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -66,12 +66,12 @@ func (m *Mesh) NewGroup(id ID) *Group {
 // Those that one Split makes share an ID, but no rank.
 func (g *Group) NewChild() *Group {
 	hash := sha256.Sum256(binary.LittleEndian.AppendUint64(g.id[:], g.Started.Load()))
-	return g.mesh.NewGroup(ID(hash[:]))
+	return g.plane.NewGroup(ID(hash[:]))
 }
 
 // Start names the group's members by their world ranks.
 func (g *Group) Start(members []int, owner Owner) {
-	m := g.mesh
+	m := g.plane
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	g.owner, g.members, g.rankOf = owner, members, make(map[int]int, len(members))
@@ -79,8 +79,8 @@ func (g *Group) Start(members []int, owner Owner) {
 		g.rankOf[worldRank] = rank
 	}
 	g.rank = g.rankOf[m.rank]
-	if early := g.breach.Swap(nil); early != nil {
-		defer g.recordBreach(early)
+	if early := g.revoked.Swap(nil); early != nil {
+		defer g.revoke(early)
 	}
 	if early := g.fault.Swap(nil); early != nil {
 		g.record(early)
@@ -91,16 +91,16 @@ func (g *Group) Start(members []int, owner Owner) {
 func (g *Group) Leave() {
 	g.cancel()
 	g.dialing.Wait()
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
-	delete(g.mesh.groups, g.id)
-	for _, p := range g.parcels {
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
+	delete(g.plane.groups, g.id)
+	for _, p := range g.inbox {
 		sys.CloseAll(p.fds)
 	}
-	for _, knock := range g.knocks {
-		sys.CloseAll(knock.FDs)
+	for _, request := range g.connectRequests {
+		sys.CloseAll(request.FDs)
 	}
-	g.owner, g.parcels, g.knocks = nil, nil, nil
+	g.owner, g.inbox, g.connectRequests = nil, nil, nil
 }
 
 // Fault is the known fault with the earliest round, or nil.
@@ -109,20 +109,20 @@ func (g *Group) Fault() *fault.Fault { return g.fault.Load() }
 // Publish tells all members of f, unless a fault as early is known. When it
 // returns, the notice is with the kernel, so this process may exit.
 func (g *Group) Publish(f *fault.Fault) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	if g.owner != nil {
-		g.recordBreach(f)
+		g.revoke(f)
 	}
 }
 
 // PublishOwn is Publish, for the first round that this rank has not finished.
 func (g *Group) PublishOwn(f *fault.Fault) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	if g.owner != nil {
 		completed, _ := g.owner.Completed(g.rank)
-		g.recordBreach(f.At(completed + 1))
+		g.revoke(f.At(completed + 1))
 	}
 }
 
@@ -148,7 +148,7 @@ func (g *Group) record(f *fault.Fault) {
 }
 
 func (g *Group) tell(n notice) {
-	for l := range g.mesh.links {
+	for l := range g.plane.links {
 		if _, isMember := g.rankOf[l.peer]; isMember {
 			l.send(n)
 		}
@@ -157,8 +157,8 @@ func (g *Group) tell(n notice) {
 
 // Wake wakes the owner, unless it has left.
 func (g *Group) Wake() {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	g.wake()
 }
 
@@ -173,7 +173,7 @@ func (g *Group) wake() {
 }
 
 func (g *Group) describe(rank int) string {
-	process := g.mesh.Describe(g.members[rank])
+	process := g.plane.Describe(g.members[rank])
 	if g.members[rank] == rank {
 		return process
 	}
@@ -190,7 +190,7 @@ func (g *Group) neighbours() []int {
 		ranks = append(ranks, (g.rank+distance)%size)
 	}
 	for distance := 1; distance < size; distance++ {
-		if rank := (g.rank + distance) % size; g.mesh.isLocal(g.members[rank]) {
+		if rank := (g.rank + distance) % size; g.plane.isLocal(g.members[rank]) {
 			if !slices.Contains(ranks, rank) {
 				ranks = append(ranks, rank)
 			}

@@ -15,53 +15,53 @@ import (
 // fails says so before it closes its links, but the notice takes another route.
 const NoticeGrace = 500 * time.Millisecond
 
-// A Knock says that a rank wants to exchange messages with this one.
-type Knock struct {
+// A ConnectRequest says that a rank wants to exchange messages with this one.
+type ConnectRequest struct {
 	Rank int
 	Note uint64
 	FDs  []sys.FD // whoever collects the knock owns them
 }
 
-// A door is what a group knows for the sake of messages. They belong to no round,
+// A peerState is what a group knows for the sake of messages. They belong to no round,
 // so the earliest fault says too little: a rank that has gone matters only to those
 // who wait for it, and a failed call to everyone, whenever it happened.
-type door struct {
-	knocked atomic.Bool
-	breach  atomic.Pointer[fault.Fault]
+type peerState struct {
+	usesMessages atomic.Bool
+	revoked      atomic.Pointer[fault.Fault]
 
 	// Under the mesh's lock.
-	knocks []Knock
-	ended  map[int]*fault.Fault // by rank
+	connectRequests []ConnectRequest
+	ended           map[int]*fault.Fault // by rank
 }
 
-// Knocked reports whether this rank has knocked at another's door, or another at its.
-func (g *Group) Knocked() bool { return g.knocked.Load() }
+// UsesMessages reports whether this rank has knocked at another's door, or another at its.
+func (g *Group) UsesMessages() bool { return g.usesMessages.Load() }
 
-// Breach is the cause of the first call known to have failed on any rank, or nil.
-func (g *Group) Breach() *fault.Fault { return g.breach.Load() }
+// Revoked is the cause of the first call known to have failed on any rank, or nil.
+func (g *Group) Revoked() *fault.Fault { return g.revoked.Load() }
 
-// Knocks returns the knocks that have come since it was last called.
-func (g *Group) Knocks() (knocks []Knock) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
-	knocks, g.knocks = g.knocks, nil
+// TakeConnectRequests returns the knocks that have come since it was last called.
+func (g *Group) TakeConnectRequests() (knocks []ConnectRequest) {
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
+	knocks, g.connectRequests = g.connectRequests, nil
 	return knocks
 }
 
 // Gone says why a rank is no longer there, or is nil. It is sure to learn that
 // only of the ranks that this one has knocked at.
 func (g *Group) Gone(rank int) *fault.Fault {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	return g.ended[rank]
 }
 
-// Knock starts watching a rank, and tells it so. It takes over fds, which are for a rank of this node.
-func (g *Group) Knock(rank int, note uint64, fds []sys.FD) {
-	g.knocked.Store(true)
+// RequestConnect starts watching a rank, and tells it so. It takes over fds, which are for a rank of this node.
+func (g *Group) RequestConnect(rank int, note uint64, fds []sys.FD) {
+	g.usesMessages.Store(true)
 	g.dialing.Go(func() {
 		defer sys.CloseAll(fds)
-		welcome, err := g.knock(rank, note, fds)
+		welcome, err := g.request(rank, note, fds)
 		f := fault.New(fault.Left, rank, "it has closed the communicator, or its process (%s) has ended", g.describe(rank))
 		switch {
 		case welcome:
@@ -73,18 +73,18 @@ func (g *Group) Knock(rank int, note uint64, fds []sys.FD) {
 			f = fault.From(err, rank)
 		}
 		if wire.Sleep(g.ctx, NoticeGrace) == nil {
-			g.mesh.mu.Lock()
-			defer g.mesh.mu.Unlock()
+			g.plane.mu.Lock()
+			defer g.plane.mu.Unlock()
 			g.noteGone(f)
 		}
 	})
 }
 
-func (g *Group) knock(rank int, note uint64, fds []sys.FD) (welcome bool, err error) {
-	if err := g.mesh.link(g.ctx, g.members[rank]); err != nil {
+func (g *Group) request(rank int, note uint64, fds []sys.FD) (welcome bool, err error) {
+	if err := g.plane.link(g.ctx, g.members[rank]); err != nil {
 		return false, g.unreachable(rank, err)
 	}
-	conn, err := g.mesh.dial(g.ctx, g.members[rank], request{Purpose: forKnock, Group: g.id, Note: note})
+	conn, err := g.plane.dial(g.ctx, g.members[rank], request{Purpose: forConnect, Group: g.id, Note: note})
 	if err == nil {
 		defer conn.Close()
 		err = wire.Within(g.ctx, conn, func() error {
@@ -102,8 +102,8 @@ func (g *Group) knock(rank int, note uint64, fds []sys.FD) (welcome bool, err er
 	return welcome, nil
 }
 
-// answerKnock reports whether the group is still here. If so, the caller will hear when it leaves.
-func (m *Mesh) answerKnock(ctx context.Context, r request, p parcel) (welcome bool) {
+// answerConnect reports whether the group is still here. If so, the caller will hear when it leaves.
+func (m *Plane) answerConnect(ctx context.Context, r request, p descriptors) (welcome bool) {
 	for began := time.Now(); !m.isLinked(r.From) && time.Since(began) < requestTimeout; {
 		if wire.Sleep(ctx, time.Millisecond) != nil {
 			break
@@ -117,10 +117,10 @@ func (m *Mesh) answerKnock(ctx context.Context, r request, p parcel) (welcome bo
 		return false
 	}
 	if IsOwnFailure(p.err) {
-		g.recordBreach(fault.From(p.err, g.rank).At(g.Started.Load()))
+		g.revoke(fault.From(p.err, g.rank).At(g.Started.Load()))
 	} else if p.err == nil { // otherwise the caller has gone, which its link shows
-		g.knocks = append(g.knocks, Knock{g.rankOf[r.From], r.Note, p.fds})
-		g.knocked.Store(true)
+		g.connectRequests = append(g.connectRequests, ConnectRequest{g.rankOf[r.From], r.Note, p.fds})
+		g.usesMessages.Store(true)
 		g.wake()
 	}
 	return true
@@ -128,12 +128,12 @@ func (m *Mesh) answerKnock(ctx context.Context, r request, p parcel) (welcome bo
 
 // Depart is Publish for a rank that closes the communicator, which breaks nothing by itself.
 func (g *Group) Depart(f *fault.Fault) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	if g.owner == nil {
 		return
 	}
-	if g.noteGone(f); g.Knocked() { // even if it is no news to collectives
+	if g.noteGone(f); g.UsesMessages() { // even if it is no news to collectives
 		g.tell(notice{Group: g.id, Fault: f.Remote()})
 	}
 	g.record(f)
@@ -141,19 +141,19 @@ func (g *Group) Depart(f *fault.Fault) {
 
 // report is Publish for the end of a rank, which likewise breaks nothing.
 func (g *Group) report(f *fault.Fault) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	g.record(f)
 }
 
-// recordBreach is record, for the cause of a failed call. The caller holds the mesh's lock.
-func (g *Group) recordBreach(f *fault.Fault) {
-	first := g.Breach() == nil
+// revoke is record, for the cause of a failed call. The caller holds the mesh's lock.
+func (g *Group) revoke(f *fault.Fault) {
+	first := g.Revoked() == nil
 	if first {
-		g.tell(notice{Group: g.id, Fault: f.Remote(), Breach: true})
+		g.tell(notice{Group: g.id, Fault: f.Remote(), Revokes: true})
 	}
 	if g.record(f); first {
-		g.breach.Store(f)
+		g.revoked.Store(f)
 		g.wake()
 	}
 }
@@ -166,7 +166,7 @@ func (g *Group) noteGone(f *fault.Fault) {
 	if g.ended == nil {
 		g.ended = map[int]*fault.Fault{}
 	}
-	if g.ended[f.Rank] = f; g.Knocked() {
+	if g.ended[f.Rank] = f; g.UsesMessages() {
 		g.wake()
 	}
 }

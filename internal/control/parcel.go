@@ -12,28 +12,28 @@ import (
 // lookEvery is how often a rank that awaits a socket looks whether its peer still exists.
 const lookEvery = 100 * time.Millisecond
 
-// A parcel is descriptors that wait for the communicator's goroutine to collect them.
-type parcel struct {
+// A descriptors is descriptors that wait for the communicator's goroutine to collect them.
+type descriptors struct {
 	fds  []sys.FD
 	note uint64
 	err  error
 }
 
-type parcelKey struct {
+type descriptorKey struct {
 	from    int // in the world
 	purpose purpose
 	tag     uint64
 }
 
-func laneParcel(conn *net.TCPConn) parcel {
+func detachSocket(conn *net.TCPConn) descriptors {
 	fd, err := sys.Detach(conn)
 	if err != nil {
-		return parcel{err: err}
+		return descriptors{err: err}
 	}
-	return parcel{fds: []sys.FD{fd}}
+	return descriptors{fds: []sys.FD{fd}}
 }
 
-func (m *Mesh) deliver(id ID, key parcelKey, p parcel) {
+func (m *Plane) deliver(id ID, key descriptorKey, p descriptors) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	g := m.groups[id]
@@ -41,29 +41,29 @@ func (m *Mesh) deliver(id ID, key parcelKey, p parcel) {
 		sys.CloseAll(p.fds)
 		return
 	}
-	if _, taken := g.parcels[key]; taken {
+	if _, taken := g.inbox[key]; taken {
 		sys.CloseAll(p.fds)
 		return
 	}
-	g.parcels[key] = p
+	g.inbox[key] = p
 	g.wake()
 }
 
-func (g *Group) collect(key parcelKey) (parcel, bool) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
-	p, arrived := g.parcels[key]
-	if key.purpose == forParcel {
-		delete(g.parcels, key)
+func (g *Group) collect(key descriptorKey) (descriptors, bool) {
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
+	p, arrived := g.inbox[key]
+	if key.purpose == forDescriptors {
+		delete(g.inbox, key)
 	} else if arrived {
-		g.parcels[key] = parcel{err: p.err} // the entry stays, for expectSocket to see
+		g.inbox[key] = descriptors{err: p.err} // the entry stays, for expectSocket to see
 	}
 	return p, arrived
 }
 
-// SendParcel passes copies of fds, and a note, to a rank of this node.
-func (g *Group) SendParcel(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
-	conn, err := g.mesh.dial(ctx, g.members[to], request{Purpose: forParcel, Group: g.id, Tag: tag, Note: note})
+// SendDescriptors passes copies of fds, and a note, to a rank of this node.
+func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
+	conn, err := g.plane.dial(ctx, g.members[to], request{Purpose: forDescriptors, Group: g.id, Tag: tag, Note: note})
 	if err == nil {
 		defer conn.Close()
 		err = sys.SendFDs(conn.(*net.UnixConn), fds...)
@@ -74,10 +74,10 @@ func (g *Group) SendParcel(ctx context.Context, to int, tag, note uint64, fds []
 	return nil
 }
 
-// RecvParcel waits for the SendParcel of a rank. The caller owns the descriptors.
-func (g *Group) RecvParcel(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
+// RecvDescriptors waits for the SendParcel of a rank. The caller owns the descriptors.
+func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
 	for {
-		if p, arrived := g.collect(parcelKey{g.members[from], forParcel, tag}); arrived {
+		if p, arrived := g.collect(descriptorKey{g.members[from], forDescriptors, tag}); arrived {
 			if p.err != nil {
 				return 0, nil, g.unreachable(from, p.err)
 			}
@@ -94,32 +94,32 @@ func (g *Group) RecvParcel(ctx context.Context, from int, tag uint64) (note uint
 // RequestSocket starts making the TCP connection of a lane to a peer, which must
 // request it too. The lower rank dials. The owner is woken when Socket has it.
 func (g *Group) RequestSocket(peer, lane int) {
-	key := parcelKey{g.members[peer], forLane, uint64(lane)}
+	key := descriptorKey{g.members[peer], forData, uint64(lane)}
 	g.dialing.Go(func() {
 		if peer < g.rank {
 			g.expectSocket(key)
 			return
 		}
-		conn, err := g.mesh.dial(g.ctx, key.from, request{Purpose: forLane, Group: g.id, Tag: key.tag})
-		p := parcel{err: err}
+		conn, err := g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Tag: key.tag})
+		p := descriptors{err: err}
 		if err == nil {
-			p = laneParcel(conn.(*net.TCPConn))
+			p = detachSocket(conn.(*net.TCPConn))
 		}
-		g.mesh.deliver(g.id, key, p)
+		g.plane.deliver(g.id, key, p)
 	})
 }
 
 // expectSocket ends the wait for a peer that died before it dialled.
-func (g *Group) expectSocket(key parcelKey) {
+func (g *Group) expectSocket(key descriptorKey) {
 	for gone := error(nil); wire.Sleep(g.ctx, lookEvery) == nil; {
-		g.mesh.mu.Lock()
-		_, arrived := g.parcels[key]
-		g.mesh.mu.Unlock()
+		g.plane.mu.Lock()
+		_, arrived := g.inbox[key]
+		g.plane.mu.Unlock()
 		if arrived {
 			return
 		}
 		if gone != nil { // one look later, in case it dialled just before it ended
-			g.mesh.deliver(g.id, key, parcel{err: gone})
+			g.plane.deliver(g.id, key, descriptors{err: gone})
 			return
 		}
 		if g.Fault() != nil {
@@ -132,7 +132,7 @@ func (g *Group) expectSocket(key parcelKey) {
 
 // Socket returns the socket of a RequestSocket, or NoFD if it is not ready.
 func (g *Group) Socket(peer, lane int) (sys.FD, error) {
-	p, _ := g.collect(parcelKey{g.members[peer], forLane, uint64(lane)})
+	p, _ := g.collect(descriptorKey{g.members[peer], forData, uint64(lane)})
 	if len(p.fds) == 0 {
 		return sys.NoFD, p.err
 	}

@@ -60,11 +60,11 @@ func (j Job) keyOf(rank int) wire.Key { return j.Key.Derive("rank", strconv.Itoa
 type purpose uint8
 
 const (
-	forWatching purpose = iota // a lasting link that carries notices; see watch.go
-	forLane                    // a socket for a lane's data
-	forParcel                  // descriptors follow
-	forStatus                  // the answer is a Status
-	forKnock                   // see knock.go
+	forWatching    purpose = iota // a lasting link that carries notices; see watch.go
+	forData                       // a socket for a lane's data
+	forDescriptors                // descriptors follow
+	forStatus                     // the answer is a Status
+	forConnect                    // see knock.go
 )
 
 // A request says why a rank calls.
@@ -76,8 +76,8 @@ type request struct {
 	Note    uint64
 }
 
-// A Mesh is one rank's end of the control plane.
-type Mesh struct {
+// A Plane is one rank's end of the control plane.
+type Plane struct {
 	// Peers describes every rank. It is set once, before any Group starts.
 	Peers []Peer
 
@@ -92,12 +92,12 @@ type Mesh struct {
 	mu      sync.Mutex
 	groups  map[ID]*Group
 	links   map[*link]bool
-	calling map[int]int // links being opened, by peer
+	dialing map[int]int // links being opened, by peer
 }
 
 // Listen starts a rank's mesh, listening on ip. It returns the world's Group,
 // which exists from the first so that no early notice is lost, and the TCP address.
-func Listen(job Job, rank int, ip string) (m *Mesh, world *Group, addr string, err error) {
+func Listen(job Job, rank int, ip string) (m *Plane, world *Group, addr string, err error) {
 	m = New(job, rank)
 	world = m.NewGroup(ID{})
 	for _, address := range []string{net.JoinHostPort(ip, "0"), job.Socket(strconv.Itoa(rank))} {
@@ -107,21 +107,21 @@ func Listen(job Job, rank int, ip string) (m *Mesh, world *Group, addr string, e
 			return nil, nil, "", err
 		}
 		m.servers = append(m.servers, server)
-		wire.Serve(server, job.keyOf(rank), m.answer, func(err error) { m.post(event{peer: rank, err: err}) })
+		wire.Serve(server, job.keyOf(rank), m.answer, func(err error) { m.enqueue(event{peer: rank, err: err}) })
 	}
 	m.running.Go(m.dispatch)
 	return m, world, m.servers[0].Addr().String(), nil
 }
 
 // New returns a mesh that nobody can reach, for a world of one rank.
-func New(job Job, rank int) *Mesh {
-	m := &Mesh{job: job, rank: rank, events: make(chan event, maxEvents), groups: map[ID]*Group{}, links: map[*link]bool{}, calling: map[int]int{}}
+func New(job Job, rank int) *Plane {
+	m := &Plane{job: job, rank: rank, events: make(chan event, maxEvents), groups: map[ID]*Group{}, links: map[*link]bool{}, dialing: map[int]int{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	return m
 }
 
 // Close ends every link and goroutine.
-func (m *Mesh) Close() {
+func (m *Plane) Close() {
 	m.cancel()
 	for _, server := range m.servers {
 		server.Close()
@@ -130,36 +130,36 @@ func (m *Mesh) Close() {
 }
 
 // Describe names a rank's process, for people.
-func (m *Mesh) Describe(rank int) string {
+func (m *Plane) Describe(rank int) string {
 	return fmt.Sprintf("pid %d on %s", m.Peers[rank].PID, m.Peers[rank].Host)
 }
 
-func (m *Mesh) isLocal(rank int) bool { return m.Peers[rank].Node == m.Peers[m.rank].Node }
+func (m *Plane) isLocal(rank int) bool { return m.Peers[rank].Node == m.Peers[m.rank].Node }
 
-func (m *Mesh) dial(ctx context.Context, rank int, r request) (net.Conn, error) {
+func (m *Plane) dial(ctx context.Context, rank int, r request) (net.Conn, error) {
 	address := m.Peers[rank].Addr
-	if m.isLocal(rank) && r.Purpose != forLane {
+	if m.isLocal(rank) && r.Purpose != forData {
 		address = m.job.Socket(strconv.Itoa(rank))
 	}
 	r.From = m.rank
 	return wire.Dial(ctx, address, m.job.keyOf(rank), r)
 }
 
-func (m *Mesh) answer(ctx context.Context, conn net.Conn, r request) {
+func (m *Plane) answer(ctx context.Context, conn net.Conn, r request) {
 	if r.Purpose == forWatching {
 		m.watch(ctx, r.From, conn)
 		return
 	}
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(requestTimeout))
-	p := parcel{note: r.Note}
+	p := descriptors{note: r.Note}
 	switch conn := conn.(type) {
 	case *net.TCPConn:
-		if r.Purpose == forLane {
-			p = laneParcel(conn)
+		if r.Purpose == forData {
+			p = detachSocket(conn)
 		}
 	case *net.UnixConn:
-		if r.Purpose == forParcel || r.Purpose == forKnock {
+		if r.Purpose == forDescriptors || r.Purpose == forConnect {
 			p.err = wire.Within(ctx, conn, func() (err error) {
 				p.fds, err = sys.RecvFDs(conn)
 				return err
@@ -170,11 +170,11 @@ func (m *Mesh) answer(ctx context.Context, conn net.Conn, r request) {
 		_ = wire.Write(conn, m.status(r.Group)) // the caller takes silence for an answer too
 		return
 	}
-	if r.Purpose == forKnock {
-		_ = wire.Write(conn, m.answerKnock(ctx, r, p)) // likewise
+	if r.Purpose == forConnect {
+		_ = wire.Write(conn, m.answerConnect(ctx, r, p)) // likewise
 		return
 	}
-	m.deliver(r.Group, parcelKey{r.From, r.Purpose, r.Tag}, p)
+	m.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag}, p)
 }
 
 // unreachable is the Fault of a member that cannot be dialled, unless the cause lies on this side.

@@ -29,9 +29,9 @@ const (
 
 // A notice says that a communicator has broken.
 type notice struct {
-	Group  ID
-	Fault  *fault.Fault
-	Breach bool // a call has failed; see door
+	Group   ID
+	Fault   *fault.Fault
+	Revokes bool // a call has failed; see door
 }
 
 // A link carries notices to and from one rank. That it ends shows that the rank has.
@@ -69,21 +69,21 @@ type event struct {
 // Connect opens the links to this rank's neighbours that do not exist yet.
 func (g *Group) Connect(ctx context.Context) error {
 	for _, rank := range g.neighbours() {
-		if err := g.mesh.link(ctx, g.members[rank]); err != nil {
+		if err := g.plane.link(ctx, g.members[rank]); err != nil {
 			return g.unreachable(rank, err)
 		}
 	}
 	return nil
 }
 
-// Spread is for a rank that fails before Connect is done. It briefly tries the links
+// SpreadFailure is for a rank that fails before Connect is done. It briefly tries the links
 // that it lacks: a neighbour that finds it gone may have nobody else to tell it why.
-func (g *Group) Spread() {
+func (g *Group) SpreadFailure() {
 	ctx, cancel := context.WithTimeout(g.ctx, NoticeGrace)
 	defer cancel()
 	var dialing sync.WaitGroup
 	for _, rank := range g.neighbours() {
-		dialing.Go(func() { _ = g.mesh.link(ctx, g.members[rank]) }) // it may have gone too
+		dialing.Go(func() { _ = g.plane.link(ctx, g.members[rank]) }) // it may have gone too
 	}
 	dialing.Wait()
 }
@@ -91,15 +91,15 @@ func (g *Group) Spread() {
 // Watch links this rank to ranks that it has long waited for. Neighbours that have
 // left pass no news on, so it may not otherwise hear what became of them.
 func (g *Group) Watch(ranks []int) {
-	g.mesh.mu.Lock()
-	defer g.mesh.mu.Unlock()
+	g.plane.mu.Lock()
+	defer g.plane.mu.Unlock()
 	for _, rank := range ranks {
 		if rank == g.rank || g.watched[rank] || g.ctx.Err() != nil {
 			continue
 		}
 		g.watched[rank] = true
 		g.dialing.Go(func() {
-			switch err := g.mesh.link(g.ctx, g.members[rank]); {
+			switch err := g.plane.link(g.ctx, g.members[rank]); {
 			case err == nil || g.ctx.Err() != nil || IsOwnFailure(err):
 			case hasGone(err):
 				g.report(g.gone(rank))
@@ -118,12 +118,12 @@ func hasGone(err error) bool {
 	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) || errors.Is(err, errUngreeted)
 }
 
-func (m *Mesh) link(ctx context.Context, peer int) error {
+func (m *Plane) link(ctx context.Context, peer int) error {
 	if m.isLinked(peer) {
 		return nil
 	}
-	m.countCall(peer, +1)
-	defer m.countCall(peer, -1)
+	m.countDial(peer, +1)
+	defer m.countDial(peer, -1)
 	conn, err := m.dial(ctx, peer, request{Purpose: forWatching})
 	if err != nil {
 		return err
@@ -135,7 +135,7 @@ func (m *Mesh) link(ctx context.Context, peer int) error {
 }
 
 // open makes a link of a connection that this rank dialled, and waits for the greeting.
-func (m *Mesh) open(ctx context.Context, peer int, conn net.Conn) error {
+func (m *Plane) open(ctx context.Context, peer int, conn net.Conn) error {
 	l, stop, err := m.attach(ctx, peer, conn)
 	if err != nil {
 		return err
@@ -149,7 +149,7 @@ func (m *Mesh) open(ctx context.Context, peer int, conn net.Conn) error {
 	}
 }
 
-func (m *Mesh) isLinked(peer int) bool {
+func (m *Plane) isLinked(peer int) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for l := range m.links {
@@ -161,16 +161,16 @@ func (m *Mesh) isLinked(peer int) bool {
 }
 
 // watch serves a link that another rank opened.
-func (m *Mesh) watch(ctx context.Context, peer int, conn net.Conn) {
+func (m *Plane) watch(ctx context.Context, peer int, conn net.Conn) {
 	if l, stop, err := m.attach(ctx, peer, conn); err == nil {
 		m.listen(ctx, l, stop)
 	} else if IsOwnFailure(err) {
-		m.post(event{peer: peer, err: err})
+		m.enqueue(event{peer: peer, err: err})
 	}
 }
 
 // attach makes conn a link, and sends it the greeting and the news so far. stop ends what watches it.
-func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, stop func(), err error) {
+func (m *Plane) attach(ctx context.Context, peer int, conn net.Conn) (l *link, stop func(), err error) {
 	stop = func() {}
 	switch conn := conn.(type) {
 	case *net.TCPConn:
@@ -198,8 +198,8 @@ func (m *Mesh) attach(ctx context.Context, peer int, conn net.Conn) (l *link, st
 	l.send(notice{})
 	for _, g := range m.groups {
 		if _, isMember := g.rankOf[peer]; isMember && g.Fault() != nil {
-			if breach := g.Breach(); breach != nil {
-				l.send(notice{g.id, breach.Remote(), true})
+			if revoked := g.Revoked(); revoked != nil {
+				l.send(notice{g.id, revoked.Remote(), true})
 			}
 			l.send(notice{g.id, g.Fault().Remote(), false})
 		}
@@ -226,7 +226,7 @@ func watchProcess(conn *net.UnixConn) (stop func(), err error) {
 	return stop, err
 }
 
-func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
+func (m *Plane) listen(ctx context.Context, l *link, stop func()) {
 	err := wire.Within(ctx, l.conn, func() error {
 		for {
 			var n notice
@@ -234,7 +234,7 @@ func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
 				return err
 			}
 			if l.greeted.Swap(true) {
-				m.post(event{peer: l.peer, notice: n})
+				m.enqueue(event{peer: l.peer, notice: n})
 			} else {
 				l.opened <- nil
 			}
@@ -246,13 +246,13 @@ func (m *Mesh) listen(ctx context.Context, l *link, stop func()) {
 	delete(m.links, l)
 	m.mu.Unlock()
 	if l.greeted.Load() {
-		m.post(event{peer: l.peer, err: err})
+		m.enqueue(event{peer: l.peer, err: err})
 	} else {
 		l.opened <- err
 	}
 }
 
-func (m *Mesh) post(e event) {
+func (m *Plane) enqueue(e event) {
 	select {
 	case m.events <- e:
 	case <-m.ctx.Done():
@@ -260,7 +260,7 @@ func (m *Mesh) post(e event) {
 }
 
 // dispatch handles events in order, so a rank's last notice counts before its death does.
-func (m *Mesh) dispatch() {
+func (m *Plane) dispatch() {
 	for {
 		select {
 		case e := <-m.events:
@@ -271,14 +271,14 @@ func (m *Mesh) dispatch() {
 	}
 }
 
-func (m *Mesh) handle(e event) {
+func (m *Plane) handle(e event) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if e.err == nil {
 		switch g := m.groups[e.notice.Group]; {
 		case g == nil || e.notice.Fault == nil:
-		case e.notice.Breach:
-			g.recordBreach(e.notice.Fault.Remote())
+		case e.notice.Revokes:
+			g.revoke(e.notice.Fault.Remote())
 		default:
 			g.record(e.notice.Fault.Remote())
 		}
@@ -288,7 +288,7 @@ func (m *Mesh) handle(e event) {
 		switch rank, isMember := g.rankOf[e.peer]; {
 		case !isMember:
 		case IsOwnFailure(e.err): // the caller that was turned away may have had a message
-			g.recordBreach(g.ending(rank, e.err))
+			g.revoke(g.ending(rank, e.err))
 		default:
 			g.record(g.ending(rank, e.err))
 		}

@@ -39,9 +39,9 @@ func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
 	worlds := twoNodes(t)
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	worlds[1].mesh.mu.Lock() // it can shake hands, but not take the link in
+	worlds[1].plane.mu.Lock() // it can shake hands, but not take the link in
 	err := worlds[0].Connect(ctx)
-	worlds[1].mesh.mu.Unlock()
+	worlds[1].plane.mu.Unlock()
 	if !errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("Connect returned %v", err)
 	}
@@ -49,7 +49,7 @@ func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
 
 func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
 	worlds := twoNodes(t)
-	conn, err := worlds[0].mesh.dial(t.Context(), 1, request{Purpose: forWatching})
+	conn, err := worlds[0].plane.dial(t.Context(), 1, request{Purpose: forWatching})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -64,8 +64,8 @@ func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
 func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
 	worlds := twoNodes(t)
 	worlds[0].Publish(fault.New(fault.Invalid, 0, "its own mistake").At(1))
-	worlds[0].Spread()
-	worlds[0].mesh.Close()
+	worlds[0].SpreadFailure()
+	worlds[0].plane.Close()
 	select {
 	case <-worlds[1].Changed:
 	case <-time.After(10 * time.Second):
@@ -79,7 +79,7 @@ func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
 func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 	endOf := func(t *testing.T, node int, call func(*Group)) *fault.Fault {
 		worlds := twoNodes(t)
-		worlds[0].mesh.Peers[1].Node = node
+		worlds[0].plane.Peers[1].Node = node
 		worlds[1].Leave()
 		call(worlds[0])
 		for began := time.Now(); worlds[0].Gone(1) == nil; time.Sleep(time.Millisecond) {
@@ -91,7 +91,7 @@ func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 	}
 	for node, name := range []string{"unix", "tcp"} {
 		t.Run(name, func(t *testing.T) {
-			if f := endOf(t, node, func(g *Group) { g.Knock(1, 0, nil) }); f.Kind != fault.Left {
+			if f := endOf(t, node, func(g *Group) { g.RequestConnect(1, 0, nil) }); f.Kind != fault.Left {
 				t.Errorf("a knock found: %v", f)
 			}
 			for range 20 { // the link ends with EOF or with a reset
@@ -109,11 +109,11 @@ func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
 	if err := worlds[0].Connect(t.Context()); err != nil {
 		t.Fatal(err)
 	}
-	worlds[1].mesh.post(event{peer: 1, err: syscall.EMFILE})
-	for began := time.Now(); worlds[0].Breach() == nil && time.Since(began) < 10*time.Second; {
+	worlds[1].plane.enqueue(event{peer: 1, err: syscall.EMFILE})
+	for began := time.Now(); worlds[0].Revoked() == nil && time.Since(began) < 10*time.Second; {
 		time.Sleep(time.Millisecond)
 	}
-	if f := worlds[0].Breach(); f == nil || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
+	if f := worlds[0].Revoked(); f == nil || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
 		t.Errorf("the other rank has heard of the breach %v", f)
 	}
 }

@@ -9,12 +9,12 @@ import "slices"
 // A relay's slots are freed by ranks of its node alone, which never refuse a frame.
 // So two ranks that relay for each other cannot both be stuck for slots.
 const (
-	ownSlots   = 0
-	relaySlots = boardSlots / 2
-	boardSlots = 8
+	ownBuffers    = 0
+	relayBuffers  = bounceBuffers / 2
+	bounceBuffers = 8
 )
 
-type slot struct {
+type bounceBuffer struct {
 	index   uint8
 	memory  []byte
 	readers int // frames, and ranks of the node
@@ -27,35 +27,35 @@ type relay struct {
 	left int // frames to write; the last tells the sender
 }
 
-// freeSlot returns a slot from one half of the board, or nil.
-func (o *Office) freeSlot(half int) *slot {
-	for i := range boardSlots / 2 {
-		if s := &o.desk.slots[half+i]; s.readers == 0 {
+// freeBuffer returns a slot from one half of the board, or nil.
+func (o *Endpoint) freeBuffer(half int) *bounceBuffer {
+	for i := range bounceBuffers / 2 {
+		if s := &o.block.buffers[half+i]; s.readers == 0 {
 			return s
 		}
 	}
 	return nil
 }
 
-// lend sends a frame to a rank of this node, with its body left on the board.
-func (o *Office) lend(l *link, f frame) {
+// sendInNode sends a frame to a rank of this node, with its body left on the board.
+func (o *Endpoint) sendInNode(l *link, f frame) {
 	if f.route = inline; f.source != nil {
 		f.source.readers++
 		l.borrowed[f.source.index] = true
-		f.route, f.slot, f.body, f.source = onBoard, f.source.index, nil, nil
+		f.route, f.buffer, f.body, f.source = inBounceBuffer, f.source.index, nil, nil
 	}
 	o.push(l, &f)
 }
 
-func (o *Office) giveBack(l *link, index uint8) {
+func (o *Endpoint) releaseBuffer(l *link, index uint8) {
 	if l.borrowed[index] {
 		l.borrowed[index] = false
-		o.desk.slots[index].readers--
+		o.block.buffers[index].readers--
 	}
 }
 
-// spread sends a frame of this rank's to all of its targets.
-func (o *Office) spread(t *transfer, f frame) {
+// sendToAll sends a frame of this rank's to all of its targets.
+func (o *Endpoint) sendToAll(t *transfer, f frame) {
 	for rest := t.addresses; len(rest) > 0; {
 		first, together := rest[0], 1
 		for !first.link.local && together < len(rest) && o.NodeOf[rest[together].link.rank] == o.NodeOf[first.link.rank] {
@@ -73,7 +73,7 @@ func (o *Office) spread(t *transfer, f frame) {
 			}
 		}
 		if t.unsettled, rest = t.unsettled+1, rest[together:]; first.link.local {
-			o.lend(first.link, own)
+			o.sendInNode(first.link, own)
 			continue
 		}
 		if own.source != nil {
@@ -83,8 +83,8 @@ func (o *Office) spread(t *transfer, f frame) {
 	}
 }
 
-// passOn is the relay's part.
-func (o *Office) passOn(from *link, h *header) {
+// relayFrame is the relay's part.
+func (o *Endpoint) relayFrame(from *link, h *header) {
 	f := frame{header: *h, source: from.filling}
 	if h.last {
 		f.relay = &relay{from, h.seq, len(from.list) + 1}
@@ -96,7 +96,7 @@ func (o *Office) passOn(from *link, h *header) {
 			return
 		}
 		f.seq = to.seq
-		o.lend(l, f)
+		o.sendInNode(l, f)
 	}
 	if f.source == nil {
 		o.take(h, nil, true)
@@ -106,23 +106,23 @@ func (o *Office) passOn(from *link, h *header) {
 	f.source.readers--
 }
 
-// passedOn counts one of a relay's frames.
-func (o *Office) passedOn(r *relay) {
+// countRelayed counts one of a relay's frames.
+func (o *Endpoint) countRelayed(r *relay) {
 	switch r.left--; r.left {
 	case 1:
 		o.push(r.from, &frame{header: header{kind: relayed, seq: r.seq}, relay: r})
 	case 0:
 		if o.owed--; o.owed == 0 {
-			for _, t := range o.lingering {
+			for _, t := range o.relayReceives {
 				o.complete(t)
 			}
-			o.lingering = nil
+			o.relayReceives = nil
 		}
 	}
 }
 
 // owedTo lists the ranks that have yet to take what this one relays.
-func (o *Office) owedTo() (ranks []int) {
+func (o *Endpoint) owedTo() (ranks []int) {
 	for _, l := range o.all {
 		if slices.ContainsFunc(l.queue, func(f frame) bool { return f.relay != nil }) {
 			ranks = append(ranks, l.rank)

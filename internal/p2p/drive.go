@@ -10,19 +10,19 @@ import (
 
 const (
 	// The stand-in takes over once no call has come for a whole nap. While calls keep coming, its naps grow.
-	shortestNap = time.Millisecond
-	longestNap  = 16 * time.Millisecond
+	shortestPause = time.Millisecond
+	longestPause  = 16 * time.Millisecond
 	// A parked driver wakes this often to audit its jobs, and seldom if it has none.
-	auditNap = 100 * time.Millisecond
-	idleNap  = time.Minute
+	checkPause = 100 * time.Millisecond
+	idlePause  = time.Minute
 
 	// Trying a socket is a system call, so links that no job uses are tried only in some turns.
 	sweepEvery = 64
-	auditEvery = 16 * sweepEvery
+	checkEvery = 16 * sweepEvery
 )
 
-// turns decides who drives. The driver holds mu, even asleep, and gives it up to whoever wants it.
-type turns struct {
+// progressLock decides who drives. The driver holds mu, even asleep, and gives it up to whoever wants it.
+type progressLock struct {
 	mu     sync.Mutex
 	wanted atomic.Int32 // goroutines that wait for mu
 	queued atomic.Int32 // callers that have given it up, and still wait for their jobs
@@ -31,7 +31,7 @@ type turns struct {
 	resting              atomic.Bool
 	vacant, resume, kick chan struct{}
 
-	current *Job // the driver's own
+	current *Request // the driver's own
 	count   uint32
 
 	news   atomic.Bool // the control plane has some, or a context has ended
@@ -39,7 +39,7 @@ type turns struct {
 	bell   wait.Bell
 }
 
-func (t *turns) init() {
+func (t *progressLock) init() {
 	t.vacant, t.resume, t.kick = make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{}, 1)
 	t.news.Store(true)
 }
@@ -51,13 +51,13 @@ func signal(c chan struct{}) {
 	}
 }
 
-func (t *turns) setBell(bell wait.Bell) {
+func (t *progressLock) setBell(bell wait.Bell) {
 	t.bellMu.Lock()
 	defer t.bellMu.Unlock()
 	t.bell = bell
 }
 
-func (t *turns) ring() {
+func (t *progressLock) ring() {
 	t.bellMu.Lock()
 	defer t.bellMu.Unlock()
 	if t.bell.Word != nil {
@@ -66,13 +66,13 @@ func (t *turns) ring() {
 }
 
 // Wake has the office look for news. It may be called from any goroutine.
-func (t *turns) Wake() {
+func (t *progressLock) Wake() {
 	t.news.Store(true)
 	t.ring()
 	signal(t.kick)
 }
 
-func (t *turns) lock() {
+func (t *progressLock) lock() {
 	if t.calls.Add(1); !t.mu.TryLock() {
 		t.wanted.Add(1)
 		t.ring()
@@ -81,8 +81,8 @@ func (t *turns) lock() {
 	}
 }
 
-func (o *Office) unlock() {
-	o.letGo()
+func (o *Endpoint) unlock() {
+	o.releaseLock()
 	if o.queued.Load() > 0 {
 		signal(o.vacant)
 	}
@@ -91,7 +91,7 @@ func (o *Office) unlock() {
 	}
 }
 
-func (o *Office) letGo() {
+func (o *Endpoint) releaseLock() {
 	if o.current = nil; o.failure == nil {
 		o.Waiter.Moved()
 	}
@@ -99,20 +99,20 @@ func (o *Office) letGo() {
 }
 
 // await drives until a job has ended, or leaves that to another caller. It reports whether it still holds the lock.
-func (o *Office) await(job *Job) (locked bool) {
-	for job.awaited = true; job.left > 0; {
+func (o *Endpoint) await(request *Request) (locked bool) {
+	for request.awaited = true; request.left > 0; {
 		if o.wanted.Load() > 0 {
-			if !o.giveWay(job) {
+			if !o.handOver(request) {
 				return false
 			}
 			continue
 		}
-		switch o.current = job; {
-		case o.turn(false):
+		switch o.current = request; {
+		case o.progress(false):
 			_ = (*monitor)(o).Check() // a failure ends the job
-		case job.left == 0:
-		case o.greeting > 0: // links are made by other goroutines
-			o.watchContext(job)
+		case request.left == 0:
+		case o.connecting > 0: // links are made by other goroutines
+			o.watchContext(request)
 			o.park()
 		default:
 			_ = o.Waiter.Idle() // likewise
@@ -121,16 +121,16 @@ func (o *Office) await(job *Job) (locked bool) {
 	return true
 }
 
-// giveWay lets another goroutine drive. It returns with the lock, or else once the job has ended.
-func (o *Office) giveWay(job *Job) (locked bool) {
-	if o.watchContext(job); job.done == nil {
-		job.done = make(chan struct{})
+// handOver lets another goroutine drive. It returns with the lock, or else once the job has ended.
+func (o *Endpoint) handOver(request *Request) (locked bool) {
+	if o.watchContext(request); request.done == nil {
+		request.done = make(chan struct{})
 	}
 	o.queued.Add(1)
 	defer o.queued.Add(-1)
-	for o.letGo(); ; {
+	for o.releaseLock(); ; {
 		select {
-		case <-job.done:
+		case <-request.done:
 			return false
 		case <-o.vacant:
 			if o.mu.TryLock() { // if not, whoever has it will say when it is vacant again
@@ -140,20 +140,20 @@ func (o *Office) giveWay(job *Job) (locked bool) {
 	}
 }
 
-func (o *Office) park() {
-	if o.audit(false); len(o.jobs) > 0 {
-		o.Waiter.Park(auditNap)
+func (o *Endpoint) park() {
+	if o.checkRequests(false); len(o.requests) > 0 {
+		o.Waiter.Park(checkPause)
 	} else if o.failure == nil {
-		o.Waiter.Park(idleNap)
+		o.Waiter.Park(idlePause)
 	}
 }
 
-// standIn drives while no caller does. So a sender need not wait for a rank that
+// progressLoop drives while no caller does. So a sender need not wait for a rank that
 // computes, and a job from Start goes on by itself.
-func (o *Office) standIn() {
-	timer := time.NewTimer(shortestNap)
+func (o *Endpoint) progressLoop() {
+	timer := time.NewTimer(shortestPause)
 	defer timer.Stop()
-	for nap := shortestNap; ; timer.Reset(nap) {
+	for pause := shortestPause; ; timer.Reset(pause) {
 		calls := o.calls.Load()
 		select {
 		case <-o.lifetime.Done():
@@ -161,8 +161,8 @@ func (o *Office) standIn() {
 		case <-o.kick:
 		case <-timer.C:
 			if o.calls.Load() != calls {
-				if nap = min(2*nap, longestNap); o.glance() {
-					nap = shortestNap
+				if pause = min(2*pause, longestPause); o.progressIfFree() {
+					pause = shortestPause
 				}
 				continue
 			}
@@ -170,10 +170,10 @@ func (o *Office) standIn() {
 		o.resting.Store(true)
 		if o.mu.TryLock() {
 			o.resting.Store(false)
-			if !o.serve() {
+			if !o.progressUntilCalled() {
 				return
 			}
-			nap = max(nap/2, shortestNap)
+			pause = max(pause/2, shortestPause)
 			continue
 		}
 		select {
@@ -184,14 +184,14 @@ func (o *Office) standIn() {
 	}
 }
 
-// glance does what can be done between two calls, and reports whether that was
+// progressIfFree does what can be done between two calls, and reports whether that was
 // anything. Calls that need not wait take no turn, however many of them come.
-func (o *Office) glance() (moved bool) {
+func (o *Endpoint) progressIfFree() (moved bool) {
 	if !o.mu.TryLock() {
 		return false
 	}
 	defer o.unlock()
-	for o.turn(true) {
+	for o.progress(true) {
 		if moved = true; o.wanted.Load() > 0 {
 			break
 		}
@@ -199,24 +199,24 @@ func (o *Office) glance() (moved bool) {
 	return moved
 }
 
-// serve drives until a caller comes, and reports whether the office still works.
-func (o *Office) serve() bool {
+// progressUntilCalled drives until a caller comes, and reports whether the office still works.
+func (o *Endpoint) progressUntilCalled() bool {
 	defer o.unlock()
 	for o.failure == nil && o.wanted.Load() == 0 {
-		if !o.turn(true) {
+		if !o.progress(true) {
 			o.park()
 		}
 	}
 	return o.failure == nil
 }
 
-// turn does what can be done without waiting, and reports whether that was anything.
-func (o *Office) turn(sweep bool) (moved bool) {
-	if o.heed(); o.failure != nil {
+// progress does what can be done without waiting, and reports whether that was anything.
+func (o *Endpoint) progress(sweep bool) (moved bool) {
+	if o.readControlEvents(); o.failure != nil {
 		return false
 	}
-	if o.count++; o.count%auditEvery == 0 {
-		o.audit(false)
+	if o.count++; o.count%checkEvery == 0 {
+		o.checkRequests(false)
 	}
 	// A rank that is about to sleep must be woken by every link.
 	sweep = sweep || o.count%sweepEvery == 0 || o.troubled > 0 || o.Waiter.Bell.Word.Load() != 0
@@ -226,13 +226,13 @@ func (o *Office) turn(sweep bool) (moved bool) {
 		}
 	}
 	// Many sends that wait for one frame must not all be looked at after each frame before it.
-	if n := len(o.outgoing); n > 0 && (n <= shortQueue || !moved || o.count%auditEvery == 0) {
+	if n := len(o.outgoing); n > 0 && (n <= shortQueue || !moved || o.count%checkEvery == 0) {
 		moved = o.dispatch() || moved
 	}
 	if moved {
 		o.Waiter.Moved()
 	} else if o.troubled > 0 && o.failure == nil {
-		return o.judge()
+		return o.endSilentLinks()
 	}
 	return moved
 }

@@ -9,15 +9,15 @@ import (
 
 var headerBytes = raw.SizeOf[header]()
 
-// express carries out a short message between ranks of one node without making a job of
+// tryFastPath carries out a short message between ranks of one node without making a job of
 // it, which would take longer than the message does. It serves only the plainest case:
 // an office with nothing else to do, and a peer that is prompt. If it returns false,
 // the message has not begun.
-func (o *Office) express(ctx context.Context, p *Part) bool {
+func (o *Endpoint) tryFastPath(ctx context.Context, p *Op) bool {
 	if len(p.Others) > 0 || len(p.Data) > shm.CellBytes {
 		return false
 	}
-	if o.heed(); o.failure != nil || len(o.jobs) > 0 || o.troubled > 0 || ctx.Err() != nil {
+	if o.readControlEvents(); o.failure != nil || len(o.requests) > 0 || o.troubled > 0 || ctx.Err() != nil {
 		return false
 	}
 	if o.recent == nil || o.recent.rank != p.Peer {
@@ -27,16 +27,16 @@ func (o *Office) express(ctx context.Context, p *Part) bool {
 	case l == nil || !l.local || !l.up || l.ended || len(l.queue) > 0:
 		return false
 	case p.Sends:
-		return o.sendExpress(l, p)
+		return o.sendFast(l, p)
 	default:
-		return o.receiveExpress(l, p)
+		return o.receiveFast(l, p)
 	}
 }
 
-func (o *Office) sendExpress(l *link, p *Part) bool {
+func (o *Endpoint) sendFast(l *link, p *Op) bool {
 	cost := creditFor(len(p.Data))
 	h := [1]header{{
-		kind: whole, length: int64(len(p.Data)), tag: p.Tag, typ: p.Type, origin: int32(o.Rank), seq: l.nextSeq,
+		kind: eagerData, length: int64(len(p.Data)), tag: p.Tag, typ: p.Type, origin: int32(o.Rank), seq: l.nextSeq,
 		freed: l.freed, bytes: uint32(len(p.Data)), last: true,
 	}}
 	if l.spent+cost-l.refunded > WindowBytes || !l.out.WriteCell(raw.Bytes(h[:]), p.Data) {
@@ -46,12 +46,12 @@ func (o *Office) sendExpress(l *link, p *Part) bool {
 	return true
 }
 
-func (o *Office) receiveExpress(l *link, p *Part) bool {
+func (o *Endpoint) receiveFast(l *link, p *Op) bool {
 	// Now and then a job must look at the other links, or they would starve.
-	if o.expressed++; o.expressed%sweepEvery == 0 {
+	if o.fastReceives++; o.fastReceives%sweepEvery == 0 {
 		return false
 	}
-	if len(l.unwanted)+len(l.early) > 0 || l.stage != itsHeader || len(l.rest) != headerBytes {
+	if len(l.unexpected)+len(l.early) > 0 || l.stage != itsHeader || len(l.rest) != headerBytes {
 		return false
 	}
 	for !l.in.HasCell() {
@@ -61,7 +61,7 @@ func (o *Office) receiveExpress(l *link, p *Part) bool {
 	}
 	head, body := l.in.PeekCell(headerBytes)
 	h := &raw.As[header](head)[0]
-	if h.kind != whole || h.route != inline || h.seq != l.nextIn || h.tag != p.Tag || h.typ != p.Type ||
+	if h.kind != eagerData || h.route != inline || h.seq != l.nextIn || h.tag != p.Tag || h.typ != p.Type ||
 		h.length != int64(len(p.Data)) || len(body) != len(p.Data) {
 		return false
 	}

@@ -11,24 +11,24 @@ import (
 type kind uint8
 
 const (
-	hello   kind = iota // opens a link; no message goes before the peer's has come
-	whole               // a message that goes on credit
-	offer               // announces any other message
-	accept              // the receive of an offer has begun
-	piece               // the next bytes of an accepted offer
-	query               // asks for a grant
-	grant               // brings credit, as any frame does
-	taken               // the writer has finished with a slot of the reader's board
-	relayed             // a message has been passed on to all its targets
+	hello          kind = iota // opens a link; no message goes before the peer's has come
+	eagerData                  // a message that goes on credit
+	rts                        // announces any other message
+	cts                        // the receive of an offer has begun
+	rendezvousData             // the next bytes of an accepted offer
+	creditRequest              // asks for a grant
+	creditGrant                // brings credit, as any frame does
+	bufferFree                 // the writer has finished with a slot of the reader's board
+	relayed                    // a message has been passed on to all its targets
 )
 
 // A route says where a frame's body is.
 type route uint8
 
 const (
-	inline  route = iota // after the header
-	onBoard              // in a slot of the writer's board
-	toRelay              // after the header and a list of targets on the reader's node
+	inline         route = iota // after the header
+	inBounceBuffer              // in a slot of the writer's board
+	toRelay                     // after the header and a list of targets on the reader's node
 )
 
 // A header starts every frame. It crosses links as it lies in memory.
@@ -45,7 +45,7 @@ type header struct {
 	kind    kind
 	route   route
 	typ     kernel.Type
-	slot    uint8
+	buffer  uint8
 	last    bool // no more of the message follows
 }
 
@@ -63,6 +63,6 @@ type frame struct {
 	body []byte
 
 	transfer *transfer
-	source   *slot
+	source   *bounceBuffer
 	relay    *relay
 }

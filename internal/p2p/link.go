@@ -19,12 +19,12 @@ type link struct {
 	users int // transfers
 	pipe
 
-	saidHello, up bool
-	gone          *fault.Fault
-	cause         error     // of its Transport's failure
-	deaf, mute    bool      // reading has failed; writing has
-	quietSince    time.Time // zero unless there is trouble
-	ended         bool
+	saidHello, up           bool
+	gone                    *fault.Fault
+	cause                   error     // of its Transport's failure
+	readFailed, writeFailed bool      // reading has failed; writing has
+	quietSince              time.Time // zero unless there is trouble
+	ended                   bool
 
 	// Writing.
 	queue      []frame
@@ -39,14 +39,14 @@ type link struct {
 }
 
 // link returns the link to a rank, and begins it on first use. It is nil if the office has failed.
-func (o *Office) link(rank int) *link {
+func (o *Endpoint) link(rank int) *link {
 	if l := o.links[rank]; l != nil || o.failure != nil {
 		return l
 	}
 	l := &link{rank: rank}
 	l.rest = raw.Bytes(l.header[:])
 	o.links[rank], o.all = l, append(o.all, l)
-	o.greeting++
+	o.connecting++
 	o.news.Store(true) // it may be known to have gone
 	if err := o.openPipe(l); err != nil {
 		o.fail(fault.From(err, o.Rank))
@@ -56,20 +56,20 @@ func (o *Office) link(rank int) *link {
 	return l
 }
 
-// answer opens the link to a rank that has knocked.
-func (o *Office) answer(knock control.Knock) {
-	o.note = knock.Note
-	if l := o.link(knock.Rank); l == nil || !l.local {
-		sys.CloseAll(knock.FDs)
-	} else if err := l.join(knock.FDs); err != nil {
+// acceptConnect opens the link to a rank that has knocked.
+func (o *Endpoint) acceptConnect(request control.ConnectRequest) {
+	o.note = request.Note
+	if l := o.link(request.Rank); l == nil || !l.local {
+		sys.CloseAll(request.FDs)
+	} else if err := l.join(request.FDs); err != nil {
 		o.fail(fault.From(err, o.Rank))
 	}
 }
 
 // advance writes what a link takes and reads up to one frame, so that the next may find its receive begun.
-func (o *Office) advance(l *link) (moved bool) {
+func (o *Endpoint) advance(l *link) (moved bool) {
 	moved = len(l.queue) > 0 && o.flush(l)
-	if !l.deaf && o.failure == nil && o.readFrame(l) {
+	if !l.readFailed && o.failure == nil && o.readFrame(l) {
 		moved = true
 	}
 	if moved && !l.quietSince.IsZero() {
@@ -79,7 +79,7 @@ func (o *Office) advance(l *link) (moved bool) {
 }
 
 // push queues a frame, and writes it at once if nothing is before it.
-func (o *Office) push(l *link, f *frame) {
+func (o *Endpoint) push(l *link, f *frame) {
 	if l.ended {
 		o.drop(l, f)
 	} else if l.out != nil && l.up && len(l.queue) == 0 && len(f.body) <= EagerBytes && o.writeWhole(l, f) {
@@ -90,7 +90,7 @@ func (o *Office) push(l *link, f *frame) {
 }
 
 // writeWhole spares most frames of a ring the queue. What it leaves unwritten, flush goes on with.
-func (o *Office) writeWhole(l *link, f *frame) bool {
+func (o *Endpoint) writeWhole(l *link, f *frame) bool {
 	l.begin(f)
 	l.wrote(l.out.Write(&o.Waiter, l.head, l.body))
 	l.begun = len(l.head)+len(l.body) > 0
@@ -108,14 +108,14 @@ func (l *link) wrote(n int) (inHead int) {
 
 // flush writes a link's queue. Only the hello goes before the peer's: until then, the
 // peer may not have the ring, and whoever is told of a written frame could leave too soon.
-func (o *Office) flush(l *link) (moved bool) {
-	for l.first < len(l.queue) && (l.up || !l.saidHello) && !l.mute && o.failure == nil {
+func (o *Endpoint) flush(l *link) (moved bool) {
+	for l.first < len(l.queue) && (l.up || !l.saidHello) && !l.writeFailed && o.failure == nil {
 		if !l.begun {
 			l.begin(&l.queue[l.first])
 		}
 		n, err := l.write(&o.Waiter, l.head, l.body)
 		if err != nil {
-			l.mute = true // what the peer has sent is still read, up to the link's end
+			l.writeFailed = true // what the peer has sent is still read, up to the link's end
 			o.linkFailed(l, err)
 			return true
 		}
@@ -147,8 +147,8 @@ func (l *link) begin(f *frame) {
 }
 
 // written tells whatever waited for a frame.
-func (o *Office) written(l *link, f *frame) {
-	if !l.local && (f.kind == whole || f.kind == piece) {
+func (o *Endpoint) written(l *link, f *frame) {
+	if !l.local && (f.kind == eagerData || f.kind == rendezvousData) {
 		if o.bytesSent.Add(int64(f.bytes)); f.last {
 			o.messages.Add(1)
 		}
@@ -159,19 +159,19 @@ func (o *Office) written(l *link, f *frame) {
 }
 
 // drop releases what a frame holds.
-func (o *Office) drop(l *link, f *frame) {
+func (o *Endpoint) drop(l *link, f *frame) {
 	if f.source != nil {
 		f.source.readers--
 	}
 	if f.relay != nil {
-		o.passedOn(f.relay)
+		o.countRelayed(f.relay)
 	}
-	if f.route == onBoard && l.ended {
-		o.giveBack(l, f.slot)
+	if f.route == inBounceBuffer && l.ended {
+		o.releaseBuffer(l, f.buffer)
 	}
 }
 
-func (o *Office) linkFailed(l *link, err error) {
+func (o *Endpoint) linkFailed(l *link, err error) {
 	if errors.Is(err, syscall.EFAULT) {
 		o.fail(fault.New(fault.Invalid, o.Rank, "the buffer of a message to or from rank %d cannot be used: "+
 			"memory from Share is read-only, and none may be used after Free", l.rank))
@@ -186,16 +186,16 @@ func (o *Office) linkFailed(l *link, err error) {
 }
 
 // endLink forgets what a rank that has gone was owed, or had borrowed.
-func (o *Office) endLink(l *link) {
+func (o *Endpoint) endLink(l *link) {
 	if o.troubled--; !l.up {
-		o.greeting--
+		o.connecting--
 	}
 	l.ended = true
 	for i := range l.queue[l.first:] {
 		o.drop(l, &l.queue[l.first+i])
 	}
-	for slot := range uint8(boardSlots) {
-		o.giveBack(l, slot)
+	for slot := range uint8(bounceBuffers) {
+		o.releaseBuffer(l, slot)
 	}
 	if l.filling != nil {
 		l.filling.readers--

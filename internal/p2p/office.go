@@ -56,8 +56,8 @@ type Setup struct {
 	Waiter wait.Waiter
 }
 
-// A Part is one message to send, or to receive.
-type Part struct {
+// A Op is one message to send, or to receive.
+type Op struct {
 	Sends bool
 	Peer  int
 	// Others are more ranks to send to.
@@ -68,7 +68,7 @@ type Part struct {
 }
 
 // Crossings is how often a part of some rank's crosses the network.
-func (p *Part) Crossings(rank int, nodeOf []int) int {
+func (p *Op) Crossings(rank int, nodeOf []int) int {
 	if !p.Sends {
 		return 0
 	}
@@ -80,9 +80,9 @@ func (p *Part) Crossings(rank int, nodeOf []int) int {
 	return len(slices.Compact(nodes)) - 1
 }
 
-// A Job is parts that are under way together.
-type Job struct {
-	office    *Office
+// A Request is parts that are under way together.
+type Request struct {
+	endpoint  *Endpoint
 	ctx       context.Context
 	transfers []transfer
 	left      int // transfers
@@ -92,34 +92,34 @@ type Job struct {
 	done    chan struct{} // nil while only its own caller looks at it
 	unwatch func() bool   // stops its context from waking the office
 	awaited bool          // a goroutine waits for it
-	patience
+	idleTimer
 }
 
-// An Office is one rank's end of a communicator's messages.
-type Office struct {
+// An Endpoint is one rank's end of a communicator's messages.
+type Endpoint struct {
 	Setup
-	turns // who drives; the driver has the rest to itself
+	progressLock // who drives; the driver has the rest to itself
 
-	desk      desk
-	ringBytes int
-	note      uint64
-	links     map[int]*link // by rank
-	all       []*link
-	recent    *link // spares express the map
-	greeting  int   // links that are not up yet
-	troubled  int   // links whose peer has gone, or seems to have
+	block      controlBlock
+	ringBytes  int
+	note       uint64
+	links      map[int]*link // by rank
+	all        []*link
+	recent     *link // spares express the map
+	connecting int   // links that are not up yet
+	troubled   int   // links whose peer has gone, or seems to have
 
-	jobs      []*Job
-	outgoing  []*transfer // sends that have frames to queue
-	lingering []*transfer // receives that end once nothing is owed
-	owed      int         // messages that this rank relays and has not finished with
-	failure   error
+	requests      []*Request
+	outgoing      []*transfer // sends that have frames to queue
+	relayReceives []*transfer // receives that end once nothing is owed
+	owed          int         // messages that this rank relays and has not finished with
+	failure       error
 
-	spareJob    *Job
-	spareLetter *letter
-	expressed   uint32 // receives
-	lastAudit   time.Time
-	awaiting    atomic.Pointer[[]int]
+	spareRequest  *Request
+	spareEnvelope *envelope
+	fastReceives  uint32 // receives
+	lastCheck     time.Time
+	awaiting      atomic.Pointer[[]int]
 
 	bytesSent, messages atomic.Int64
 
@@ -129,8 +129,8 @@ type Office struct {
 }
 
 // Open returns an office, which runs until Stop. It does not call the group.
-func Open(setup Setup) *Office {
-	o := &Office{Setup: setup, links: map[int]*link{}}
+func Open(setup Setup) *Endpoint {
+	o := &Endpoint{Setup: setup, links: map[int]*link{}}
 	sharers := 0
 	for _, node := range o.NodeOf {
 		if node == o.NodeOf[o.Rank] {
@@ -140,52 +140,52 @@ func Open(setup Setup) *Office {
 	o.ringBytes = shm.RingBytes(sharers)
 	o.Waiter.Monitor = (*monitor)(o)
 	o.lifetime, o.end = context.WithCancel(context.Background())
-	o.turns.init()
-	o.helpers.Go(o.standIn)
+	o.progressLock.init()
+	o.helpers.Go(o.progressLoop)
 	return o
 }
 
 // Do carries out parts, and returns when all are done. The note is passed to Dial.
-func (o *Office) Do(ctx context.Context, note uint64, parts ...Part) error {
-	if o.lock(); len(parts) == 1 && o.express(ctx, &parts[0]) {
+func (o *Endpoint) Do(ctx context.Context, note uint64, ops ...Op) error {
+	if o.lock(); len(ops) == 1 && o.tryFastPath(ctx, &ops[0]) {
 		o.unlock()
 		return nil
 	}
-	job := o.spareJob
-	if o.spareJob = nil; job == nil {
-		job = &Job{office: o}
+	request := o.spareRequest
+	if o.spareRequest = nil; request == nil {
+		request = &Request{endpoint: o}
 	}
-	if o.submit(ctx, job, note, parts); !o.await(job) {
-		return job.err
+	if o.submit(ctx, request, note, ops); !o.await(request) {
+		return request.err
 	}
-	err := job.err
-	if err == nil && job.done == nil {
-		clear(job.transfers)
-		*job = Job{office: o, transfers: job.transfers[:0]}
-		o.spareJob = job
+	err := request.err
+	if err == nil && request.done == nil {
+		clear(request.transfers)
+		*request = Request{endpoint: o, transfers: request.transfers[:0]}
+		o.spareRequest = request
 	}
 	o.unlock()
 	return err
 }
 
 // Start begins parts, and does not wait.
-func (o *Office) Start(ctx context.Context, note uint64, parts ...Part) *Job {
-	job := &Job{office: o, done: make(chan struct{})}
+func (o *Endpoint) Start(ctx context.Context, note uint64, ops ...Op) *Request {
+	request := &Request{endpoint: o, done: make(chan struct{})}
 	o.lock()
-	if o.submit(ctx, job, note, parts); job.left > 0 {
-		o.watchContext(job)
+	if o.submit(ctx, request, note, ops); request.left > 0 {
+		o.watchContext(request)
 	}
 	// A short message loses less by waiting for the stand-in's next look than by waking it.
-	urgent := job.left > 0 && (len(parts[0].Data) > EagerBytes || o.greeting > 0)
+	urgent := request.left > 0 && (len(ops[0].Data) > EagerBytes || o.connecting > 0)
 	if o.unlock(); urgent {
 		signal(o.kick)
 	}
-	return job
+	return request
 }
 
 // Wait returns the error of a job from Start, once it has ended.
-func (j *Job) Wait() error {
-	if o := j.office; !j.hasEnded() {
+func (j *Request) Wait() error {
+	if o := j.endpoint; !j.hasEnded() {
 		if o.lock(); o.await(j) {
 			o.unlock()
 		}
@@ -194,26 +194,26 @@ func (j *Job) Wait() error {
 }
 
 // Test does what can be done at once, and reports whether the job has ended.
-func (j *Job) Test() bool {
-	if o := j.office; !j.hasEnded() {
+func (j *Request) Test() bool {
+	if o := j.endpoint; !j.hasEnded() {
 		o.lock()
-		for j.left > 0 && o.turn(true) {
+		for j.left > 0 && o.progress(true) {
 		}
-		o.audit(false)
+		o.checkRequests(false)
 		o.unlock()
 	}
 	return j.hasEnded()
 }
 
 // Done is closed when the job has ended.
-func (j *Job) Done() <-chan struct{} {
+func (j *Request) Done() <-chan struct{} {
 	if !j.hasEnded() {
-		signal(j.office.kick)
+		signal(j.endpoint.kick)
 	}
 	return j.done
 }
 
-func (j *Job) hasEnded() bool {
+func (j *Request) hasEnded() bool {
 	select {
 	case <-j.done:
 		return true
@@ -222,23 +222,23 @@ func (j *Job) hasEnded() bool {
 	}
 }
 
-func (o *Office) submit(ctx context.Context, job *Job, note uint64, parts []Part) {
+func (o *Endpoint) submit(ctx context.Context, request *Request, note uint64, ops []Op) {
 	o.note = note
-	if o.heed(); o.failure == nil && ctx.Err() != nil {
+	if o.readControlEvents(); o.failure == nil && ctx.Err() != nil {
 		o.fail(fault.FromContext(ctx, o.Rank))
 	}
-	job.ctx, job.index, job.left = ctx, len(o.jobs), len(parts)
-	o.jobs = append(o.jobs, job)
-	if o.failure != nil || len(parts) == 0 {
-		o.finish(job, o.failure)
+	request.ctx, request.index, request.left = ctx, len(o.requests), len(ops)
+	o.requests = append(o.requests, request)
+	if o.failure != nil || len(ops) == 0 {
+		o.finish(request, o.failure)
 		return
 	}
-	job.transfers = slices.Grow(job.transfers, len(parts))[:len(parts)]
-	for i := range parts {
-		job.transfers[i].Part, job.transfers[i].job = parts[i], job
+	request.transfers = slices.Grow(request.transfers, len(ops))[:len(ops)]
+	for i := range ops {
+		request.transfers[i].Op, request.transfers[i].request = ops[i], request
 	}
-	for i := 0; i < len(parts) && o.failure == nil; i++ {
-		if t := &job.transfers[i]; t.Sends {
+	for i := 0; i < len(ops) && o.failure == nil; i++ {
+		if t := &request.transfers[i]; t.Sends {
 			o.beginSend(t)
 		} else {
 			o.beginReceive(t)
@@ -247,57 +247,57 @@ func (o *Office) submit(ctx context.Context, job *Job, note uint64, parts []Part
 }
 
 // complete ends a transfer, and its job with the last.
-func (o *Office) complete(t *transfer) {
+func (o *Endpoint) complete(t *transfer) {
 	if o.failure != nil {
 		return
 	}
 	for _, a := range t.addresses {
 		a.link.users--
 	}
-	t.completed, t.job.moved = true, true
-	if t.job.left--; t.job.left == 0 {
-		o.finish(t.job, nil)
+	t.completed, t.request.moved = true, true
+	if t.request.left--; t.request.left == 0 {
+		o.finish(t.request, nil)
 	}
 }
 
-func (o *Office) finish(job *Job, err error) {
-	last := o.jobs[len(o.jobs)-1]
-	o.jobs[job.index], last.index = last, job.index
-	o.jobs[len(o.jobs)-1], o.jobs = nil, o.jobs[:len(o.jobs)-1]
-	if job.left, job.err = 0, err; job.unwatch != nil {
-		job.unwatch()
+func (o *Endpoint) finish(request *Request, err error) {
+	last := o.requests[len(o.requests)-1]
+	o.requests[request.index], last.index = last, request.index
+	o.requests[len(o.requests)-1], o.requests = nil, o.requests[:len(o.requests)-1]
+	if request.left, request.err = 0, err; request.unwatch != nil {
+		request.unwatch()
 	}
-	if job.awaited && err == nil && o.awaiting.Load() != nil {
+	if request.awaited && err == nil && o.awaiting.Load() != nil {
 		o.awaiting.Store(nil)
 	}
-	if job.done != nil {
-		close(job.done)
+	if request.done != nil {
+		close(request.done)
 	}
 }
 
 // fail breaks the communicator for a cause that this rank has found.
-func (o *Office) fail(f *fault.Fault) {
+func (o *Endpoint) fail(f *fault.Fault) {
 	if o.failure == nil {
 		o.Group.PublishOwn(f)
-		o.abandon(cmp.Or(o.Group.Breach(), f))
+		o.failRequests(cmp.Or(o.Group.Revoked(), f))
 	}
 }
 
-// abandon ends every job, now and for good. No caller's buffer is touched again.
-func (o *Office) abandon(cause error) {
+// failRequests ends every job, now and for good. No caller's buffer is touched again.
+func (o *Endpoint) failRequests(cause error) {
 	if o.failure == nil {
 		o.failure = cause
 	}
-	for len(o.jobs) > 0 {
-		o.finish(o.jobs[0], o.failure)
+	for len(o.requests) > 0 {
+		o.finish(o.requests[0], o.failure)
 	}
 }
 
 // Sent counts the messages that went to other nodes, and their bytes.
-func (o *Office) Sent() (bytes, messages int64) { return o.bytesSent.Load(), o.messages.Load() }
+func (o *Endpoint) Sent() (bytes, messages int64) { return o.bytesSent.Load(), o.messages.Load() }
 
 // Awaited lists the ranks that some goroutine has been waiting for.
-func (o *Office) Awaited() []int {
+func (o *Endpoint) Awaited() []int {
 	if ranks := o.awaiting.Load(); ranks != nil {
 		return *ranks
 	}
@@ -305,23 +305,23 @@ func (o *Office) Awaited() []int {
 }
 
 // Stop ends every job with cause.
-func (o *Office) Stop(cause error) {
+func (o *Endpoint) Stop(cause error) {
 	o.lock()
 	o.failure = cause
-	o.abandon(o.failure)
+	o.failRequests(o.failure)
 	o.unlock()
 	o.end()
 	o.helpers.Wait()
 }
 
 // Release closes the links of an office that has stopped.
-func (o *Office) Release() {
+func (o *Endpoint) Release() {
 	o.lock()
 	defer o.unlock()
 	for _, l := range o.all {
 		l.close()
 	}
 	o.setBell(wait.Bell{})
-	o.desk.close()
-	o.links, o.all, o.recent, o.outgoing, o.lingering = nil, nil, nil, nil, nil
+	o.block.close()
+	o.links, o.all, o.recent, o.outgoing, o.relayReceives = nil, nil, nil, nil, nil
 }

@@ -16,45 +16,45 @@ import (
 )
 
 const (
-	bellBytes = 4 << 10
-	deskBytes = bellBytes + boardSlots*EagerBytes
+	bellBytes         = 4 << 10
+	controlBlockBytes = bellBytes + bounceBuffers*EagerBytes
 )
 
-// A desk is the memory that an office shows to the ranks of its node: its bell, and then its board.
-type desk struct {
+// A controlBlock is the memory that an office shows to the ranks of its node: its bell, and then its board.
+type controlBlock struct {
 	memory      mmap.MMap
 	file, event sys.FD
-	slots       [boardSlots]slot
+	buffers     [bounceBuffers]bounceBuffer
 }
 
-func (d *desk) isOpen() bool { return d.memory != nil }
+func (d *controlBlock) isOpen() bool { return d.memory != nil }
 
 func bellOn(memory []byte, event sys.FD) wait.Bell {
 	return wait.Bell{Word: &raw.As[atomic.Uint32](memory)[0], Event: event}
 }
 
-func slotOn(memory []byte, index uint8) []byte {
+func bufferIn(memory []byte, index uint8) []byte {
 	return memory[bellBytes+int(index)*EagerBytes:][:EagerBytes]
 }
 
-func (o *Office) openDesk() (err error) {
-	d := &o.desk
+func (o *Endpoint) openControlBlock() (err error) {
+	d := &o.block
 	if d.event, err = sys.NewEvent(); err != nil {
 		return err
 	}
-	if d.file, d.memory, err = newShared("hiercoll-desk", deskBytes); err != nil {
+	if d.file, d.memory, err = newShared("hiercoll-desk", controlBlockBytes); err != nil {
 		d.event.Close()
 		return err
 	}
-	for i := range uint8(boardSlots) {
-		d.slots[i] = slot{index: i, memory: slotOn(d.memory, i)}
+	for i := range uint8(bounceBuffers) {
+		d.buffers[i] = bounceBuffer{index: i, memory: bufferIn(d.memory, i)}
 	}
 	o.Waiter.Bell = bellOn(d.memory, d.event)
 	o.setBell(o.Waiter.Bell)
 	return nil
 }
 
-func (d *desk) close() {
+func (d *controlBlock) close() {
 	if d.isOpen() {
 		sys.CloseAll([]sys.FD{d.file, d.event})
 		_ = d.memory.Unmap() // it fails only for what is not a mapping
@@ -88,13 +88,13 @@ type pipe struct {
 
 	transport inter.Transport
 
-	out, in  *shm.RingEnd // nil until the peer has knocked
-	peerDesk []byte
-	mappings []mmap.MMap // the first is the ring that this rank writes
-	events   []sys.FD
+	out, in   *shm.RingEnd // nil until the peer has knocked
+	peerBlock []byte
+	mappings  []mmap.MMap // the first is the ring that this rank writes
+	events    []sys.FD
 }
 
-func (o *Office) openPipe(l *link) (err error) {
+func (o *Endpoint) openPipe(l *link) (err error) {
 	l.peer, l.local = l.rank, o.NodeOf[l.rank] == o.NodeOf[o.Rank]
 	if !l.local {
 		if l.transport, err = o.Dial(o.note); err != nil {
@@ -103,7 +103,7 @@ func (o *Office) openPipe(l *link) (err error) {
 		if l.joinable = inter.DivisibleBytes; tcp.Is(l.transport) {
 			l.joinable = 2 * inter.DivisibleBytes // it has no such limit, but beyond this the copy costs as much as it saves
 		}
-		o.Group.Knock(l.rank, o.note, nil)
+		o.Group.RequestConnect(l.rank, o.note, nil)
 		return nil
 	}
 	file, ring, err := newShared("hiercoll-ring", o.ringBytes)
@@ -112,18 +112,18 @@ func (o *Office) openPipe(l *link) (err error) {
 	}
 	if l.mappings = append(l.mappings, ring); l.rank == o.Rank {
 		file.Close()
-		l.out, l.in, l.peerDesk = shm.NewRingEnd(ring, o.Waiter.Bell), shm.NewRingEnd(ring, o.Waiter.Bell), o.desk.memory
+		l.out, l.in, l.peerBlock = shm.NewRingEnd(ring, o.Waiter.Bell), shm.NewRingEnd(ring, o.Waiter.Bell), o.block.memory
 		return nil
 	}
 	fds := []sys.FD{file, sys.NoFD, sys.NoFD}
-	if fds[1], err = o.desk.file.Dup(); err == nil {
-		fds[2], err = o.desk.event.Dup()
+	if fds[1], err = o.block.file.Dup(); err == nil {
+		fds[2], err = o.block.event.Dup()
 	}
 	if err != nil {
 		sys.CloseAll(fds)
 		return err
 	}
-	o.Group.Knock(l.rank, o.note, fds)
+	o.Group.RequestConnect(l.rank, o.note, fds)
 	return nil
 }
 
@@ -134,7 +134,7 @@ func (p *pipe) join(fds []sys.FD) error {
 		return fmt.Errorf("rank %d passed %d descriptors, not 3", p.peer, len(fds))
 	}
 	p.events = fds[2:]
-	for i, bytes := range []int{len(p.mappings[0]), deskBytes} {
+	for i, bytes := range []int{len(p.mappings[0]), controlBlockBytes} {
 		memory, err := shm.Map(context.Background(), fds[i], bytes, 0, 0)
 		if err != nil {
 			sys.CloseAll(fds[i+1 : 2])
@@ -142,8 +142,8 @@ func (p *pipe) join(fds []sys.FD) error {
 		}
 		p.mappings = append(p.mappings, memory)
 	}
-	p.peerDesk = p.mappings[2]
-	bell := bellOn(p.peerDesk, fds[2])
+	p.peerBlock = p.mappings[2]
+	bell := bellOn(p.peerBlock, fds[2])
 	p.out, p.in = shm.NewRingEnd(p.mappings[0], bell), shm.NewRingEnd(p.mappings[1], bell)
 	return nil
 }

@@ -10,8 +10,8 @@ import (
 // shortQueue is the length up to which a queue keeps its place in memory, and so allocates nothing.
 const shortQueue = 64
 
-// A letter is a message that has arrived, or been offered.
-type letter struct {
+// A envelope is a message that has arrived, or been offered.
+type envelope struct {
 	header
 	from     *link
 	receiver *transfer // nil until its receive has begun
@@ -23,22 +23,22 @@ type letter struct {
 
 // receiver is what a link keeps for receiving. Messages are matched in the order of their sending.
 type receiver struct {
-	posted   []*transfer // receives that have no letter yet
-	unwanted []*letter   // letters that have no receive yet
-	nextIn   uint32
-	early    map[uint32]*letter // letters that have overtaken a relayed one
-	accepted map[uint32]*letter
-	freed    uint32
+	posted     []*transfer // receives that have no letter yet
+	unexpected []*envelope // letters that have no receive yet
+	nextIn     uint32
+	early      map[uint32]*envelope // letters that have overtaken a relayed one
+	accepted   map[uint32]*envelope
+	freed      uint32
 }
 
 // reader is where a link is in the frame that it reads.
 type reader struct {
-	header  [1]header
-	stage   int
-	rest    []byte // to be filled before the next stage
-	list    []target
-	letter  *letter
-	filling *slot
+	header   [1]header
+	stage    int
+	rest     []byte // to be filled before the next stage
+	list     []target
+	envelope *envelope
+	filling  *bounceBuffer
 }
 
 // What a reader reads.
@@ -49,12 +49,12 @@ const (
 )
 
 // readFrame reads on until a frame is complete, and reports whether it got any further.
-func (o *Office) readFrame(l *link) (moved bool) {
+func (o *Endpoint) readFrame(l *link) (moved bool) {
 	for h := &l.header[0]; o.failure == nil; l.stage++ {
 		if len(l.rest) > 0 {
 			n, err := l.read(&o.Waiter, l.rest)
 			if err != nil {
-				l.deaf = true
+				l.readFailed = true
 				o.linkFailed(l, err)
 				return true
 			}
@@ -67,71 +67,71 @@ func (o *Office) readFrame(l *link) (moved bool) {
 			l.refunded, l.list = h.freed, slices.Grow(l.list[:0], int(h.targets))[:h.targets]
 			l.rest = raw.Bytes(l.list)
 		case l.stage == itsBody:
-			o.act(l, h)
-			l.stage, l.rest, l.letter, l.filling = itsHeader, raw.Bytes(l.header[:]), nil, nil
+			o.handleFrame(l, h)
+			l.stage, l.rest, l.envelope, l.filling = itsHeader, raw.Bytes(l.header[:]), nil, nil
 			return true
-		case h.route == toRelay && h.kind != offer:
-			if l.filling = o.freeSlot(relaySlots); l.filling == nil {
+		case h.route == toRelay && h.kind != rts:
+			if l.filling = o.freeBuffer(relayBuffers); l.filling == nil {
 				return moved
 			}
 			l.filling.readers++
 			l.rest = l.filling.memory[:h.bytes]
-		case h.route == inline && (h.kind == whole || h.kind == piece):
-			l.letter, l.rest = o.place(l, h)
+		case h.route == inline && (h.kind == eagerData || h.kind == rendezvousData):
+			l.envelope, l.rest = o.place(l, h)
 		}
 	}
 	return true
 }
 
-// act does what a whole frame says.
-func (o *Office) act(l *link, h *header) {
+// handleFrame does what a whole frame says.
+func (o *Endpoint) handleFrame(l *link, h *header) {
 	switch {
 	case h.kind == hello:
 		l.up = true
-		o.greeting--
-	case h.kind == accept:
-		o.countAccept(l.answered(h.seq))
+		o.connecting--
+	case h.kind == cts:
+		o.countCTS(l.answered(h.seq))
 	case h.kind == relayed:
 		o.settle(l.answered(h.seq))
-	case h.kind == query:
-		o.push(l, &frame{header: header{kind: grant}})
-	case h.kind == grant:
+	case h.kind == creditRequest:
+		o.push(l, &frame{header: header{kind: creditGrant}})
+	case h.kind == creditGrant:
 		l.asking = false
-	case h.kind == taken:
-		o.giveBack(l, h.slot)
+	case h.kind == bufferFree:
+		o.releaseBuffer(l, h.buffer)
 	case h.route == toRelay:
-		o.passOn(l, h)
-	case h.route == onBoard:
-		o.take(h, slotOn(l.peerDesk, h.slot), false)
-		o.push(l, &frame{header: header{kind: taken, slot: h.slot}})
-	case h.kind == offer:
+		o.relayFrame(l, h)
+	case h.route == inBounceBuffer:
+		o.take(h, bufferIn(l.peerBlock, h.buffer), false)
+		o.push(l, &frame{header: header{kind: bufferFree, buffer: h.buffer}})
+	case h.kind == rts:
 		o.take(h, nil, false)
 	default:
-		o.filled(l.letter, h)
+		o.filled(l.envelope, h)
 	}
 }
 
 // take receives a frame whose body is in memory already.
-func (o *Office) take(h *header, body []byte, relayed bool) {
+func (o *Endpoint) take(h *header, body []byte, relayed bool) {
 	e, into := o.place(o.links[int(h.origin)], h)
-	if e.relayed = relayed; h.kind != offer && o.failure == nil {
+	if e.relayed = relayed; h.kind != rts && o.failure == nil {
 		copy(into, body)
 		o.filled(e, h)
 	}
 }
 
 // place returns the letter that a frame belongs to, and where its body goes.
-func (o *Office) place(from *link, h *header) (*letter, []byte) {
-	if h.kind == piece {
+func (o *Endpoint) place(from *link, h *header) (*envelope, []byte) {
+	if h.kind == rendezvousData {
 		e := from.accepted[h.seq]
 		return e, e.receiver.Data[e.got:][:h.bytes]
 	}
-	e := o.spareLetter
-	if o.spareLetter = nil; e == nil {
-		e = new(letter)
+	e := o.spareEnvelope
+	if o.spareEnvelope = nil; e == nil {
+		e = new(envelope)
 	}
-	*e = letter{header: *h, from: from}
-	if o.admit(e); h.kind == offer {
+	*e = envelope{header: *h, from: from}
+	if o.admit(e); h.kind == rts {
 		return e, nil
 	} else if e.receiver != nil {
 		return e, e.receiver.Data
@@ -141,18 +141,18 @@ func (o *Office) place(from *link, h *header) (*letter, []byte) {
 }
 
 // admit gives a new letter, and those that it held up, to the first receive that wants it.
-func (o *Office) admit(e *letter) {
+func (o *Endpoint) admit(e *envelope) {
 	l := e.from
 	if e.seq != l.nextIn {
 		if l.early == nil {
-			l.early = map[uint32]*letter{}
+			l.early = map[uint32]*envelope{}
 		}
 		l.early[e.seq] = e
 		return
 	}
 	for e != nil {
 		if i := slices.IndexFunc(l.posted, func(t *transfer) bool { return t.Tag == e.tag }); i < 0 {
-			l.unwanted = append(l.unwanted, e)
+			l.unexpected = append(l.unexpected, e)
 		} else {
 			t := l.posted[i]
 			l.posted = without(l.posted, i)
@@ -176,25 +176,25 @@ func without[T any](queue []*T, i int) []*T {
 	return queue[1:]
 }
 
-func (o *Office) beginReceive(t *transfer) {
+func (o *Endpoint) beginReceive(t *transfer) {
 	l := o.address(t, t.Peer)
 	if l == nil {
 		return
 	}
-	i := slices.IndexFunc(l.unwanted, func(e *letter) bool { return e.tag == t.Tag })
+	i := slices.IndexFunc(l.unexpected, func(e *envelope) bool { return e.tag == t.Tag })
 	switch {
-	case l.ended && (i < 0 || !l.unwanted[i].complete):
-		o.fail(o.lackOf(l, t))
+	case l.ended && (i < 0 || !l.unexpected[i].complete):
+		o.fail(o.peerGoneFault(l, t))
 	case i < 0:
 		l.posted = append(l.posted, t)
 	default:
-		e := l.unwanted[i]
-		l.unwanted = without(l.unwanted, i)
+		e := l.unexpected[i]
+		l.unexpected = without(l.unexpected, i)
 		o.match(e, t)
 	}
 }
 
-func (o *Office) match(e *letter, t *transfer) {
+func (o *Endpoint) match(e *envelope, t *transfer) {
 	if e.typ != t.Type || e.length != int64(len(t.Data)) {
 		o.fail(fault.New(fault.Mismatch, e.from.rank, "rank %d sent %d %v, but rank %d had %v; "+
 			"a receive must have the length and the type of its message", e.from.rank, e.typ.Count(int(e.length)), e.typ, o.Rank, t))
@@ -202,39 +202,39 @@ func (o *Office) match(e *letter, t *transfer) {
 	if o.failure != nil {
 		return
 	}
-	if e.receiver, t.job.moved = t, true; e.complete {
+	if e.receiver, t.request.moved = t, true; e.complete {
 		o.deliver(e)
-	} else if l := e.from; e.kind == offer {
+	} else if l := e.from; e.kind == rts {
 		if l.accepted == nil {
-			l.accepted = map[uint32]*letter{}
+			l.accepted = map[uint32]*envelope{}
 		}
 		l.accepted[e.seq] = e
-		o.push(l, &frame{header: header{kind: accept, seq: e.seq}})
+		o.push(l, &frame{header: header{kind: cts, seq: e.seq}})
 	}
 }
 
 // filled notes that a frame's body is in its place.
-func (o *Office) filled(e *letter, h *header) {
+func (o *Endpoint) filled(e *envelope, h *header) {
 	if e.got, e.complete = e.got+int(h.bytes), h.last; e.receiver == nil {
 		return
 	}
-	if e.receiver.job.moved = true; e.complete {
+	if e.receiver.request.moved = true; e.complete {
 		o.deliver(e)
 	}
 }
 
-func (o *Office) deliver(e *letter) {
+func (o *Endpoint) deliver(e *envelope) {
 	t, l := e.receiver, e.from
-	if copy(t.Data, e.held); e.kind == whole {
+	if copy(t.Data, e.held); e.kind == eagerData {
 		l.freed += creditFor(e.got)
 	} else {
 		delete(l.accepted, e.seq)
 	}
 	// A relay must not leave before its neighbours have their copies.
 	if t.arrived = true; e.relayed && o.owed > 0 {
-		o.lingering = append(o.lingering, t)
+		o.relayReceives = append(o.relayReceives, t)
 	} else {
 		o.complete(t)
 	}
-	e.receiver, e.held, o.spareLetter = nil, nil, e
+	e.receiver, e.held, o.spareEnvelope = nil, nil, e
 }

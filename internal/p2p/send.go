@@ -10,15 +10,15 @@ const pieceBytes = 1 << 20
 
 // A transfer is a Part under way.
 type transfer struct {
-	Part
-	job       *Job
+	Op
+	request   *Request
 	addresses []address // in order of node
 	only      [1]address
 	completed bool
 
 	// Of a send.
-	asked, offered bool
-	accepts        int
+	asked, sentRTS bool
+	ctsCount       int
 	queued         int  // bytes
 	allQueued      bool // so is its last frame
 	unsettled      int  // frames that are not yet written, or not yet passed on
@@ -39,7 +39,7 @@ type sender struct {
 	asking          bool
 	// unanswered has the sends that wait for an accept, or for the word of a relay.
 	unanswered map[uint32]*transfer
-	borrowed   [boardSlots]bool
+	borrowed   [bounceBuffers]bool
 }
 
 func creditFor(bytes int) uint32 { return uint32(bytes + envelopeBytes) }
@@ -57,7 +57,7 @@ func (l *link) answered(seq uint32) *transfer {
 }
 
 // address adds a rank to those of a transfer.
-func (o *Office) address(t *transfer, rank int) *link {
+func (o *Endpoint) address(t *transfer, rank int) *link {
 	l := o.link(rank)
 	if t.addresses == nil {
 		t.addresses = t.only[:0]
@@ -69,7 +69,7 @@ func (o *Office) address(t *transfer, rank int) *link {
 	return l
 }
 
-func (o *Office) beginSend(t *transfer) {
+func (o *Endpoint) beginSend(t *transfer) {
 	o.address(t, t.Peer)
 	if len(t.Others) > 0 {
 		for _, rank := range t.Others {
@@ -79,7 +79,7 @@ func (o *Office) beginSend(t *transfer) {
 	}
 	for _, a := range t.addresses {
 		if a.link.nextSeq++; a.link.ended {
-			o.fail(o.lackOf(a.link, t))
+			o.fail(o.peerGoneFault(a.link, t))
 		}
 	}
 	// Later sends must not take the credit that earlier ones wait for.
@@ -90,11 +90,11 @@ func (o *Office) beginSend(t *transfer) {
 
 // hasMore reports whether a send has frames to queue, and waits for no accept.
 func (t *transfer) hasMore() bool {
-	return !t.allQueued && (!t.offered || t.accepts == len(t.addresses))
+	return !t.allQueued && (!t.sentRTS || t.ctsCount == len(t.addresses))
 }
 
 // dispatch takes each send a step further, if it can go one.
-func (o *Office) dispatch() (moved bool) {
+func (o *Endpoint) dispatch() (moved bool) {
 	for _, t := range o.outgoing {
 		moved = o.failure == nil && o.step(t) || moved
 	}
@@ -102,8 +102,8 @@ func (o *Office) dispatch() (moved bool) {
 	return moved
 }
 
-func (o *Office) step(t *transfer) (moved bool) {
-	if t.offered {
+func (o *Endpoint) step(t *transfer) (moved bool) {
+	if t.sentRTS {
 		return o.sendPiece(t)
 	}
 	eager, cost := len(t.Data) <= EagerBytes, creditFor(len(t.Data))
@@ -117,13 +117,13 @@ func (o *Office) step(t *transfer) (moved bool) {
 		if l := a.link; eager && l.spent+cost-l.refunded > WindowBytes {
 			if covered = false; !t.asked && !l.asking {
 				l.asking = true
-				o.push(l, &frame{header: header{kind: query}})
+				o.push(l, &frame{header: header{kind: creditRequest}})
 			}
 		}
 	}
 	switch {
 	case covered:
-		if !o.emit(t, whole, t.Data) {
+		if !o.emit(t, eagerData, t.Data) {
 			return false
 		}
 		for _, a := range t.addresses {
@@ -132,30 +132,30 @@ func (o *Office) step(t *transfer) (moved bool) {
 	case eager && !t.asked:
 		t.asked = true
 	default:
-		t.offered = true
+		t.sentRTS = true
 		for _, a := range t.addresses {
 			a.link.expectAnswer(a.seq, t)
 		}
-		o.emit(t, offer, nil)
+		o.emit(t, rts, nil)
 	}
 	return true
 }
 
-func (o *Office) sendPiece(t *transfer) bool {
+func (o *Endpoint) sendPiece(t *transfer) bool {
 	if len(t.addresses) > 1 {
-		return o.emit(t, piece, t.Data[t.queued:min(t.queued+EagerBytes, len(t.Data))])
+		return o.emit(t, rendezvousData, t.Data[t.queued:min(t.queued+EagerBytes, len(t.Data))])
 	}
-	return t.unsettled == 0 && o.emit(t, piece, t.Data[t.queued:min(t.queued+pieceBytes, len(t.Data))])
+	return t.unsettled == 0 && o.emit(t, rendezvousData, t.Data[t.queued:min(t.queued+pieceBytes, len(t.Data))])
 }
 
 // emit queues the frames that take body to all of a send's ranks, unless they need a slot and none is free.
-func (o *Office) emit(t *transfer, k kind, body []byte) bool {
+func (o *Endpoint) emit(t *transfer, k kind, body []byte) bool {
 	f := frame{body: body, transfer: t, header: header{
 		kind: k, length: int64(len(t.Data)), tag: t.Tag, typ: t.Type, origin: int32(o.Rank), seq: t.addresses[0].seq,
-		bytes: uint32(len(body)), last: k != offer && t.queued+len(body) == len(t.Data),
+		bytes: uint32(len(body)), last: k != rts && t.queued+len(body) == len(t.Data),
 	}}
-	if len(t.addresses) > 1 && k != offer {
-		if f.source = o.freeSlot(ownSlots); f.source == nil {
+	if len(t.addresses) > 1 && k != rts {
+		if f.source = o.freeBuffer(ownBuffers); f.source == nil {
 			return false
 		}
 		f.body = f.source.memory[:copy(f.source.memory, body)]
@@ -164,22 +164,22 @@ func (o *Office) emit(t *transfer, k kind, body []byte) bool {
 	if t.unsettled++; len(t.addresses) == 1 {
 		o.push(t.addresses[0].link, &f)
 	} else {
-		o.spread(t, f)
+		o.sendToAll(t, f)
 		o.settle(t)
 	}
 	return true
 }
 
 // settle counts one thing that a send waited for.
-func (o *Office) settle(t *transfer) {
-	t.job.moved = true
+func (o *Endpoint) settle(t *transfer) {
+	t.request.moved = true
 	if t.unsettled--; t.unsettled == 0 && t.allQueued {
 		o.complete(t)
 	}
 }
 
-func (o *Office) countAccept(t *transfer) {
-	if t.accepts, t.job.moved = t.accepts+1, true; t.hasMore() {
+func (o *Endpoint) countCTS(t *transfer) {
+	if t.ctsCount, t.request.moved = t.ctsCount+1, true; t.hasMore() {
 		o.outgoing = append(o.outgoing, t)
 	}
 }

@@ -18,8 +18,8 @@ const (
 // A Member is what all ranks know about one rank.
 type Member struct {
 	host.Place
-	Node    int  // equal for ranks that can share memory
-	Crowded bool // its machine has more ranks than CPUs
+	Node           int  // equal for ranks that can share memory
+	Oversubscribed bool // its machine has more ranks than CPUs
 }
 
 // A Layout is the hierarchy of a communicator.
@@ -43,8 +43,8 @@ type Node struct {
 	Groups    [][]int
 	GroupedBy string
 	// Leaders has the leader of each lane. The first also leads the opening exchange.
-	Leaders []int
-	Crowded bool
+	Leaders        []int
+	Oversubscribed bool
 }
 
 // Size is the number of ranks.
@@ -104,7 +104,7 @@ func newNode(members []Member, ranks []int, lanes int, mayGroup bool) Node {
 	var near, far []int
 	for i, rank := range ranks {
 		places[i] = members[rank].Place
-		node.Crowded = node.Crowded || members[rank].Crowded
+		node.Oversubscribed = node.Oversubscribed || members[rank].Oversubscribed
 		if places[i].NearNIC {
 			near = append(near, i)
 		} else {

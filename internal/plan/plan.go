@@ -38,14 +38,14 @@ const (
 // A Plan is how one call runs.
 type Plan struct {
 	call.Signature
-	// Rides says that the data travels in the opening exchange. Otherwise it
+	// Piggybacked says that the data travels in the opening exchange. Otherwise it
 	// follows in chunks that take Piece elements from every block.
-	Rides bool
-	Piece int
+	Piggybacked bool
+	Piece       int
 	// PrefersInPlace says that data which rides should not, if it lies in memory from Alloc.
 	PrefersInPlace bool
-	// Deals says that the round itself moves the blocks of a Gather, Scatter or Alltoall.
-	Deals bool
+	// Staged says that the round itself moves the blocks of a Gather, Scatter or Alltoall.
+	Staged bool
 	// Algorithm is the step between nodes, if there is one. Linear runs on the Flat layout.
 	Algorithm *inter.Algorithm
 	Why       string
@@ -65,12 +65,12 @@ type Plan struct {
 // Choose fills in the plan for a call.
 func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Values) {
 	p.Signature, p.Algorithm, p.Wide, p.Strided, p.PrefersInPlace = signature, nil, false, false, false
-	if p.Deals = Stages(signature, l); p.Deals {
+	if p.Staged = Stages(signature, l); p.Staged {
 		p.chooseDeal(l, settings)
 		return
 	}
 	if p.Kind >= call.NumDataKinds || p.Count == 0 {
-		p.Rides, p.Why = true, "there is no data, so the opening exchange is all"
+		p.Piggybacked, p.Why = true, "there is no data, so the opening exchange is all"
 		if l.Distributed() {
 			p.Algorithm = inter.RecursiveDoubling
 		}
@@ -81,14 +81,14 @@ func (p *Plan) Choose(signature call.Signature, l *Layout, settings *config.Valu
 	forced := settings.Algorithms[p.Kind].For(bytes)
 	switch {
 	case l.Size() == 1:
-		p.Rides, p.Why = true, "one rank only copies its input"
+		p.Piggybacked, p.Why = true, "one rank only copies its input"
 	case settings.Linear || forced == inter.Linear:
 		nodes = l.Size()
-		p.Rides, p.Algorithm, p.Why = false, inter.Linear, "a setting forces it"
+		p.Piggybacked, p.Algorithm, p.Why = false, inter.Linear, "a setting forces it"
 	case nodes == 1:
 		p.chooseLocal(l, settings, forced)
 	case forced != nil:
-		p.Rides, p.Algorithm, p.Why = false, forced, "a setting forces it"
+		p.Piggybacked, p.Algorithm, p.Why = false, forced, "a setting forces it"
 	default:
 		p.chooseDistributed(l, settings)
 	}
@@ -113,7 +113,7 @@ func smallLimit(kind call.Kind, node *Node) int {
 	case call.Reduce: // only the root reads every input
 		spread, crowded = smallCopy/(ranks-1), 2*smallCrowdedBudget/ranks
 	}
-	if node.Crowded {
+	if node.Oversubscribed {
 		return min(config.MaxSmall, max(smallCopy, crowded))
 	}
 	return max(TinyBytes, spread)
@@ -125,12 +125,12 @@ func (p *Plan) chooseLocal(l *Layout, settings *config.Values, forced *inter.Alg
 	if p.Type.IsHalf() && len(node.Groups) > 1 {
 		bytes *= 2 // groups' sums are float32
 	}
-	p.Rides = bytes <= orElse(settings.Small, limit)
-	p.PrefersInPlace = p.Rides && bytes >= minInPlace && len(node.Groups) == 1 && !node.Crowded
+	p.Piggybacked = bytes <= orElse(settings.Small, limit)
+	p.PrefersInPlace = p.Piggybacked && bytes >= minInPlace && len(node.Groups) == 1 && !node.Oversubscribed
 	switch {
 	case forced != nil:
 		p.Why = "all ranks share one node, so the forced algorithm has no step between nodes to take"
-	case p.Rides:
+	case p.Piggybacked:
 		p.Why = "all ranks share one node, and the message is small enough to ride in the opening exchange"
 	default:
 		p.Why = "all ranks share one node, and the message is large enough to divide among them"
@@ -147,7 +147,7 @@ func (p *Plan) chooseDistributed(l *Layout, settings *config.Values) {
 	if p.Type.IsHalf() {
 		limit = min(limit, config.MaxSmall/2) // sums may be float32
 	}
-	if p.Rides = bytes <= limit; p.Rides {
+	if p.Piggybacked = bytes <= limit; p.Piggybacked {
 		p.Algorithm = inter.RecursiveDoubling
 		p.Why = "the message is small enough to ride in the opening exchange, in log N rounds"
 		return
@@ -215,7 +215,7 @@ func (p *Plan) chooseReducers(l *Layout, nodes int, ordered bool) {
 func (p *Plan) choosePiece(l *Layout, settings *config.Values, nodes int) {
 	chunk := networkChunk
 	switch {
-	case nodes == 1 && (l.Nodes[0].Crowded || p.Kind == call.Bcast):
+	case nodes == 1 && (l.Nodes[0].Oversubscribed || p.Kind == call.Bcast):
 		chunk = copyChunk(&l.Nodes[0], p.Bytes(l.Size()))
 	case nodes == 1:
 		chunk = localChunk

@@ -35,8 +35,8 @@ func (p *Plan) keepOrder(l *Layout) {
 	nodes := len(l.Nodes)
 	// Recursive doubling is the tree, where the nodes are one of its levels.
 	isLevel := nodes == 2 || bits.OnesCount(uint(nodes)) == 1 && nodes*l.MostLocal == l.Size()
-	if !p.Rides || !isLevel {
-		p.Rides, p.Algorithm = false, inter.Pairwise
+	if !p.Piggybacked || !isLevel {
+		p.Piggybacked, p.Algorithm = false, inter.Pairwise
 		p.Why = "reproducible sums need every node's partial sum in one place, to be added in a fixed order"
 	}
 }

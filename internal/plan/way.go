@@ -39,7 +39,7 @@ func WayOf(s call.Signature, l *Layout) Way {
 	}
 	if l.Distributed() {
 		limit = carriedNetwork
-	} else if l.Nodes[0].Crowded {
+	} else if l.Nodes[0].Oversubscribed {
 		limit = carriedCrowded
 	}
 	switch {
@@ -60,19 +60,19 @@ func Stages(s call.Signature, l *Layout) bool {
 }
 
 func (p *Plan) chooseDeal(l *Layout, settings *config.Values) {
-	node, width := &l.Nodes[0], p.Kind.To().Count(l.Size())*p.Type.Size()
+	node, width := &l.Nodes[0], p.Kind.Receivers().Count(l.Size())*p.Type.Size()
 	given, limit := int(p.Count)*width, stagedSmall
-	if node.Crowded {
+	if node.Oversubscribed {
 		limit = config.MaxSmall
 	}
-	p.Rides = len(node.Groups) == 1 && given <= orElse(settings.Small, limit)
+	p.Piggybacked = len(node.Groups) == 1 && given <= orElse(settings.Small, limit)
 	p.Why, p.Local = "all ranks share one node, so each picks its blocks up from the segment", kernel.New(kernel.Sum, p.Type, p.Type, 1)
 	p.Piece = min(int(p.Count), max(1, orElse(settings.Chunk, copyChunk(node, given))/width))
 }
 
 // copyChunk cuts even a short message in several, since its readers are idle until the first has been written.
 func copyChunk(node *Node, bytes int) int {
-	if node.Crowded { // but each chunk costs a turn on the core
+	if node.Oversubscribed { // but each chunk costs a turn on the core
 		return min(networkChunk, max(localChunk, bytes/8))
 	}
 	return min(localChunk, max(2*minSlice, bytes/8&^63))

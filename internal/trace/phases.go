@@ -11,7 +11,7 @@ type Phase int
 
 // The phases.
 const (
-	Opening Phase = iota
+	SignatureExchange Phase = iota
 	Reduce
 	Network
 	FanOut
@@ -40,7 +40,7 @@ func (f *File) NewPhases(ranks int) *Phases {
 	f.mu.Unlock()
 	p := &Phases{file: f, track: 1 + comm*int(numPhases)}
 	for phase, name := range phaseNames {
-		if Phase(phase) == Opening {
+		if Phase(phase) == SignatureExchange {
 			name = fmt.Sprintf("calls (%d ranks)", ranks)
 		}
 		f.add(event{Name: "thread_name", Phase: "M", Thread: p.track + phase, Args: map[string]any{"name": fmt.Sprintf("comm %d: %s", comm, name)}})

@@ -28,7 +28,7 @@ const (
 	longestRest = 4096
 )
 
-// A Habit learns which ways of waiting pay on this core.
+// A Backoff learns which ways of waiting pay on this core.
 //
 // Spinning pays only while the awaited rank runs elsewhere, and a yield that ran
 // another thread shows that it may not. Yielding pays among threads that soon
@@ -37,15 +37,15 @@ const (
 //
 // The rest from yielding is counted in waits, not in time. So a short disturbance
 // costs only a few sleeps, and a lasting one only a few slices.
-type Habit struct {
-	// Rationed is set under a CPU quota, which yielding uses up as fast as working does.
-	Rationed bool
+type Backoff struct {
+	// UnderQuota is set under a CPU quota, which yielding uses up as fast as working does.
+	UnderQuota bool
 
 	sharesCore bool
 	waits      int // that spinning did not end
 	shortfall  int
 	// Openings wait for peers' programs, and flows only for their share of the work.
-	opening, flow record
+	exchange, pipeline record
 }
 
 // A record is how yielding has fared.
@@ -55,33 +55,33 @@ type record struct {
 	nextRest  int
 }
 
-func (h *Habit) record(flowing bool) *record {
-	if flowing {
-		return &h.flow
+func (h *Backoff) record(pipelining bool) *record {
+	if pipelining {
+		return &h.pipeline
 	}
-	return &h.opening
+	return &h.exchange
 }
 
-func (h *Habit) spins() int {
+func (h *Backoff) spins() int {
 	if h.sharesCore && h.waits%respinEvery != 0 {
 		return 0
 	}
 	return maxSpins
 }
 
-func (h *Habit) yields(waited time.Duration, flowing bool) bool {
-	if h.Rationed {
+func (h *Backoff) yields(waited time.Duration, pipelining bool) bool {
+	if h.UnderQuota {
 		h.shortfall = maxShortfall
 	}
-	return h.record(flowing).resting == 0 && waited < maxYielding>>h.shortfall
+	return h.record(pipelining).resting == 0 && waited < maxYielding>>h.shortfall
 }
 
-func (h *Habit) yielded(start, end time.Duration, flowing bool) {
-	r, took := h.record(flowing), end-start
+func (h *Backoff) yielded(start, end time.Duration, pipelining bool) {
+	r, took := h.record(pipelining), end-start
 	if h.sharesCore = took > switchTime; r.calmSince == 0 {
 		r.calmSince = start
 	}
-	if took < sliceTime || flowing && took < flowSliceTime {
+	if took < sliceTime || pipelining && took < flowSliceTime {
 		return
 	}
 	if start-r.calmSince > calmFactor*took {
@@ -90,8 +90,8 @@ func (h *Habit) yielded(start, end time.Duration, flowing bool) {
 	*r = record{resting: r.nextRest, nextRest: min(longestRest, max(firstRest, 4*r.nextRest))}
 }
 
-func (h *Habit) ended(slept bool, idle time.Duration, flowing bool) {
-	r := h.record(flowing)
+func (h *Backoff) ended(slept bool, idle time.Duration, pipelining bool) {
+	r := h.record(pipelining)
 	r.resting = max(0, r.resting-1)
 	h.waits++
 	if slept && idle > maxYielding {

@@ -19,5 +19,5 @@ func (w *Waiter) Park(limit time.Duration) {
 		w.Bell.Event.Drain()
 		w.armed = w.Bell.Word.Load()
 	}
-	w.forget()
+	w.clearBlockers()
 }

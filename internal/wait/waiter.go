@@ -15,9 +15,9 @@ import (
 // One sleep lasts a quarter of the wait so far, within these bounds. Each waking
 // costs Go's runtime some 200 µs, so a long wait must have few.
 const (
-	// FirstNap is how late an ended context may be noticed. Past it, the Monitor must ring the bell for that.
-	FirstNap   = 25 * time.Millisecond
-	longestNap = 500 * time.Millisecond
+	// FirstSleep is how late an ended context may be noticed. Past it, the Monitor must ring the bell for that.
+	FirstSleep   = 25 * time.Millisecond
+	longestSleep = 500 * time.Millisecond
 )
 
 // A Monitor decides when a wait must be given up.
@@ -33,9 +33,9 @@ type Monitor interface {
 type Waiter struct {
 	Bell    Bell
 	Monitor Monitor
-	Habit   Habit
-	// Flowing is set while large data moves. Peers then keep a core for long, to good purpose.
-	Flowing bool
+	Backoff Backoff
+	// Pipelining is set while large data moves. Peers then keep a core for long, to good purpose.
+	Pipelining bool
 	// Goroutines is set when some peers are goroutines of this process.
 	Goroutines bool
 	// Background is set while the program computes beside this wait, and needs the core more.
@@ -75,7 +75,7 @@ func (w *Waiter) OnSocket(fd sys.FD, events int16) {
 
 // Moved notes that the caller advanced, which ends the current wait.
 func (w *Waiter) Moved() {
-	w.forget()
+	w.clearBlockers()
 	if w.idling {
 		w.end()
 	}
@@ -90,14 +90,14 @@ func (w *Waiter) end() {
 		w.Bell.Sleepers.Add(^uint32(0))
 	}
 	if w.began != 0 {
-		w.Habit.ended(w.slept, w.idle, w.Flowing)
+		w.Backoff.ended(w.slept, w.idle, w.Pipelining)
 	} else {
-		w.Habit.sharesCore = false // spinning paid
+		w.Backoff.sharesCore = false // spinning paid
 	}
 	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
 }
 
-func (w *Waiter) forget() { w.ringers, w.awaited, w.sockets = 0, w.awaited[:0], w.sockets[:0] }
+func (w *Waiter) clearBlockers() { w.ringers, w.awaited, w.sockets = 0, w.awaited[:0], w.sockets[:0] }
 
 // Turn is Moved or Idle, for a loop that may keep moving for long and must be stoppable meanwhile.
 func (w *Waiter) Turn(moved bool) error {
@@ -114,15 +114,15 @@ func (w *Waiter) Idle() error {
 	var err error
 	// Trying a socket is a system call, which is pause enough.
 	if len(w.sockets) > 0 || !w.Spin() {
-		err = w.giveWay()
+		err = w.yieldOrSleep()
 	}
-	w.forget()
+	w.clearBlockers()
 	return err
 }
 
 // Spin is the first stage of Idle alone. It returns false, at once, when that is over.
 func (w *Waiter) Spin() bool {
-	if w.spins >= w.Habit.spins() {
+	if w.spins >= w.Backoff.spins() {
 		return false
 	}
 	w.idling = true
@@ -131,7 +131,7 @@ func (w *Waiter) Spin() bool {
 	return true
 }
 
-func (w *Waiter) giveWay() error {
+func (w *Waiter) yieldOrSleep() error {
 	if err := w.Monitor.Check(); err != nil {
 		return err
 	}
@@ -139,13 +139,13 @@ func (w *Waiter) giveWay() error {
 	if w.began == 0 {
 		w.began, w.lastSeen = start, start
 	}
-	if w.armed == 0 && !w.slept && !w.Background && w.Habit.yields(start-w.began, w.Flowing) {
+	if w.armed == 0 && !w.slept && !w.Background && w.Backoff.yields(start-w.began, w.Pipelining) {
 		if w.Goroutines {
 			runtime.Gosched()
 			start = now()
 		}
 		sys.Yield()
-		w.Habit.yielded(start, now(), w.Flowing)
+		w.Backoff.yielded(start, now(), w.Pipelining)
 		return nil
 	}
 	return w.sleep()
@@ -168,13 +168,13 @@ func (w *Waiter) sleep() error {
 	if err := w.Monitor.Stalled(w.idle, w.awaited); err != nil {
 		return err
 	}
-	switch nap := w.nap(); {
+	switch length := w.length(); {
 	case w.Background && ranOtherGoroutines():
 	case state&pollBit == 0:
-		sys.FutexWait(w.Bell.Word, state, nap)
+		sys.FutexWait(w.Bell.Word, state, length)
 	default:
 		w.OnSocket(w.Bell.Event, sys.Readable)
-		sys.Poll(w.sockets, nap)
+		sys.Poll(w.sockets, length)
 		if w.sockets[len(w.sockets)-1].Revents != 0 {
 			w.Bell.Event.Drain()
 		}
@@ -189,12 +189,12 @@ func (w *Waiter) sleep() error {
 	return nil
 }
 
-func (w *Waiter) nap() time.Duration {
+func (w *Waiter) length() time.Duration {
 	// With nobody to ring or to poll, it is a goroutine of the mesh that is awaited.
 	if w.idle < sys.Doze && !w.Goroutines && !w.Background && (w.ringers != 0 || len(w.sockets) > 0) {
 		return sys.Doze
 	}
-	return min(max(FirstNap, w.idle/4), longestNap)
+	return min(max(FirstSleep, w.idle/4), longestSleep)
 }
 
 // ranOtherGoroutines offers this thread to goroutines that have none. One that

@@ -62,7 +62,7 @@ func judgeGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Co
 		}
 		if d.Major < gpukernel.MinCapability {
 			text += fmt.Sprintf(", whose compute capability is under %d.0", gpukernel.MinCapability)
-			f.Verdict, f.Mend = Warn, "hide it with CUDA_VISIBLE_DEVICES"
+			f.Verdict, f.Fix = Warn, "hide it with CUDA_VISIBLE_DEVICES"
 		}
 		parts = append(parts, text)
 	}
@@ -77,7 +77,7 @@ func judgeGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Co
 				}
 				pairs[way] = append(pairs[way], fmt.Sprint(ordinal, "-", other))
 				if !path.PeerAccess {
-					f.Verdict, f.Mend = Warn, "such a node stages through the host: keep a job to GPUs with peer access, or give each such group its own "+config.Node
+					f.Verdict, f.Fix = Warn, "such a node stages through the host: keep a job to GPUs with peer access, or give each such group its own "+config.Node
 				}
 			}
 		}
@@ -87,7 +87,7 @@ func judgeGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Co
 	}
 	if !settings.GPUIPC {
 		parts = append(parts, config.GPUIPC+" is off, so GPU memory is staged through the host")
-		f.Verdict, f.Mend = Warn, "unset it"
+		f.Verdict, f.Fix = Warn, "unset it"
 	}
 	f.Text = strings.Join(parts, "; ")
 	return f

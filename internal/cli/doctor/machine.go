@@ -30,7 +30,7 @@ type Finding struct {
 	Check   string `json:"check"`
 	Verdict string `json:"verdict"`
 	Text    string `json:"text"`
-	Mend    string `json:"mend,omitempty"`
+	Fix     string `json:"mend,omitempty"`
 }
 
 const (

@@ -42,7 +42,7 @@ func checkTransport(used hier.Choice, settings *config.Config) Finding {
 	found := Finding{"transport", OK, used.Name + ": " + used.Why, ""}
 	machine, err := topo.Read("/")
 	if err == nil && used.Name == "tcp" && settings.Net == "auto" && slices.ContainsFunc(machine.Ports, topo.Port.IsActive) {
-		found.Verdict, found.Mend = Warn, "give every node a port that reaches the others, or set "+config.Net+"=tcp"
+		found.Verdict, found.Fix = Warn, "give every node a port that reaches the others, or set "+config.Net+"=tcp"
 	}
 	return found
 }

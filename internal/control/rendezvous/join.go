@@ -75,7 +75,7 @@ type World struct {
 	Rank     int
 	Launcher string
 	Config   *config.Config
-	Mesh     *control.Mesh
+	Mesh     *control.Plane
 	Group    *control.Group
 	// ID is the same on all ranks, and differs between jobs.
 	ID string

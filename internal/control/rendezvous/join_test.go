@@ -93,7 +93,7 @@ func TestCrowdingCountsAMachinesCPUsOnce(t *testing.T) {
 	on := func(machine, cpus string) card { return card{Peer: control.Peer{Machine: machine}, CPUs: cpus} }
 	peers := tabulate([]card{on("a", "0"), on("a", "1"), on("b", "0-1"), on("b", "0-1"), on("b", "0-1")}).Peers
 	for rank, peer := range peers {
-		if peer.Crowded != (peer.Machine == "b") {
+		if peer.Oversubscribed != (peer.Machine == "b") {
 			t.Errorf("rank %d: %+v", rank, peer)
 		}
 	}

@@ -51,7 +51,7 @@ func tabulate(cards []card) table {
 	t := table{Peers: make([]control.Peer, len(cards))}
 	for rank, c := range cards {
 		t.Peers[rank] = c.Peer
-		t.Peers[rank].Crowded = ranks[c.Peer.Machine] > len(cpus[c.Peer.Machine])
+		t.Peers[rank].Oversubscribed = ranks[c.Peer.Machine] > len(cpus[c.Peer.Machine])
 	}
 	return t
 }

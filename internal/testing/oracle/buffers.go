@@ -36,12 +36,12 @@ func (c Case) Filler(rank int) func(src []byte) {
 func (c Case) Wrong(rank int, dst []byte) (wrong int) {
 	from := func(giver int, block []byte) int {
 		first := 0
-		if c.Kind.To() == call.Owner {
+		if c.Kind.Receivers() == call.Owner {
 			first = rank * int(c.Count)
 		}
 		return c.differences(block, c.pattern(first, len(block), func(index int) value { return c.input(giver, index) }))
 	}
-	if c.Kind.To() == call.Root && rank != int(c.Root) {
+	if c.Kind.Receivers() == call.Root && rank != int(c.Root) {
 		return 0
 	}
 	switch c.Kind {
