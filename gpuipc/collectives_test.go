@@ -13,13 +13,12 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
-	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 // smallChunks takes short vectors through many chunks and windows.
@@ -33,8 +32,8 @@ const (
 
 // arenas has memory of each kind, and the inputs that are copied there.
 type arenas struct {
-	kinds  [numKinds]gpucall.Bytes
-	inputs gpucall.Bytes
+	kinds  [numKinds]gpuBytes
+	inputs gpuBytes
 }
 
 func newArenas(ctx context.Context, r *rank) (a arenas, err error) {
@@ -72,11 +71,11 @@ func (k trial) run(ctx context.Context, r *rank, a arenas, input []byte) ([]byte
 	whole, at := k.Bytes(r.Size()), guardBytes+k.skew*k.Type.Size()
 	before := bytes.Repeat([]byte{0x5A}, 2*(at+whole+guardBytes))
 	memory := a.kinds[k.kind].Slice(0, len(before))
-	c := gpucall.InPlace(k.Signature, r.Rank(), memory.Slice(at, at+whole))
+	c := inPlace(k.Signature, r.Rank(), memory.Slice(at, at+whole))
 	if c.Stream = k.stream; !k.inPlace && k.Kind != call.Bcast {
 		c.Src = memory.Slice(2*at+whole, 2*at+whole+c.Src.Len())
 	}
-	in := func(image []byte, b gpucall.Bytes) []byte { return image[b.Addr()-memory.Addr():][:b.Len()] }
+	in := func(image []byte, b gpuBytes) []byte { return image[b.Addr()-memory.Addr():][:b.Len()] }
 	copy(in(before, c.Src), input)
 
 	// The input is still queued when the call is made, and nothing waits between the call and the reading.
@@ -95,8 +94,8 @@ func (k trial) run(ctx context.Context, r *rank, a arenas, input []byte) ([]byte
 
 // randomTrial draws the call from what all ranks share, and the buffers from the rank's own.
 func randomTrial(r *rank, index int, shared, own *rand.Rand) (k trial) {
-	for fit := false; !fit; fit = gpukernel.Check(k.Signature) == nil && k.Check(r.Size()) == nil {
-		k.Signature = call.Signature{Kind: call.Kind(index) % call.NumDataKinds, Type: kernel.Type(shared.IntN(int(kernel.NumTypes)))}
+	for fit := false; !fit; fit = gpukernel.Check(k.Signature) == nil && k.CheckOp() == nil {
+		k.Signature = call.Signature{Kind: call.Kinds(call.Pipelined)[index%5], Type: kernel.Type(shared.IntN(int(kernel.NumTypes)))}
 		if k.Kind.Reduces() {
 			k.Op = kernel.Op(shared.IntN(int(kernel.NumOps)))
 		}
@@ -164,7 +163,7 @@ var sameBits = register("same-bits", func(ctx context.Context, r *rank) error {
 	random := rand.New(rand.NewPCG(3, uint64(r.Rank())))
 	for i := range int(kernel.NumTypes) * int(kernel.NumOps) {
 		s := call.Signature{Kind: call.Allreduce, Type: kernel.Type(i / int(kernel.NumOps)), Op: kernel.Op(i) % kernel.NumOps, Count: 3001}
-		if gpukernel.Check(s) != nil || s.Check(r.Size()) != nil || s.Type.IsHalf() && slices.Contains(r.args, "no-halves") {
+		if gpukernel.Check(s) != nil || s.CheckOp() != nil || s.Type.IsHalf() && slices.Contains(r.args, "no-halves") {
 			continue
 		}
 		input, want := make([]byte, s.Bytes(1)), make([]byte, s.Bytes(1))
@@ -172,7 +171,7 @@ var sameBits = register("same-bits", func(ctx context.Context, r *rank) error {
 			raw.As[uint16](input)[j] = []uint16{0, 0, 0x8000, 0x7C00, 0x7F80, uint16(random.Uint32())}[min(5, random.IntN(12))]
 		}
 		got, err := trial{Signature: s, kind: i % numKinds, stream: r.stream}.run(ctx, r, a, input)
-		if err := cmp.Or(err, untyped.Bind(ctx, r.host, s, want, input)()); err != nil {
+		if err := cmp.Or(err, (*comm.Comm)(r.host).Bind(ctx, s, want, input)()); err != nil {
 			return err
 		}
 		if !bytes.Equal(got, want) {

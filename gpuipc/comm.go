@@ -1,154 +1,64 @@
 package gpuipc
 
 import (
-	"cmp"
 	"context"
-	"sync"
-	"sync/atomic"
-
-	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/hooks"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
 )
 
 // A Comm is a communicator for GPU memory. Each rank has one GPU, which others may share.
 //
 // Its collective calls are ordered, as a hier.Comm's are, even on different
 // streams. Its other calls may be made from any goroutine.
-type Comm struct {
-	*device
-	*layout
-	rank   int
-	inside hooks.Comm // of world
+type Comm gpucomm.Comm
 
-	world  subComm
-	domain subComm // the node's ranks; unused if they are apart
-	lane   subComm // empty unless this rank leads one
-
-	// main is the stream of all collectives, which keeps them in order.
-	main     cuda.Stream
-	link     cuda.Event
-	peers    *peers    // nil on an island of one
-	pipeline *pipeline // nil unless this rank leads a lane
-
-	regions       map[uint64]*region // by the allocation's ID
-	registrations uint64
-
-	owned   ownedObjects
-	life    sync.RWMutex // calls hold it shared, and Close alone
-	calling atomic.Bool
-	closing atomic.Bool
-	failure atomic.Pointer[error]
-}
+func (c *Comm) core() *gpucomm.Comm { return (*gpucomm.Comm)(c) }
 
 // New returns a communicator of c's ranks and settings, in which this rank uses
 // the GPU of an ordinal: see [PickDevice]. Every rank must call New. Its calls are
 // independent of c's. Close it before the world.
 func New(ctx context.Context, c *hier.Comm, device int) (*Comm, error) {
-	world, err := c.Dup(ctx)
-	if err != nil {
-		return nil, callError("New", err)
-	}
-	g := &Comm{rank: world.Rank(), inside: hooks.Of(world), world: subComm{Comm: world}, regions: map[uint64]*region{}}
-	if g.device, err = openDevice(device, g.rank); err == nil {
-		err = g.within(func() error { return g.setUp(ctx) })
-	}
-	if err != nil {
-		err = g.fail("New", err)
-		_ = g.Close() // the first error says more
-		return nil, err
-	}
-	return g, nil
+	g, err := gpucomm.New(ctx, (*comm.Comm)(c), device)
+	return (*Comm)(g), err
 }
 
 // Rank is this process's number in the communicator, from 0.
-func (c *Comm) Rank() int {
-	if c == nil {
-		return -1
-	}
-	return c.rank
-}
+func (c *Comm) Rank() int { return c.core().Rank() }
 
 // Size is the number of ranks.
-func (c *Comm) Size() int {
-	if c == nil {
-		return 0
-	}
-	return c.world.Size()
+func (c *Comm) Size() int { return c.core().Size() }
+
+// PickDevice returns a GPU for this rank, as an ordinal for [New] and for
+// cudaSetDevice. It spreads a node's ranks evenly over the GPUs that
+// CUDA_VISIBLE_DEVICES leaves them, in order of local rank, and prefers a GPU on
+// the rank's own NUMA node. Every rank must call it.
+func PickDevice(ctx context.Context, c *hier.Comm) (int, error) {
+	return gpucomm.PickDevice(ctx, (*comm.Comm)(c))
 }
 
-func (c *Comm) setUp(ctx context.Context) (err error) {
-	if c.main, err = c.newStream(); err != nil {
-		return err
-	}
-	if c.link, err = c.driver.NewEvent(false); err != nil {
-		return err
-	}
-	c.owned.add(c.link, func() error { return c.driver.DestroyEvent(c.link) })
+// Abort fails the communicator on every rank, as [hier.Comm.Abort] does.
+func (c *Comm) Abort(cause error) { c.core().Abort(cause) }
 
-	nodeOf := c.inside.NodeOf
-	c.domain.ranks = ranksOn(nodeOf, nodeOf[c.rank])
-	if c.domain.Comm, err = c.world.SplitType(ctx, hier.Node); err != nil {
-		return err
-	}
-	why, err := c.tryIPC(ctx)
-	if err != nil {
-		return err
-	}
-	apart, err := c.agreeOnDomains(ctx, why)
-	if err != nil {
-		return err
-	}
-	c.layout = newLayout(nodeOf, apart, &c.inside.Settings.Values)
-	if why := apart[nodeOf[c.rank]]; why != "" {
-		if err := c.giveUpIPC(ctx, why); err != nil {
-			return err
-		}
-	}
-	if c.distributed() {
-		if err := c.joinLane(ctx); err != nil {
-			return err
-		}
-	}
-	return hier.Barrier(ctx, c.world.Comm) // so that New fails on all ranks or none
-}
+// Close waits for the work queued on the communicator's own streams, and releases
+// it, with its streams, layouts and memory from [Alloc]. It ends a call in
+// progress with hier.ErrClosed, and may be called again.
+//
+// Memory that the node's other ranks map is freed only once they have closed too, and
+// the driver may first wait for the whole GPU. Close gives that two seconds, and then
+// leaves it to the background. It returns an error if that leaves registered memory
+// mapped, which must not be freed.
+func (c *Comm) Close() error { return c.core().Close() }
 
-// agreeOnDomains returns, for each node on which some rank cannot use IPC, the first such rank's reason.
-func (c *Comm) agreeOnDomains(ctx context.Context, own string) (map[int]string, error) {
-	reasons, err := gather(ctx, c.world.Comm, own)
-	apart := map[int]string{}
-	for rank, why := range reasons {
-		node := c.inside.NodeOf[rank]
-		apart[node] = cmp.Or(apart[node], why)
-	}
-	return apart, err
-}
+// Explain says how a call would run on this communicator, and why. It involves no
+// other rank. The method is ipc, ipc-staged or host; a node's groups are its
+// ranks that share GPU memory. Set what.Alloc for memory from [Alloc] or [Register].
+func (c *Comm) Explain(what hier.Call) (*hier.Explanation, error) { return c.core().Explain(what) }
 
-func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
-	level, tried := zap.InfoLevel, c.peers
-	if tried != nil { // nobody asked for this
-		level = zap.WarnLevel
-	}
-	if c.domain.Rank() == 0 {
-		c.inside.Log.Log(level, "this node stages GPU memory through the host: "+why)
-	}
-	if c.peers = nil; tried == nil {
-		return nil
-	}
-	return c.domain.renumber(tried.close(ctx, func() error { return nil }))
-}
-
-func (c *Comm) joinLane(ctx context.Context) (err error) {
-	index := c.localIndexOf[c.rank]
-	if index >= c.lanes {
-		index = -1
-	}
-	if c.lane.Comm, err = c.world.Split(ctx, index, c.domainOf[c.rank]); err != nil || index < 0 {
-		return err
-	}
-	c.lane.ranks = c.ranksOfLane(index)
-	c.pipeline, err = c.newPipeline()
-	return err
+// Predict is [Comm.Explain] with no cluster and no GPU, for ranks in a layout such
+// as "6x4" among which IPC works. It reads the settings as hier.Init does.
+func Predict(layout string, what hier.Call, opts ...hier.Option) (*hier.Explanation, error) {
+	return gpucomm.Predict(layout, what, config.Collect(opts))
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -49,14 +48,17 @@ func TestPredictRefusesWhatCannotRun(t *testing.T) {
 
 var counted = register("counted", func(ctx context.Context, r *rank) error {
 	whole, err := gpuipc.Alloc[byte](ctx, r.Comm, 2*5001*r.Size())
-	for kind := call.Kind(0); err == nil && kind < call.NumDataKinds; kind++ {
+	if err != nil {
+		return err
+	}
+	for _, kind := range call.Kinds(call.Pipelined) {
 		s := call.Signature{Kind: kind, Type: kernel.Float16, Count: 5001, Root: 1}
-		before := r.BytesSentOnLane()
+		before := r.Core().LaneStats().Cost.BytesSent
 		e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "float16", Count: 5001, Root: 1})
-		if err = cmp.Or(explainErr, gpucall.InPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
+		if err = cmp.Or(explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
 			break
 		}
-		if got, want := r.BytesSentOnLane()-before, e.Ranks[r.Rank()].BytesSent; got != want {
+		if got, want := r.Core().LaneStats().Cost.BytesSent-before, e.Ranks[r.Rank()].BytesSent; got != want {
 			err = fmt.Errorf("%v sent %d bytes, and Explain says %d", s, got, want)
 		}
 	}

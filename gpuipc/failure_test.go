@@ -26,7 +26,7 @@ var mistakes = []struct {
 	says string
 	make func(ctx context.Context, c *gpuipc.Comm, b floats) error
 }{
-	{hier.ErrMismatch, "rank 0 called Allreduce(8 float32, Sum), but rank 3 called Allreduce(7 float32, Sum)", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
+	{hier.ErrMismatch, "rank 2 called Allreduce(8 float32, Sum), but rank 3 called Allreduce(7 float32, Sum)", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
 		return gpuipc.Allreduce(ctx, c, b.Slice(0, 7), b.Slice(0, 7), hier.Sum, 0)
 	}},
 	{hier.ErrMismatch, "called Bcast(0 float32, root 1)", func(ctx context.Context, c *gpuipc.Comm, _ floats) error {

@@ -12,9 +12,10 @@ import (
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
-	"github.com/hiercoll/hiercoll/internal/gpucall"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -37,7 +38,7 @@ func register(name string, body func(context.Context, *rank) error) []string {
 			return err
 		}
 		defer host.Close()
-		gpuipc.WrapDriver(tamper)
+		gpucomm.LoadDriver = loadTampered
 		r := &rank{host: host, args: args}
 		if r.device, err = gpuipc.PickDevice(ctx, host); err != nil {
 			return err
@@ -98,8 +99,8 @@ const (
 )
 
 // own allocates as a program's own code would.
-func (r *rank) own(kind, bytes int) (b gpucall.Bytes, err error) {
-	err = r.Within(func(d cuda.Driver) (err error) {
+func (r *rank) own(kind, bytes int) (b gpuBytes, err error) {
+	err = r.Core().Within(func(d cuda.Driver) (err error) {
 		var p cuda.Ptr
 		switch kind {
 		case managed:
@@ -116,16 +117,16 @@ func (r *rank) own(kind, bytes int) (b gpucall.Bytes, err error) {
 	return b, err
 }
 
-func (r *rank) free(b gpucall.Bytes) error {
-	return r.Within(func(d cuda.Driver) error { return d.Free(cuda.Ptr(b.Addr())) })
+func (r *rank) free(b gpuBytes) error {
+	return r.Core().Within(func(d cuda.Driver) error { return d.Free(cuda.Ptr(b.Addr())) })
 }
 
 // queueCopy stands for a program's own kernel: it has not run when it returns.
-func (r *rank) queueCopy(dst, src gpucall.Bytes, stream gpuipc.Stream) error {
+func (r *rank) queueCopy(dst, src gpuBytes, stream gpuipc.Stream) error {
 	if src.Len() == 0 {
 		return nil
 	}
-	return r.Within(func(d cuda.Driver) error {
+	return r.Core().Within(func(d cuda.Driver) error {
 		return d.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), cuda.Stream(stream))
 	})
 }
@@ -158,4 +159,32 @@ func expect(err, kind error, culprit int, parts ...string) error {
 		}
 	}
 	return nil
+}
+
+type gpuBytes = gpuipc.Buffer[byte]
+
+// A gpuCall is a collective on bytes whose type is known only at run time.
+type gpuCall struct {
+	call.Signature
+	Dst, Src gpuBytes
+	Stream   gpuipc.Stream
+}
+
+func (k gpuCall) Run(ctx context.Context, c *gpuipc.Comm) error {
+	span := func(b gpuBytes) gpucomm.Span {
+		return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
+	}
+	return c.Core().Run(ctx, k.Args(nil, nil), span(k.Dst), span(k.Src), cuda.Stream(k.Stream))
+}
+
+// inPlace returns a rank's call that works in place on whole, which is the longer of its two buffers.
+func inPlace(s call.Signature, rank int, whole gpuBytes) gpuCall {
+	k, own := gpuCall{Signature: s, Dst: whole, Src: whole}, rank*s.BlockBytes()
+	switch s.Kind {
+	case call.Allgather:
+		k.Src = whole.Slice(own, own+s.BlockBytes())
+	case call.ReduceScatter:
+		k.Dst = whole.Slice(own, own+s.BlockBytes())
+	}
+	return k
 }

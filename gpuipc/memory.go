@@ -1,39 +1,10 @@
 package gpuipc
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
-
-// A region is an allocation of this rank's that is from Alloc, or is registered.
-// It is known by the allocation's ID, since its address may be used again.
-type region struct {
-	cuda.Allocation
-	registration uint64 // staging, if the island cannot map it
-	registered   int    // the calls of Register that are not yet undone
-	fromAlloc    bool
-}
-
-// A place is where a buffer lies, in terms that the other ranks of the island know.
-type place struct {
-	registration uint64
-	offset       cuda.Ptr
-}
-
-// locate checks a buffer, and returns its place.
-func (c *Comm) locate(name string, s span) (place, error) {
-	a, err := c.inspect(name, s)
-	if r := c.regions[a.ID]; r != nil && a.OnDevice {
-		return place{r.registration, s.start - r.Base}, err
-	}
-	return place{registration: staging}, err
-}
 
 // Alloc returns n zeroed elements on the GPU that the node's other ranks map too,
 // so that collectives on them, or on any part, copy nothing.
@@ -41,60 +12,18 @@ func (c *Comm) locate(name string, s span) (place, error) {
 // Alloc is collective: every rank calls it, with the same n. It takes memory in
 // multiples of 2 MiB, which is valid until [Free] or Close.
 func Alloc[T hier.Number](ctx context.Context, c *Comm, n int) (buf Buffer[T], err error) {
-	err = c.collective(ctx, "Alloc", func() error {
-		base, err := c.alloc(ctx, Buffer[T]{count: n}.span())
-		if err == nil {
-			buf = Buffer[T]{uintptr(base), n}
-		}
-		return err
-	})
-	return buf, err
-}
-
-func (c *Comm) alloc(ctx context.Context, s span) (cuda.Ptr, error) {
-	if s.count < 0 || int64(s.count) > maxBytes/int64(s.of.Size()) {
-		return 0, c.invalid("%d is not a usable number of %v elements: use 0 or more, and no more than memory holds", s.count, s.of)
-	}
-	if err := c.open(ctx, opening{Signature: call.Signature{Kind: call.Alloc, Type: s.of, Count: int64(s.count)}}); err != nil || s.count == 0 {
-		return 0, err
-	}
-	// The driver may wait for the whole GPU, which must then not be waiting for a peer.
-	if err := c.await(ctx, c.main); err != nil {
-		return 0, err
-	}
-	base, err := c.driver.Alloc(roundUp(s.bytes(), granule))
+	base, err := c.core().Alloc(ctx, Buffer[T]{count: n}.span())
 	if err != nil {
-		return 0, fmt.Errorf("%d bytes on GPU %d: %w", s.bytes(), c.ordinal, err)
+		return buf, err
 	}
-	a, err := c.driver.Inspect(base)
-	if err != nil {
-		return 0, errors.Join(err, c.driver.Free(base))
-	}
-	r := &region{Allocation: a, fromAlloc: true}
-	c.regions[a.ID] = r
-	if err := cmp.Or(c.driver.Zero(base, s.bytes(), c.main), c.await(ctx, c.main)); err != nil {
-		return 0, err
-	}
-	return base, c.share(ctx, r)
+	return Buffer[T]{uintptr(base), n}, nil
 }
 
 // Free releases memory from [Alloc], given the buffer that Alloc returned. It is
 // collective, since the others must unmap the memory first. It waits for the
 // collectives queued so far; the program's own work on the memory must be done.
 func Free[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.collective(ctx, "Free", func() error {
-		a, err := c.inspect("the buffer", buf.span())
-		r := c.regions[a.ID]
-		if buf.count == 0 {
-			r = nil
-		} else if err != nil || r == nil || !r.fromAlloc || r.Base != cuda.Ptr(buf.address) {
-			return c.invalid("the buffer is not from this communicator's Alloc, does not start where that one did, or is freed already")
-		}
-		if err := c.withdraw(ctx, freeing, r); err != nil || r == nil {
-			return err
-		}
-		return c.driver.Free(r.Base)
-	})
+	return c.core().Free(ctx, buf.span())
 }
 
 // Register lets the node's other ranks map the allocation that holds the
@@ -106,128 +35,11 @@ func Free[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
 // first. Memory that cannot be mapped stays staged, and the log says why: that is
 // managed, pool and VMM memory, and allocations under 2 MiB.
 func Register[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.collective(ctx, "Register", func() error {
-		a, err := c.inspect("the buffer", buf.span())
-		if err != nil {
-			return err
-		}
-		if err := c.open(ctx, opening{chore: registering}); err != nil {
-			return err
-		}
-		if err := c.await(ctx, c.main); err != nil { // as in alloc
-			return err
-		}
-		var fresh *region
-		if buf.count > 0 {
-			if c.regions[a.ID] == nil {
-				fresh = &region{Allocation: a}
-				c.regions[a.ID] = fresh
-			}
-			c.regions[a.ID].registered++
-		}
-		return c.share(ctx, fresh)
-	})
+	return c.core().Register(ctx, buf.span())
 }
 
 // Unregister undoes one [Register] of the same allocation. It is collective, and
 // waits for the collectives queued so far. After the last, the memory may be freed.
 func Unregister[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.collective(ctx, "Unregister", func() error {
-		a, err := c.inspect("the buffer", buf.span())
-		if err != nil {
-			return err
-		}
-		if buf.count == 0 {
-			return c.withdraw(ctx, unregistering, nil)
-		}
-		r := c.regions[a.ID]
-		if r == nil || r.registered == 0 {
-			return c.invalid("the buffer is not registered with this communicator")
-		}
-		if r.registered--; r.registered > 0 || r.fromAlloc {
-			r = nil
-		}
-		return c.withdraw(ctx, unregistering, r)
-	})
-}
-
-// An export is a region for the island to map. With the number of the staging buffer, it is none.
-type export struct {
-	registration uint64
-	handle       cuda.Handle
-}
-
-// share has the island map each rank's region, which may be nil.
-func (c *Comm) share(ctx context.Context, r *region) error {
-	if p := c.peers; p != nil {
-		all, err := gatherFixed(ctx, c.domain.Comm, c.exportRegion(r))
-		if err != nil {
-			return c.domain.renumber(err)
-		}
-		for localIndex, theirs := range all {
-			if localIndex == p.localIndex || theirs.registration == staging {
-				continue
-			}
-			base, err := c.driver.ImportMemory(theirs.handle)
-			if err != nil {
-				return fmt.Errorf("mapping the memory of rank %d: %w", c.domain.ranks[localIndex], err)
-			}
-			p.ranks[localIndex].memory[theirs.registration] = base
-		}
-	}
-	return hier.Barrier(ctx, c.world.Comm) // so that the call fails on all ranks or none
-}
-
-func (c *Comm) exportRegion(r *region) (o export) {
-	var err error
-	switch {
-	case r == nil:
-		return o
-	case !r.Exportable || r.Managed:
-		err = errors.New("managed, pool and VMM memory has no IPC handle")
-	case r.Bytes < granule:
-		err = errors.New("an allocation under 2 MiB would expose its neighbours")
-	default:
-		o.handle, err = c.driver.ExportMemory(r.Base)
-	}
-	if err != nil {
-		c.inside.Log.Info(fmt.Sprintf("the %d bytes at %#x go through the staging buffer: %v", r.Bytes, r.Base, err))
-		return o
-	}
-	c.registrations++
-	r.registration, o.registration = c.registrations, c.registrations
-	return o
-}
-
-// withdraw has the island unmap each rank's region, which may be nil, and forgets it.
-func (c *Comm) withdraw(ctx context.Context, chore chore, r *region) error {
-	if err := c.open(ctx, opening{chore: chore}); err != nil {
-		return err
-	}
-	if err := c.await(ctx, c.main); err != nil {
-		return err
-	}
-	if c.peers != nil {
-		if err := c.domain.renumber(c.unmap(ctx, cmp.Or(r, new(region)).registration)); err != nil {
-			return err
-		}
-	}
-	if r != nil {
-		delete(c.regions, r.ID)
-	}
-	return nil
-}
-
-func (c *Comm) unmap(ctx context.Context, own uint64) error {
-	all, err := gatherFixed(ctx, c.domain.Comm, own)
-	for localIndex := 0; err == nil && localIndex < len(all); localIndex++ {
-		if memory := c.peers.ranks[localIndex].memory; localIndex != c.peers.localIndex && all[localIndex] != staging {
-			err = c.driver.CloseImport(memory[all[localIndex]])
-			delete(memory, all[localIndex])
-		}
-	}
-	if err != nil {
-		return err
-	}
-	return hier.Barrier(ctx, c.domain.Comm)
+	return c.core().Unregister(ctx, buf.span())
 }

@@ -30,7 +30,10 @@ type tampered struct {
 
 var captured gpuipc.Stream = 1
 
-func tamper(d cuda.Driver) cuda.Driver { return tampered{d, os.Getenv("REMOVE_WAIT")} }
+func loadTampered() (cuda.Driver, error) {
+	d, err := cuda.Load()
+	return tampered{d, os.Getenv("REMOVE_WAIT")}, err
+}
 
 func (d tampered) removed() bool {
 	for depth := 2; d.line != "" && depth < 5; depth++ {
@@ -84,8 +87,8 @@ var onlyWhenWaitedFor = []string{"STANDIN_LATE_MS=1000000"}
 // Each wait of a collective is taken away in turn, and the test of the results must then fail.
 func TestEveryWaitIsNeeded(t *testing.T) {
 	var lines []string
-	for _, file := range []string{"flow.go", "pipeline.go"} {
-		source, err := os.ReadFile(file)
+	for _, file := range []string{"execution.go", "pipeline.go"} {
+		source, err := os.ReadFile(testkit.Path("internal", "gpu", "gpucomm", file))
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -1,27 +1,30 @@
 package hier
 
 import (
-	"cmp"
-	"errors"
-	"os"
+	"fmt"
 	"strings"
+	"text/tabwriter"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 )
 
 // A Call describes a collective call, for [Comm.Explain] and [Predict].
 type Call struct {
 	// Collective is allreduce, reduce, bcast, allgather, reducescatter, barrier, gather,
-	// scatter, alltoall, scan or exscan. Or it is a pattern of messages: pingpong between the
-	// two halves of the ranks, sendrecv in a ring, or multicast from the root to all others.
+	// scatter, alltoall, scan, exscan or allreducefunc, or one with varying counts such as gatherv.
+	// Or it is a pattern of messages: pingpong between the two halves of the ranks,
+	// sendrecv in a ring, or multicast from the root to all others.
 	Collective string `json:"collective"`
 	// Count is the number of elements; where there is a block for each rank, in one block.
+	// Where the counts vary it is that of the longest block, and all are taken to be as long.
 	Count int `json:"count"`
 	// Type is the name of the element type, such as int64 or bfloat16. Empty means float32.
+	// For allreducefunc it may also give only a size, as in [24]byte.
 	Type string `json:"type"`
 	Op   Op     `json:"op"`
 	Root int    `json:"root"`
@@ -34,7 +37,7 @@ type Explanation struct {
 	Call Call `json:"call"`
 
 	Levels    Choice `json:"levels"`
-	Method    Choice `json:"method"`    // inside a node: tiny, small, large or in-place
+	Method    Choice `json:"method"`    // inside a node: tiny, small, large, in-place or messages
 	Algorithm Choice `json:"algorithm"` // between nodes, or none
 	Transport Choice `json:"transport"` // tcp, verbs or none
 	Leaders   Choice `json:"leaders"`
@@ -78,88 +81,96 @@ type Stats struct {
 }
 
 // Stats returns this rank's counters. It waits for a call in progress to end.
-func (c *Comm) Stats() (s Stats) {
-	if c.Size() == 0 {
-		return s
+func (c *Comm) Stats() Stats {
+	s := c.core().Stats()
+	stats := Stats{Cost: Cost(s.Cost), Calls: s.Calls}
+	if s.Last != nil {
+		stats.Last = callOf(s.Last.Signature, s.Last.InPlace())
 	}
-	c.gate.hold(func() {
-		s = Stats{Cost: costOf(&c.meter), Calls: c.calls}
-		if p := c.last; p != nil && p.Caller() < call.Alloc {
-			s.Last = callOf(p.AsCalled(c.Size()), c.inPlace)
-		}
-	})
-	if o := c.post.office.Load(); o != nil {
-		bytes, messages := o.Sent()
-		s.Cost = s.plus(Cost{BytesSent: bytes, Messages: messages}, 1)
-	}
-	return s
+	return stats
 }
 
 // Explain says how a call would run on this communicator. It involves no other rank.
 func (c *Comm) Explain(what Call) (*Explanation, error) {
-	if c.Size() == 0 {
-		return nil, invalid("Explain", "the communicator is nil: get one from Init")
-	}
-	s := scene{members: c.members, settings: c.settings, transport: c.transport(), fallbacks: c.fallbacks()}
-	e, err := s.explain(what)
-	if err != nil {
-		return nil, invalid("Explain", "%w", err)
-	}
-	return e, nil
+	cluster, err := c.core().Cluster()
+	return explain("Explain", cluster, what, err)
 }
 
 // Predict is [Comm.Explain] with no cluster, for ranks in a layout such as "4",
 // "6x4" or "3,1,2" that each have a core. It reads the settings as Init does.
 func Predict(layout string, what Call, opts ...Option) (*Explanation, error) {
-	options := gather(opts)
-	settings, settingsErr := config.Load(options.Given, os.Environ())
-	nodeOf, layoutErr := plan.ParseSpec(layout)
-	if err := errors.Join(options.Err, settingsErr, layoutErr); err != nil {
-		return nil, invalid("Predict", "%w", err)
-	}
-	s := scene{settings: settings, transport: predictTransport(settings)}
-	for rank, node := range nodeOf {
-		s.members = append(s.members, plan.Member{Place: host.Unpinned, Node: node})
-		if options.Places != nil {
-			s.members[rank].Place = options.Places[rank]
-		}
-	}
-	e, err := s.explain(what)
+	cluster, err := comm.PredictCluster(layout, config.Collect(opts))
+	return explain("Predict", cluster, what, err)
+}
+
+func explain(name string, cluster *coll.Cluster, what Call, err error) (*Explanation, error) {
 	if err != nil {
-		return nil, invalid("Predict", "%w", err)
+		return nil, comm.LocalError(name, err)
+	}
+	s, err := what.signature(len(cluster.Members))
+	if err != nil {
+		return nil, comm.LocalError(name, err)
+	}
+	found, err := cluster.Explain(s, what.Alloc)
+	if err != nil {
+		return nil, comm.LocalError(name, err)
+	}
+	e := &Explanation{
+		Call: callOf(s, what.Alloc), Levels: Choice(found.Levels), Method: Choice(found.Method), Algorithm: Choice(found.Algorithm),
+		Transport: Choice(found.Transport), Leaders: Choice(found.Leaders), Root: Choice(found.Root),
+	}
+	for _, node := range found.Layout.Nodes {
+		roles := NodeRoles{Ranks: node.Ranks, Leaders: []int{}}
+		for _, group := range node.Groups {
+			roles.Groups = append(roles.Groups, node.RanksAt(group))
+		}
+		if found.Layout.Distributed() {
+			roles.Leaders = node.RanksAt(node.Leaders)
+		}
+		e.Nodes = append(e.Nodes, roles)
+	}
+	for _, cost := range found.Ranks {
+		e.Ranks = append(e.Ranks, Cost(cost))
 	}
 	return e, nil
 }
 
-func costOf(m *kernel.Meter) Cost { return Cost{m.BytesSent, m.Messages, m.Operations} }
-
 func callOf(s call.Signature, alloc bool) Call {
-	c := Call{Collective: strings.ToLower(s.Kind.String())}
-	if s.Kind != call.Barrier {
-		c.Count, c.Type, c.Op, c.Root, c.Alloc = int(s.Count), s.Type.String(), Op(s.Op), int(s.Root), alloc
-	}
+	c := Call{Op: Op(s.Op), Alloc: alloc && s.Kind != call.Barrier}
+	c.Collective, c.Count, c.Type, c.Root = s.Describe()
 	return c
 }
 
-// signature checks c, for a communicator of size ranks.
-func (c Call) signature(size int) (s call.Signature, err error) {
-	if s.Kind, err = call.ParseKind(c.Collective); err != nil || s.Kind == call.Barrier {
-		return s, err
+func (c Call) signature(size int) (call.Signature, error) {
+	return call.Parse(c.Collective, c.Count, c.Type, kernel.Op(c.Op), c.Root, size)
+}
+
+// String returns the explanation as a few tables.
+func (e *Explanation) String() string {
+	var text strings.Builder
+	if signature, err := e.Call.signature(len(e.Ranks)); err == nil {
+		fmt.Fprintf(&text, "%v: %d bytes, %d rank(s)\n\n", signature, signature.Bytes(len(e.Ranks)), len(e.Ranks))
 	}
-	if s.Type, err = call.ParseType(cmp.Or(c.Type, "float32")); err != nil {
-		return s, err
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	row := func(format string, args ...any) { _, _ = fmt.Fprintf(table, format+"\n", args...) } // a Builder cannot fail
+	for i, choice := range []Choice{e.Levels, e.Method, e.Algorithm, e.Transport, e.Leaders, e.Root} {
+		row("%s\t%s\t%s", []string{"levels", "method", "algorithm", "transport", "leaders", "root"}[i], choice.Name, choice.Why)
 	}
-	if s.Count = int64(c.Count); s.Count < 0 || s.Count > maxBytes/int64(s.Kind.Blocks(size)*s.Type.Size()) {
-		return s, errors.New("the count must be 0 or more, and the buffer 128 TiB at most")
-	}
-	if s.Kind.Reduces() {
-		s.Op = kernel.Op(c.Op)
-	}
-	if s.Kind.Rooted() {
-		if c.Root < 0 || c.Root >= size {
-			return s, call.BadRoot(c.Root, size)
+	row("\nnode\tranks\tgroups\tleaders")
+	for i, node := range e.Nodes {
+		groups := make([]string, len(node.Groups))
+		for g, group := range node.Groups {
+			groups[g] = cpulist.Format(group)
 		}
-		s.Root = int32(c.Root)
+		row("%d\t%s\t%s\t%s", i, cpulist.Format(node.Ranks), strings.Join(groups, " | "), strings.Trim(fmt.Sprint(node.Leaders), "[]"))
 	}
-	return s, s.Check(size)
+	row("\nrank\tbytes sent\tmessages\toperations")
+	var total coll.Cost
+	for rank, cost := range e.Ranks {
+		row("%d\t%d\t%d\t%d", rank, cost.BytesSent, cost.Messages, cost.Operations)
+		total = total.Plus(coll.Cost(cost), 1)
+	}
+	row("all\t%d\t%d\t%d", total.BytesSent, total.Messages, total.Operations)
+	_ = table.Flush()
+	return text.String()
 }

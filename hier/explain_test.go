@@ -22,7 +22,7 @@ import (
 )
 
 func TestEveryAlgorithmCostsWhatItsExplanationSays(t *testing.T) {
-	for kind := range call.NumDataKinds {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		for _, a := range inter.Algorithms(kind) {
 			hiertest.Run(t, "3,1,2,1,2:cyclic", func(ctx context.Context, c *hier.Comm) error {
 				s := call.Signature{Kind: kind, Type: kernel.Float32, Count: 10_007}

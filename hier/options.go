@@ -62,13 +62,3 @@ func WithReproducible(on bool) Option { return config.Set(config.Reproducible, s
 //	hier.WithAlgorithm("allreduce", "ring")
 //	hier.WithAlgorithm("bcast", "binomial:0-64k,chain")
 func WithAlgorithm(collective, choice string) Option { return config.SetAlgorithm(collective, choice) }
-
-func gather(opts []Option) *config.Options {
-	options := &config.Options{Given: config.Given{}}
-	for _, opt := range opts {
-		if opt != nil {
-			opt(options)
-		}
-	}
-	return options
-}

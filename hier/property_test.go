@@ -15,12 +15,12 @@ import (
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 // A world is a random layout with random settings.
@@ -56,13 +56,13 @@ func drawWorld(t *rapid.T) world {
 	maybe(config.SHM, "off")
 	maybe(config.Reproducible, "on")
 	maybe(config.Leaders, "1", "2", "3", "8")
-	for kind, name := range config.AlgorithmSettings {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		var names []string
-		for _, a := range inter.Algorithms(call.Kind(kind)) {
+		for _, a := range inter.Algorithms(kind) {
 			names = append(names, a.Name)
 		}
 		if w.Settings[config.Reproducible] == "" {
-			maybe(name, names...)
+			maybe(config.AlgorithmSettings[kind], names...)
 		}
 	}
 	if rapid.Bool().Draw(t, "pinned") {
@@ -93,7 +93,7 @@ type step struct {
 
 func drawCase(t *rapid.T, w world) oracle.Case {
 	c := oracle.Case{Size: w.Size, Seed: rapid.Uint64().Draw(t, "seed")}
-	c.Kind = call.Kind(rapid.IntRange(0, int(call.NumDataKinds)-1).Draw(t, "kind"))
+	c.Kind = rapid.SampledFrom(call.Kinds(call.Pipelined)).Draw(t, "kind")
 	c.Type = kernel.Type(rapid.IntRange(0, int(kernel.NumTypes)-1).Draw(t, "type"))
 	if c.Kind.Reduces() {
 		c.Op = kernel.Op(rapid.IntRange(0, int(kernel.NumOps)-1).Filter(func(op int) bool { return kernel.Op(op).Check(c.Type) == nil }).Draw(t, "op"))
@@ -140,14 +140,14 @@ func (s step) run(ctx context.Context, c *hier.Comm, memory arenas) error {
 	src, srcIntact := s.place(memory[1], s.SharedSrc, rank, srcLength)
 	inPlace := s.InPlace || s.Kind == call.Bcast
 	if inPlace {
-		dst, src = untyped.InPlace(s.Signature, rank, dst)
+		dst, src = s.Signature.InPlace(rank, dst)
 	}
 	dst = dst[:dstLength]
 	s.Filler(rank)(src)
 	input := bytes.Clone(src)
-	run := untyped.Bind(ctx, c, s.Signature, dst, src)
+	run := (*comm.Comm)(c).Bind(ctx, s.Signature, dst, src)
 	if s.Started && rank%2 == 0 { // the others make the same call, and block
-		run = untyped.Start(ctx, c, s.Signature, dst, src).Wait
+		run = (*comm.Comm)(c).Start(ctx, s.Signature.Args(dst, src)).Wait
 	}
 	if err := run(); err != nil {
 		return err
@@ -224,9 +224,9 @@ func compareWithExplanation(ctx context.Context, c *hier.Comm, s call.Signature,
 		}
 		defer hier.Free(whole) //nolint:errcheck // TestAllocAndFree checks it
 	}
-	dst, src := untyped.InPlace(s, c.Rank(), whole)
+	dst, src := s.InPlace(c.Rank(), whole)
 	before := c.Stats()
-	if err := untyped.Bind(ctx, c, s, dst, src)(); err != nil {
+	if err := (*comm.Comm)(c).Bind(ctx, s, dst, src)(); err != nil {
 		return err
 	}
 	after := c.Stats()

@@ -1,9 +1,6 @@
 package hier
 
 import (
-	"math/bits"
-	"reflect"
-
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
@@ -45,23 +42,5 @@ func (op *Op) UnmarshalText(name []byte) error {
 	return err
 }
 
-var typesByKind = [...]kernel.Type{
-	reflect.Int8: kernel.Int8, reflect.Int16: kernel.Int16, reflect.Int32: kernel.Int32, reflect.Int64: kernel.Int64,
-	reflect.Uint8: kernel.Uint8, reflect.Uint16: kernel.Uint16, reflect.Uint32: kernel.Uint32, reflect.Uint64: kernel.Uint64,
-	reflect.Int: kernel.Int32 + bits.UintSize/64, reflect.Uint: kernel.Uint32 + bits.UintSize/64,
-	reflect.Float32: kernel.Float32, reflect.Float64: kernel.Float64,
-	reflect.Complex64: kernel.Complex64, reflect.Complex128: kernel.Complex128,
-}
-
 // typeOf is where generics stop: below it are bytes and a kernel.Type.
-func typeOf[T Number]() kernel.Type {
-	switch any((*T)(nil)).(type) {
-	case *float32: // the commonest, spared the reflection
-		return kernel.Float32
-	case *Float16:
-		return kernel.Float16
-	case *BFloat16:
-		return kernel.BFloat16
-	}
-	return typesByKind[reflect.TypeFor[T]().Kind()]
-}
+func typeOf[T Number]() kernel.Type { return kernel.TypeOf[T, Float16, BFloat16]() }

@@ -110,7 +110,7 @@ func rounds(a *inter.Algorithm, k oracle.Case) (longest int) {
 }
 
 func TestEveryAlgorithmOnAnyNumberOfNodes(t *testing.T) {
-	for kind := range call.NumDataKinds {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		for _, a := range inter.Algorithms(kind) {
 			for nodes := 2; nodes <= 19; nodes++ {
 				for _, count := range []int{1, nodes - 1, nodes, 3*nodes + 1} {

@@ -30,7 +30,7 @@ type Node struct {
 
 	// The call in progress.
 	round    uint64
-	plan     *plan.Plan
+	plan     *plan.Round
 	dst, src []byte
 	root     int // -1 if on another node
 	shared   sharedBuffers
@@ -80,7 +80,7 @@ func (n *Node) Index() int { return n.me }
 func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }
 
 // Begin starts a round. A buffer that the call does not use on this rank is nil.
-func (n *Node) Begin(round uint64, p *plan.Plan, dst, src []byte) {
+func (n *Node) Begin(round uint64, p *plan.Round, dst, src []byte) {
 	n.round, n.plan, n.dst, n.src, n.root = round, p, dst, src, -1
 	if p.Kind.Rooted() {
 		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {

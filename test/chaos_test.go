@@ -19,11 +19,11 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 var (
@@ -102,10 +102,10 @@ func (s scenario) play(ctx context.Context, c *hier.Comm, shared []byte) error {
 	random, private := rand.New(rand.NewPCG(s.seed, 1)), make([]byte, chaosBytes)
 	for i := 0; s.fault != "loss" || i < 12; i++ {
 		k := oracle.Case{Size: c.Size(), Seed: random.Uint64()}
-		k.Kind, k.Type = call.Kind(random.IntN(int(call.NumDataKinds))), []kernel.Type{kernel.Float32, kernel.Int64, kernel.BFloat16}[random.IntN(3)]
+		k.Kind, k.Type = oneOf(random, call.Pipelined), []kernel.Type{kernel.Float32, kernel.Int64, kernel.BFloat16}[random.IntN(3)]
 		// Not every rank would notice a mismatch between two, and a rank that only sends may not notice one that leaves.
-		if dealt := call.Gather + call.Kind(random.IntN(16)); dealt.IsDealt() && (!dealt.IsMessage() || i != s.atCall) {
-			k.Kind = dealt
+		if other := oneOf(random, call.Blockwise|call.Prefix|call.Pattern); random.IntN(2) == 0 && (!other.Is(call.Pattern) || i != s.atCall) {
+			k.Kind = other
 		}
 		if k.Count = int64(k.Type.Count(random.IntN(chaosBytes>>(4*random.IntN(5)))) / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
 			k.Root = int32(random.IntN(k.Size))
@@ -123,17 +123,22 @@ func (s scenario) play(ctx context.Context, c *hier.Comm, shared []byte) error {
 	return nil
 }
 
+func oneOf(random *rand.Rand, class call.Class) call.Kind {
+	kinds := call.Kinds(class)
+	return kinds[random.IntN(len(kinds))]
+}
+
 // chaosCall makes one call: mostly a blocking collective, and at times a started one, or one that makes something.
 func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, manner int) (err error) {
-	dst, src := untyped.InPlace(k.Signature, c.Rank(), memory[:k.Bytes(k.Size)])
+	dst, src := k.Signature.InPlace(c.Rank(), memory[:k.Bytes(k.Size)])
 	if k.Kind == call.PingPong || k.Kind == call.SendRecv {
 		src = make([]byte, len(dst))
 	}
 	k.Filler(c.Rank())(src)
-	if manner < 2 && !k.Kind.IsDealt() {
-		err = untyped.Start(ctx, c, k.Signature, dst, src).Wait()
+	if manner < 2 && !k.Kind.Is(call.Pattern) {
+		err = (*comm.Comm)(c).Start(ctx, k.Signature.Args(dst, src)).Wait()
 	} else {
-		err = untyped.Bind(ctx, c, k.Signature, dst, src)()
+		err = (*comm.Comm)(c).Bind(ctx, k.Signature, dst, src)()
 	}
 	switch {
 	case err != nil:

@@ -16,10 +16,10 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 // The tests named TestGuest... run in the virtual machine of scripts/rdma-vm, on its Soft-RoCE device.
@@ -79,7 +79,7 @@ func checkedCall(ctx context.Context, c *hier.Comm, kind call.Kind, bytes int) e
 	if want.Filler(c.Rank())(src); kind == call.Bcast {
 		dst = src
 	}
-	if err := untyped.Bind(ctx, c, s, dst, src)(); err != nil {
+	if err := (*comm.Comm)(c).Bind(ctx, s, dst, src)(); err != nil {
 		return err
 	}
 	if wrong := want.Wrong(c.Rank(), dst); wrong > 0 {
@@ -126,7 +126,7 @@ func deviceCount(t *testing.T, device, counter string) int {
 
 var everyCollectiveOverVerbs = guestRank("collectives", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	guestDst, guestSrc = make([]byte, 0, 32<<20), make([]byte, 0, 32<<20)
-	for kind := range call.NumDataKinds {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		for _, bytes := range []int{0, 20, 3000, 100_004, 1_300_008, 32 << 20} {
 			if err := errors.Join(checkedCall(ctx, c, kind, bytes), hier.Barrier(ctx, c)); err != nil {
 				return err
@@ -165,7 +165,7 @@ var everyAlgorithmOverVerbs = guestRank("algorithms", func(ctx context.Context, 
 		}
 		return errors.Join(checkedCall(ctx, child, kind, 40), checkedCall(ctx, child, kind, 300_004))
 	}
-	for kind := range call.NumDataKinds {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		for _, algorithm := range inter.Algorithms(kind) {
 			if err := try(kind, hier.WithAlgorithm(kind.String(), algorithm.Name)); err != nil {
 				return fmt.Errorf("%s: %w", algorithm.Name, err)

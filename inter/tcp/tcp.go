@@ -13,13 +13,13 @@ import (
 
 type transport struct {
 	group   *control.Group
-	lane    int
+	channel string
 	sockets map[int]sys.FD // by rank; NoFD while it is being made
 }
 
-// New returns the Transport of one lane. Each link is opened on its first use.
-func New(group *control.Group, lane int) inter.Transport {
-	return &transport{group: group, lane: lane, sockets: map[int]sys.FD{}}
+// New returns the Transport of a channel, whose name tells its sockets from the group's others. Each link is opened on its first use.
+func New(group *control.Group, channel string) inter.Transport {
+	return &transport{group: group, channel: channel, sockets: map[int]sys.FD{}}
 }
 
 // Is reports whether t is from New. It is then a stream, whose receiver may divide any message.
@@ -55,9 +55,9 @@ func (t *transport) socket(peer int) (sys.FD, error) {
 		return fd, nil
 	}
 	if !requested {
-		t.group.RequestSocket(peer, t.lane)
+		t.group.RequestSocket(peer, t.channel)
 	}
-	fd, err := t.group.Socket(peer, t.lane)
+	fd, err := t.group.Socket(peer, t.channel)
 	if t.sockets[peer] = fd; fd != sys.NoFD {
 		// BBR paces a burst as if it were a stream. Reno needs no privilege, and
 		// where even it is refused the system's choice is only slower.

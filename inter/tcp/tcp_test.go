@@ -10,7 +10,7 @@ import (
 func TestContract(t *testing.T) {
 	transporttest.Run(t, func(_ testing.TB, ranks []*transporttest.Rank) {
 		for _, r := range ranks {
-			r.Transport = tcp.New(r.Group, 0)
+			r.Transport = tcp.New(r.Group, "test")
 		}
 	})
 }

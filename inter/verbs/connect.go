@@ -43,7 +43,7 @@ func (t *Transport) link(peer int) (*link, error) {
 	l.own = endpoint{t.device.Port(), l.queue.Number(), rand.Uint32N(1 << 24), t.lane.Port.gid, t.lane.Port.isRoCE()}
 	l.socket, l.unsent = sys.NoFD, raw.Bytes([]endpoint{l.own})
 	l.heard = make([]byte, 0, len(l.unsent)+1)
-	t.group.RequestSocket(peer, t.lane.Socket)
+	t.group.RequestSocket(peer, t.lane.socketName())
 	t.links[peer] = l
 	return l, nil
 }
@@ -65,7 +65,7 @@ func (l *link) prepare() (err error) {
 // connect takes the handshake as far as it goes without waiting, and reports whether it is done.
 func (l *link) connect(w *wait.Waiter) bool {
 	if l.socket == sys.NoFD && l.err == nil {
-		l.socket, l.err = l.group.Socket(l.peer, l.lane.Socket)
+		l.socket, l.err = l.group.Socket(l.peer, l.lane.socketName())
 	}
 	for n := 0; l.socket != sys.NoFD && l.err == nil; {
 		awaited := sys.Writable

@@ -22,8 +22,9 @@ import (
 // A Lane describes the Transport that one lane needs.
 type Lane struct {
 	Port Port
-	// Socket tells the lane's sockets from the group's others. All its leaders give the same.
-	Socket int
+	// Channel and Socket tell the lane's sockets from the group's others. All its leaders give the same.
+	Channel string
+	Socket  int
 	// Peers is the number of other leaders.
 	Peers int
 	// Chunks is the memory in which most messages will lie, if there is any that is not Go's.
@@ -31,6 +32,8 @@ type Lane struct {
 	// NoInbox saves the memory of Inbox, where nothing is reduced.
 	NoInbox bool
 }
+
+func (lane Lane) socketName() string { return fmt.Sprint("verbs/", lane.Channel, "/", lane.Socket) }
 
 // A Transport is an inter.Transport for one lane.
 type Transport struct {

@@ -1,6 +1,8 @@
 package call
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,9 +18,18 @@ var aliases = map[string]string{
 	"product": "prod", "mean": "avg", "band": "and", "bor": "or", "bxor": "xor",
 }
 
-// ParseKind reads the name of a collective, however it is spelt.
+// Names lists the names of a class's kinds, in lower case.
+func Names(class Class) (names []string) {
+	for _, k := range Kinds(class) {
+		names = append(names, strings.ToLower(k.String()))
+	}
+	return names
+}
+
+// ParseKind reads the name of a collective or of a pattern of messages, however it is spelt.
 func ParseKind(name string) (Kind, error) {
-	return parse[Kind]("a collective", CollectiveNames(), name)
+	index, err := parse[uint8]("a collective", Names(Collective|Pattern), name)
+	return Kinds(Collective | Pattern)[index], err
 }
 
 // ParseType reads the name of an element type.
@@ -42,20 +53,42 @@ func parse[T ~uint8](what string, names []string, name string) (T, error) {
 	return T(index), nil
 }
 
-// Check says what is wrong with a call on size ranks, apart from its buffers.
-func (s Signature) Check(size int) error {
-	switch {
-	case s.Kind.Rooted() && (s.Root < 0 || int(s.Root) >= size):
-		return BadRoot(int(s.Root), size)
-	case s.Op >= kernel.NumOps:
-		return fmt.Errorf("%v is not an operation: use one of %s", s.Op, strings.Join(kernel.OpNames(), ", "))
-	case s.Kind.Reduces():
-		return s.Op.Check(s.Type)
+// Parse reads and checks a call as users describe it, for size ranks. An empty type is float32.
+// The type of AllreduceFunc may also be an array such as "[24]byte".
+func Parse(collective string, count int, typeName string, op kernel.Op, root, size int) (s Signature, err error) {
+	if s.Kind, err = ParseKind(collective); err != nil || s.Kind == Barrier {
+		return s, err
 	}
-	return nil
+	element := 0
+	if _, notArray := fmt.Sscanf(typeName, "[%d]byte", &element); notArray != nil || s.Kind != AllreduceFunc {
+		if s.Type, err = ParseType(cmp.Or(typeName, "float32")); err != nil {
+			return s, err
+		}
+		element = s.Type.Size()
+	}
+	switch {
+	case element < 1 || element > MaxElementBytes:
+		return s, errors.New("an element must have 1 byte to 64 KiB")
+	case count < 0 || int64(count) > MaxBytes/int64(s.Kind.Blocks(size)*element):
+		return s, errors.New("the count must be 0 or more, and the buffer 128 TiB at most")
+	case s.Kind == AllreduceFunc:
+		return Signature{Kind: s.Kind, Type: kernel.Uint8, Count: int64(count * element), Root: int32(element)}, nil
+	}
+	if s, err = (&Args{Kind: s.Kind, Type: s.Type, Op: op, Root: root}).Signature(size, 0, 0); err != nil {
+		return s, err
+	}
+	s.Count = int64(count)
+	return s, s.CheckOp()
 }
 
-// BadRoot is the error of a root that is not among size ranks.
-func BadRoot(root, size int) error {
-	return fmt.Errorf("root %d is not a rank of this communicator: use 0 to %d", root, size-1)
+// Describe is the reverse of Parse.
+func (s Signature) Describe() (collective string, count int, typeName string, root int) {
+	collective = strings.ToLower(s.Kind.String())
+	switch s.Kind {
+	case Barrier:
+		return collective, 0, "", 0
+	case AllreduceFunc:
+		return collective, int(s.Count) / int(s.Root), fmt.Sprintf("[%d]byte", s.Root), 0
+	}
+	return collective, int(s.Count), s.Type.String(), int(s.Root)
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 )
 
@@ -16,34 +15,31 @@ import (
 type Choices []choice
 
 type choice struct {
-	algorithm *inter.Algorithm // nil is auto
-	from, to  int              // bytes; to is excluded
+	algorithm string // empty is auto
+	from, to  int    // bytes; to is excluded
 }
 
 const unbounded = math.MaxInt
 
-// For returns the algorithm forced for a message, or nil.
-func (c Choices) For(bytes int) *inter.Algorithm {
+// For returns the name of the algorithm forced for a message, if any.
+func (c Choices) For(bytes int) string {
 	for _, choice := range c {
 		if choice.from <= bytes && bytes < choice.to {
 			return choice.algorithm
 		}
 	}
-	return nil
+	return ""
 }
 
 // UsesLinear reports whether any call may run a linear algorithm.
 func (v *Values) UsesLinear() bool {
-	return v.Linear || slices.ContainsFunc(slices.Concat(v.Algorithms[:]...), func(c choice) bool { return c.algorithm == inter.Linear })
+	return v.Linear || slices.ContainsFunc(slices.Concat(v.Algorithms[:]...), func(c choice) bool { return c.algorithm == "linear" })
 }
 
 func (c choice) everySize() bool { return c.from == 0 && c.to == unbounded }
 
 func (c choice) String() string {
-	name := "auto"
-	if c.algorithm != nil {
-		name = c.algorithm.Name
-	}
+	name := cmp.Or(c.algorithm, "auto")
 	switch {
 	case c.everySize():
 		return name
@@ -53,13 +49,7 @@ func (c choice) String() string {
 	return fmt.Sprintf("%s:%s-%s", name, FormatSize(c.from), FormatSize(c.to))
 }
 
-func algorithmNames(kind call.Kind) []string {
-	names := []string{"auto"}
-	for _, a := range inter.Algorithms(kind) {
-		names = append(names, a.Name)
-	}
-	return names
-}
+func algorithmNames(kind call.Kind) []string { return append([]string{"auto"}, kind.Algorithms()...) }
 
 func algorithmSetting(kind call.Kind) Setting {
 	meaning := fmt.Sprintf("The algorithm of %v: `%s`.", kind, strings.Join(algorithmNames(kind), "`, `"))
@@ -110,7 +100,7 @@ func parseChoice(kind call.Kind, item string) (c choice, err error) {
 		return c, fmt.Errorf("%v has no algorithm %q; use one of %s", kind, name, strings.Join(names, ", "))
 	}
 	if c.to = unbounded; index > 0 {
-		c.algorithm = inter.Algorithms(kind)[index-1]
+		c.algorithm = name
 	}
 	if !hasRange {
 		return c, nil

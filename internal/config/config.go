@@ -9,7 +9,6 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
-	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
@@ -147,11 +146,11 @@ func (c *Config) checkConflicts() error {
 	for kind, choices := range c.Algorithms {
 		for _, choice := range choices {
 			switch a := choice.algorithm; {
-			case a == nil:
-			case c.Linear && a != inter.Linear:
-				return conflict(AlgorithmSettings[kind], Linear, "")
-			case c.Reproducible && call.Kind(kind).Reduces() && a != inter.Pairwise:
-				return conflict(AlgorithmSettings[kind], Reproducible, ", or use pairwise, which alone can keep the order of the sum")
+			case a == "":
+			case c.Linear && a != "linear":
+				return conflict(AlgorithmSettings[call.Kind(kind)], Linear, "")
+			case c.Reproducible && call.Kind(kind).Reduces() && a != "pairwise":
+				return conflict(AlgorithmSettings[call.Kind(kind)], Reproducible, ", or use pairwise, which alone can keep the order of the sum")
 			}
 		}
 	}

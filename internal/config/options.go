@@ -27,6 +27,17 @@ type Options struct {
 	Store Store
 }
 
+// Collect applies a program's options, of which any may be nil.
+func Collect[Option ~func(*Options)](opts []Option) *Options {
+	options := &Options{Given: Given{}}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(options)
+		}
+	}
+	return options
+}
+
 // A Store is a launcher's own way to pass a value from rank 0 to the others.
 type Store interface {
 	// Share publishes value if this is rank 0, and returns rank 0's value.
@@ -49,8 +60,8 @@ func Set(name, text string) func(*Options) {
 // SetAlgorithm returns the option that forces the algorithm of a collective.
 func SetAlgorithm(collective, choice string) func(*Options) {
 	kind, err := call.ParseKind(collective)
-	if err == nil && kind >= call.NumDataKinds {
-		err = fmt.Errorf("%v is the opening exchange alone, so it has no algorithm to choose", kind)
+	if err == nil && !kind.Is(call.Pipelined) {
+		err = fmt.Errorf("no setting forces the algorithm of %v: use one of %s", kind, strings.Join(call.Names(call.Pipelined), ", "))
 	}
 	if err != nil {
 		return func(o *Options) { o.Err = errors.Join(o.Err, err) }

@@ -50,7 +50,7 @@ const (
 )
 
 // AlgorithmSettings names the setting that forces each collective's algorithm.
-var AlgorithmSettings = [call.NumDataKinds]string{
+var AlgorithmSettings = map[call.Kind]string{
 	call.Allreduce: Allreduce, call.Reduce: Reduce, call.Bcast: Bcast,
 	call.Allgather: Allgather, call.ReduceScatter: ReduceScatter,
 }
@@ -63,7 +63,7 @@ type Values struct {
 	GPUIPC                   bool
 	SocketDir, Net, Iface    string
 	Leaders, Small, Chunk    int
-	Algorithms               [call.NumDataKinds]Choices
+	Algorithms               [call.NumKinds]Choices
 	Reproducible             bool
 	Timeout                  time.Duration
 	Log, TracePath, FilePath string
@@ -123,7 +123,7 @@ var Table = []Setting{
 		onOff(func(v *Values) *bool { return &v.Linear })},
 	{Reproducible, JobWide, "off", false, "`on` gives sums whose bits depend only on the inputs and the number of ranks.",
 		onOff(func(v *Values) *bool { return &v.Reproducible })},
-	{Small, JobWide, "auto", false, "The largest message that rides in the opening exchange, 0 to 128k.",
+	{Small, JobWide, "auto", false, "The largest message that is piggybacked on the signature exchange, 0 to 128k.",
 		orAuto(byteSize, 0, MaxSmall, func(v *Values) *int { return &v.Small })},
 	{Chunk, JobWide, "auto", false, "The size of the chunks that larger messages are cut into, 64 to 1M.",
 		orAuto(byteSize, MinChunk, MaxChunk, func(v *Values) *int { return &v.Chunk })},

@@ -17,9 +17,9 @@ const NoticeGrace = 500 * time.Millisecond
 
 // A ConnectRequest says that a rank wants to exchange messages with this one.
 type ConnectRequest struct {
-	Rank int
-	Note uint64
-	FDs  []sys.FD // whoever collects the knock owns them
+	Rank     int
+	Provider string
+	FDs      []sys.FD // whoever collects the knock owns them
 }
 
 // A peerState is what a group knows for the sake of messages. They belong to no round,
@@ -57,11 +57,11 @@ func (g *Group) Gone(rank int) *fault.Fault {
 }
 
 // RequestConnect starts watching a rank, and tells it so. It takes over fds, which are for a rank of this node.
-func (g *Group) RequestConnect(rank int, note uint64, fds []sys.FD) {
+func (g *Group) RequestConnect(rank int, provider string, fds []sys.FD) {
 	g.usesMessages.Store(true)
 	g.dialing.Go(func() {
 		defer sys.CloseAll(fds)
-		welcome, err := g.request(rank, note, fds)
+		welcome, err := g.request(rank, provider, fds)
 		f := fault.New(fault.Left, rank, "it has closed the communicator, or its process (%s) has ended", g.describe(rank))
 		switch {
 		case welcome:
@@ -80,11 +80,11 @@ func (g *Group) RequestConnect(rank int, note uint64, fds []sys.FD) {
 	})
 }
 
-func (g *Group) request(rank int, note uint64, fds []sys.FD) (welcome bool, err error) {
+func (g *Group) request(rank int, provider string, fds []sys.FD) (welcome bool, err error) {
 	if err := g.plane.link(g.ctx, g.members[rank]); err != nil {
 		return false, g.unreachable(rank, err)
 	}
-	conn, err := g.plane.dial(g.ctx, g.members[rank], request{Purpose: forConnect, Group: g.id, Note: note})
+	conn, err := g.plane.dial(g.ctx, g.members[rank], request{Purpose: forConnect, Group: g.id, Channel: provider})
 	if err == nil {
 		defer conn.Close()
 		err = wire.Within(g.ctx, conn, func() error {
@@ -119,7 +119,7 @@ func (m *Plane) answerConnect(ctx context.Context, r request, p descriptors) (we
 	if IsOwnFailure(p.err) {
 		g.revoke(fault.From(p.err, g.rank).At(g.Started.Load()))
 	} else if p.err == nil { // otherwise the caller has gone, which its link shows
-		g.connectRequests = append(g.connectRequests, ConnectRequest{g.rankOf[r.From], r.Note, p.fds})
+		g.connectRequests = append(g.connectRequests, ConnectRequest{g.rankOf[r.From], r.Channel, p.fds})
 		g.usesMessages.Store(true)
 		g.wake()
 	}

@@ -22,7 +22,8 @@ type descriptors struct {
 type descriptorKey struct {
 	from    int // in the world
 	purpose purpose
-	tag     uint64
+	tag     uint64 // of forDescriptors
+	channel string // of forData
 }
 
 func detachSocket(conn *net.TCPConn) descriptors {
@@ -77,7 +78,7 @@ func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, f
 // RecvDescriptors waits for the SendParcel of a rank. The caller owns the descriptors.
 func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
 	for {
-		if p, arrived := g.collect(descriptorKey{g.members[from], forDescriptors, tag}); arrived {
+		if p, arrived := g.collect(descriptorKey{g.members[from], forDescriptors, tag, ""}); arrived {
 			if p.err != nil {
 				return 0, nil, g.unreachable(from, p.err)
 			}
@@ -91,16 +92,16 @@ func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note
 	}
 }
 
-// RequestSocket starts making the TCP connection of a lane to a peer, which must
+// RequestSocket starts making the TCP connection of a named channel to a peer, which must
 // request it too. The lower rank dials. The owner is woken when Socket has it.
-func (g *Group) RequestSocket(peer, lane int) {
-	key := descriptorKey{g.members[peer], forData, uint64(lane)}
+func (g *Group) RequestSocket(peer int, channel string) {
+	key := descriptorKey{g.members[peer], forData, 0, channel}
 	g.dialing.Go(func() {
 		if peer < g.rank {
 			g.expectSocket(key)
 			return
 		}
-		conn, err := g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Tag: key.tag})
+		conn, err := g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Channel: channel})
 		p := descriptors{err: err}
 		if err == nil {
 			p = detachSocket(conn.(*net.TCPConn))
@@ -131,8 +132,8 @@ func (g *Group) expectSocket(key descriptorKey) {
 }
 
 // Socket returns the socket of a RequestSocket, or NoFD if it is not ready.
-func (g *Group) Socket(peer, lane int) (sys.FD, error) {
-	p, _ := g.collect(descriptorKey{g.members[peer], forData, uint64(lane)})
+func (g *Group) Socket(peer int, channel string) (sys.FD, error) {
+	p, _ := g.collect(descriptorKey{g.members[peer], forData, 0, channel})
 	if len(p.fds) == 0 {
 		return sys.NoFD, p.err
 	}

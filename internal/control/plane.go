@@ -74,6 +74,8 @@ type request struct {
 	Group   ID
 	Tag     uint64
 	Note    uint64
+	// Channel names a socket for data. In a connect request, it names the provider to use.
+	Channel string
 }
 
 // A Plane is one rank's end of the control plane.
@@ -174,7 +176,7 @@ func (m *Plane) answer(ctx context.Context, conn net.Conn, r request) {
 		_ = wire.Write(conn, m.answerConnect(ctx, r, p)) // likewise
 		return
 	}
-	m.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag}, p)
+	m.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag, r.Channel}, p)
 }
 
 // unreachable is the Fault of a member that cannot be dialled, unless the cause lies on this side.

@@ -91,7 +91,7 @@ func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 	}
 	for node, name := range []string{"unix", "tcp"} {
 		t.Run(name, func(t *testing.T) {
-			if f := endOf(t, node, func(g *Group) { g.RequestConnect(1, 0, nil) }); f.Kind != fault.Left {
+			if f := endOf(t, node, func(g *Group) { g.RequestConnect(1, "tcp", nil) }); f.Kind != fault.Left {
 				t.Errorf("a knock found: %v", f)
 			}
 			for range 20 { // the link ends with EOF or with a reset

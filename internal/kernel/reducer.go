@@ -88,14 +88,10 @@ func simplest(v variant) variant {
 		v.op = Sum
 	}
 	switch {
-	case v.op >= And:
+	case v.op.IsBitwise():
 		v.in, v.out = Uint8, Uint8
-	case v.op == Sum && v.in.IsComplex():
-		v.in -= Complex64 - Float32
-		v.out = v.in
-	case v.op.Rounds() && v.in >= Uint8 && v.in <= Uint64:
-		v.in -= Uint8 - Int8
-		v.out = v.in
+	case v.op == Sum && v.in.IsComplex(), v.op.Rounds() && v.in.IsInteger():
+		v.in, v.out = types[v.in].sumsAs, types[v.in].sumsAs
 	}
 	return v
 }

@@ -41,7 +41,7 @@ func reduceIntegers[T integer](r *Reducer, dsts, srcs [][]byte, from, to int) {
 	for ; from < to; from += scalarBlock {
 		acc := block[:copy(block[:], raw.As[T](srcs[0])[from:to])]
 		for _, src := range srcs[1:] {
-			if next := raw.As[T](src)[from:to]; r.lane.op >= And {
+			if next := raw.As[T](src)[from:to]; r.lane.op.IsBitwise() {
 				foldBits(r.lane.op, acc, next)
 			} else {
 				fold(r.lane.op, acc, next)

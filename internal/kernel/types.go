@@ -3,6 +3,7 @@ package kernel
 import (
 	"fmt"
 	"math/bits"
+	"reflect"
 )
 
 // Type is the type of one element of a buffer.
@@ -27,39 +28,85 @@ const (
 	NumTypes
 )
 
-var typeNames = [NumTypes]string{
-	"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-	"float16", "bfloat16", "float32", "float64", "complex64", "complex128",
+// A family is the types that the same operations apply to.
+type family uint8
+
+const (
+	signed family = iota
+	unsigned
+	halfFloat
+	realFloat
+	complexFloat
+)
+
+var types = [NumTypes]struct {
+	name   string
+	log2   int // of the size
+	family family
+	// sumsAs is the type whose Sum has the same effect on bits.
+	sumsAs Type
+}{
+	Int8: {"int8", 0, signed, Int8}, Int16: {"int16", 1, signed, Int16}, Int32: {"int32", 2, signed, Int32}, Int64: {"int64", 3, signed, Int64},
+	Uint8: {"uint8", 0, unsigned, Int8}, Uint16: {"uint16", 1, unsigned, Int16}, Uint32: {"uint32", 2, unsigned, Int32}, Uint64: {"uint64", 3, unsigned, Int64},
+	Float16: {"float16", 1, halfFloat, Float16}, BFloat16: {"bfloat16", 1, halfFloat, BFloat16},
+	Float32: {"float32", 2, realFloat, Float32}, Float64: {"float64", 3, realFloat, Float64},
+	Complex64: {"complex64", 3, complexFloat, Float32}, Complex128: {"complex128", 4, complexFloat, Float64},
 }
 
-var typeSizes = [NumTypes]int{1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16}
+var typesByKind = [...]Type{
+	reflect.Int8: Int8, reflect.Int16: Int16, reflect.Int32: Int32, reflect.Int64: Int64,
+	reflect.Uint8: Uint8, reflect.Uint16: Uint16, reflect.Uint32: Uint32, reflect.Uint64: Uint64,
+	reflect.Int: map[int]Type{32: Int32, 64: Int64}[bits.UintSize], reflect.Uint: map[int]Type{32: Uint32, 64: Uint64}[bits.UintSize],
+	reflect.Float32: Float32, reflect.Float64: Float64, reflect.Complex64: Complex64, reflect.Complex128: Complex128,
+}
+
+// TypeOf names the number type T. F16 and BF16 are the Go types that stand for the half floats.
+func TypeOf[T, F16, BF16 any]() Type {
+	switch any((*T)(nil)).(type) {
+	case *float32: // the commonest, spared the reflection
+		return Float32
+	case *F16:
+		return Float16
+	case *BF16:
+		return BFloat16
+	}
+	return typesByKind[reflect.TypeFor[T]().Kind()]
+}
 
 // TypeNames lists the types' names, indexed by Type.
-func TypeNames() []string { return typeNames[:] }
+func TypeNames() (names []string) {
+	for _, t := range types {
+		names = append(names, t.name)
+	}
+	return names
+}
 
 func (t Type) String() string {
 	if t >= NumTypes {
 		return fmt.Sprintf("type(%d)", uint8(t))
 	}
-	return typeNames[t]
+	return types[t].name
 }
 
-func log2Size(t Type) int { return bits.TrailingZeros(uint(typeSizes[t])) }
+func log2Size(t Type) int { return types[t].log2 & 7 }
 
 // Size is the number of bytes in one element.
-func (t Type) Size() int { return typeSizes[t] }
+func (t Type) Size() int { return 1 << log2Size(t) }
 
 // Count is the number of elements in so many bytes.
 func (t Type) Count(bytes int) int { return bytes >> log2Size(t) }
 
 // IsInteger reports whether t is a signed or unsigned integer type.
-func (t Type) IsInteger() bool { return t <= Uint64 }
+func (t Type) IsInteger() bool { return t.IsSigned() || types[t].family == unsigned }
+
+// IsSigned reports whether t is a signed integer type.
+func (t Type) IsSigned() bool { return types[t].family == signed }
 
 // IsHalf reports whether t is one of the two 16-bit floats.
-func (t Type) IsHalf() bool { return t == Float16 || t == BFloat16 }
+func (t Type) IsHalf() bool { return types[t].family == halfFloat }
 
 // IsComplex reports whether t is a complex type.
-func (t Type) IsComplex() bool { return t == Complex64 || t == Complex128 }
+func (t Type) IsComplex() bool { return types[t].family == complexFloat }
 
 // Op combines two elements. Every Op is commutative, bit for bit.
 type Op uint8
@@ -96,11 +143,14 @@ func (op Op) Check(t Type) error {
 		return fmt.Errorf("%v needs a floating type, not %v: use Sum and divide by Size", op, t)
 	case (op == Min || op == Max) && t.IsComplex():
 		return fmt.Errorf("%v needs an ordered type, not %v: use Sum, Avg or Prod", op, t)
-	case op >= And && !t.IsInteger():
+	case op.IsBitwise() && !t.IsInteger():
 		return fmt.Errorf("%v needs an integer type, not %v: use Sum, Avg, Prod, Min or Max", op, t)
 	}
 	return nil
 }
 
 // Rounds reports whether op can give a float that is none of its inputs.
-func (op Op) Rounds() bool { return op <= Prod }
+func (op Op) Rounds() bool { return op == Sum || op == Avg || op == Prod }
+
+// IsBitwise reports whether op works on each bit alone.
+func (op Op) IsBitwise() bool { return op == And || op == Or || op == Xor }

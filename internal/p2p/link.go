@@ -58,7 +58,7 @@ func (o *Endpoint) link(rank int) *link {
 
 // acceptConnect opens the link to a rank that has knocked.
 func (o *Endpoint) acceptConnect(request control.ConnectRequest) {
-	o.note = request.Note
+	o.provider = request.Provider
 	if l := o.link(request.Rank); l == nil || !l.local {
 		sys.CloseAll(request.FDs)
 	} else if err := l.join(request.FDs); err != nil {

@@ -26,6 +26,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -48,8 +49,9 @@ type Setup struct {
 	Rank  int
 	// NodeOf is equal for ranks that share memory.
 	NodeOf []int
-	// Dial returns the Transport of one link. The note is that of whichever end wanted the link first.
-	Dial    func(note uint64) (inter.Transport, error)
+	// Dial returns the Transport of one link. It uses the provider named by whichever end wanted the link
+	// first, since a rank can be asked for a link before it knows which its new communicator has.
+	Dial    func(provider string, peer int) (inter.Transport, transport.Capabilities, error)
 	Timeout time.Duration
 	Log     *zap.Logger
 	// Waiter is a fresh one, with the communicator's habits.
@@ -65,6 +67,14 @@ type Op struct {
 	Tag    int32
 	Type   kernel.Type
 	Data   []byte
+}
+
+// SendToAll returns the operation that sends data to each of some ranks, or none if there are none.
+func SendToAll(t kernel.Type, data []byte, to []int) []Op {
+	if len(to) == 0 {
+		return nil
+	}
+	return []Op{{Sends: true, Peer: to[0], Others: slices.Clone(to[1:]), Type: t, Data: data}}
 }
 
 // Crossings is how often a part of some rank's crosses the network.
@@ -102,7 +112,7 @@ type Endpoint struct {
 
 	block      controlBlock
 	ringBytes  int
-	note       uint64
+	provider   string
 	links      map[int]*link // by rank
 	all        []*link
 	recent     *link // spares express the map
@@ -145,8 +155,8 @@ func Open(setup Setup) *Endpoint {
 	return o
 }
 
-// Do carries out parts, and returns when all are done. The note is passed to Dial.
-func (o *Endpoint) Do(ctx context.Context, note uint64, ops ...Op) error {
+// Do carries out parts, and returns when all are done. The provider is passed to Dial.
+func (o *Endpoint) Do(ctx context.Context, provider string, ops ...Op) error {
 	if o.lock(); len(ops) == 1 && o.tryFastPath(ctx, &ops[0]) {
 		o.unlock()
 		return nil
@@ -155,7 +165,7 @@ func (o *Endpoint) Do(ctx context.Context, note uint64, ops ...Op) error {
 	if o.spareRequest = nil; request == nil {
 		request = &Request{endpoint: o}
 	}
-	if o.submit(ctx, request, note, ops); !o.await(request) {
+	if o.submit(ctx, request, provider, ops); !o.await(request) {
 		return request.err
 	}
 	err := request.err
@@ -169,10 +179,10 @@ func (o *Endpoint) Do(ctx context.Context, note uint64, ops ...Op) error {
 }
 
 // Start begins parts, and does not wait.
-func (o *Endpoint) Start(ctx context.Context, note uint64, ops ...Op) *Request {
+func (o *Endpoint) Start(ctx context.Context, provider string, ops ...Op) *Request {
 	request := &Request{endpoint: o, done: make(chan struct{})}
 	o.lock()
-	if o.submit(ctx, request, note, ops); request.left > 0 {
+	if o.submit(ctx, request, provider, ops); request.left > 0 {
 		o.watchContext(request)
 	}
 	// A short message loses less by waiting for the stand-in's next look than by waking it.
@@ -222,8 +232,8 @@ func (j *Request) hasEnded() bool {
 	}
 }
 
-func (o *Endpoint) submit(ctx context.Context, request *Request, note uint64, ops []Op) {
-	o.note = note
+func (o *Endpoint) submit(ctx context.Context, request *Request, provider string, ops []Op) {
+	o.provider = provider
 	if o.readControlEvents(); o.failure == nil && ctx.Err() != nil {
 		o.fail(fault.FromContext(ctx, o.Rank))
 	}

@@ -8,9 +8,9 @@ import (
 	"github.com/edsrzf/mmap-go"
 
 	"github.com/hiercoll/hiercoll/inter"
-	"github.com/hiercoll/hiercoll/inter/tcp"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -97,13 +97,12 @@ type pipe struct {
 func (o *Endpoint) openPipe(l *link) (err error) {
 	l.peer, l.local = l.rank, o.NodeOf[l.rank] == o.NodeOf[o.Rank]
 	if !l.local {
-		if l.transport, err = o.Dial(o.note); err != nil {
+		var can transport.Capabilities
+		if l.transport, can, err = o.Dial(o.provider, l.rank); err != nil {
 			return err
 		}
-		if l.joinable = inter.DivisibleBytes; tcp.Is(l.transport) {
-			l.joinable = 2 * inter.DivisibleBytes // it has no such limit, but beyond this the copy costs as much as it saves
-		}
-		o.Group.RequestConnect(l.rank, o.note, nil)
+		l.joinable = can.JoinBytes
+		o.Group.RequestConnect(l.rank, o.provider, nil)
 		return nil
 	}
 	file, ring, err := newShared("hiercoll-ring", o.ringBytes)
@@ -123,7 +122,7 @@ func (o *Endpoint) openPipe(l *link) (err error) {
 		sys.CloseAll(fds)
 		return err
 	}
-	o.Group.RequestConnect(l.rank, o.note, fds)
+	o.Group.RequestConnect(l.rank, o.provider, fds)
 	return nil
 }
 

@@ -1,3 +1,5 @@
+// Package plan describes the hierarchy of a communicator, and one round of a collective
+// on it. It is plain data, which package coll chooses and package shm follows.
 package plan
 
 import (
@@ -42,9 +44,18 @@ type Node struct {
 	// own inputs first. GroupedBy says what they share, if there are several.
 	Groups    [][]int
 	GroupedBy string
-	// Leaders has the leader of each lane. The first also leads the opening exchange.
+	// Leaders has the leader of each lane. The first also leads the signature exchange.
 	Leaders        []int
 	Oversubscribed bool
+}
+
+// RanksAt returns the ranks at some indexes into Ranks.
+func (n *Node) RanksAt(indexes []int) []int {
+	ranks := make([]int, len(indexes))
+	for i, index := range indexes {
+		ranks[i] = n.Ranks[index]
+	}
+	return ranks
 }
 
 // Size is the number of ranks.
@@ -52,6 +63,9 @@ func (l *Layout) Size() int { return len(l.Order) }
 
 // Distributed reports whether there is a step between nodes.
 func (l *Layout) Distributed() bool { return len(l.Nodes) > 1 }
+
+// IsOneGroup reports whether all ranks are on one node and in one group, so that each can read all the others directly.
+func (l *Layout) IsOneGroup() bool { return len(l.Nodes) == 1 && len(l.Nodes[0].Groups) == 1 }
 
 // LeadersOf lists the rank that leads a lane on each node.
 func (l *Layout) LeadersOf(lane int) []int {
@@ -64,14 +78,11 @@ func (l *Layout) LeadersOf(lane int) []int {
 
 // NewLayout arranges a communicator's ranks. Without shared memory, each is a node of its own.
 func NewLayout(members []Member, settings *config.Values) *Layout {
-	key := func(rank int) int { return members[rank].Node }
-	if !settings.SHM {
-		key = func(rank int) int { return rank }
-	} else if settings.Reproducible {
-		first := subtrees(members)
-		key = func(rank int) int { return first[rank] }
+	keys := Sharers(members, settings)
+	if settings.SHM && settings.Reproducible {
+		keys = subtrees(members)
 	}
-	nodes := partition(len(members), key)
+	nodes := partition(len(members), func(rank int) int { return keys[rank] })
 	l := &Layout{NodeOf: make([]int, len(members)), Starts: []int{0}}
 	for i, ranks := range nodes {
 		for _, rank := range ranks {
@@ -93,6 +104,18 @@ func NewLayout(members []Member, settings *config.Values) *Layout {
 		l.Nodes = append(l.Nodes, newNode(members, ranks, l.Lanes, !settings.Reproducible))
 	}
 	return l
+}
+
+// Sharers gives each rank a number that is equal for those that exchange messages through shared memory.
+func Sharers(members []Member, settings *config.Values) []int {
+	nodeOf := make([]int, len(members))
+	for rank, member := range members {
+		nodeOf[rank] = rank
+		if settings.SHM {
+			nodeOf[rank] = member.Node
+		}
+	}
+	return nodeOf
 }
 
 // Flat is the layout of the linear algorithms: no hierarchy and one lane.

@@ -1,10 +1,8 @@
 package plan
 
 import (
-	"math/bits"
 	"slices"
 
-	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
@@ -28,15 +26,4 @@ func subtrees(members []Member) []int {
 	}
 	divide(0, len(members))
 	return first
-}
-
-// keepOrder changes a plan between nodes to one that follows the tree.
-func (p *Plan) keepOrder(l *Layout) {
-	nodes := len(l.Nodes)
-	// Recursive doubling is the tree, where the nodes are one of its levels.
-	isLevel := nodes == 2 || bits.OnesCount(uint(nodes)) == 1 && nodes*l.MostLocal == l.Size()
-	if !p.Piggybacked || !isLevel {
-		p.Piggybacked, p.Algorithm = false, inter.Pairwise
-		p.Why = "reproducible sums need every node's partial sum in one place, to be added in a fixed order"
-	}
 }

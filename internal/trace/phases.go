@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// A Phase is a part of a call. The last three overlap, so each has a track of its own.
+// A Phase is a part of a call. Some overlap, so all but the first have a track of their own.
 type Phase int
 
 // The phases.
@@ -15,10 +15,11 @@ const (
 	Reduce
 	Network
 	FanOut
+	Messages
 	numPhases
 )
 
-var phaseNames = [numPhases]string{"opening", "in the node", "between nodes", "fan-out"}
+var phaseNames = [numPhases]string{"opening", "in the node", "between nodes", "fan-out", "messages"}
 
 // Phases records the calls of one communicator. A nil Phases records nothing.
 type Phases struct {

@@ -14,7 +14,6 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 func view(address unsafe.Pointer, length int) []byte { return unsafe.Slice((*byte)(address), length) }
@@ -93,8 +92,11 @@ type step struct {
 }
 
 func (g *group) run(s step) (ok bool) {
-	signature := call.Signature{Kind: call.Kind(s.kind), Type: kernel.Type(s.dtype), Op: kernel.Op(s.op), Root: int32(s.root)}
-	return g.note(untyped.Bind(context.Background(), g.comm, signature, view(s.dst, s.dstLength), view(s.src, s.srcLength))())
+	args := call.Args{Kind: call.Kind(s.kind), Type: kernel.Type(s.dtype), Op: kernel.Op(s.op), Root: s.root, Dst: view(s.dst, s.dstLength), Src: view(s.src, s.srcLength)}
+	if args.Kind == call.Bcast {
+		args.Src = args.Dst
+	}
+	return g.note(g.comm.Run(context.Background(), &args))
 }
 
 // hierExchange is AlltoallV. Its lengths are bytes: each rank's in dst, and then each rank's in src.
@@ -109,7 +111,9 @@ func hierExchange(number int64, lengths unsafe.Pointer, dtype int, dst unsafe.Po
 	for i, length := range unsafe.Slice((*int64)(lengths), len(counts)) {
 		counts[i] = t.Count(int(length))
 	}
-	return g.note(untyped.AlltoallV(context.Background(), g.comm, t, view(dst, dstLength), counts[:size], view(src, srcLength), counts[size:]))
+	return g.note(g.comm.Run(context.Background(), &call.Args{
+		Kind: call.AlltoallV, Type: t, Dst: view(dst, dstLength), DstCounts: counts[:size], Src: view(src, srcLength), SrcCounts: counts[size:],
+	}))
 }
 
 //export hierCurrent

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 
@@ -25,7 +25,7 @@ type group struct {
 	board  board
 	cancel context.CancelFunc
 	joined chan struct{}
-	comm   *hier.Comm // valid once joined is closed; nil if Init failed
+	comm   *comm.Comm // valid once joined is closed; nil if Init failed
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[error]
@@ -74,8 +74,10 @@ func open(rank, size int, timeout string) (number int64) {
 	go func() {
 		defer close(g.joined)
 		var err error
-		g.comm, err = hier.Init(ctx, func(o *config.Options) { o.Store = &g.board }, hier.WithSetting(config.Timeout, timeout),
-			hier.WithSetting(config.Rank, strconv.Itoa(rank)), hier.WithSetting(config.Size, strconv.Itoa(size)))
+		g.comm, err = comm.Init(ctx, config.Collect([]func(*config.Options){
+			func(o *config.Options) { o.Store = &g.board }, config.Set(config.Timeout, timeout),
+			config.Set(config.Rank, strconv.Itoa(rank)), config.Set(config.Size, strconv.Itoa(size)),
+		}))
 		g.note(err)
 	}()
 	number = lastGroup.Add(1)

@@ -11,9 +11,10 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/untyped"
+	"github.com/hiercoll/hiercoll/internal/p2p"
 )
 
 // messages holds requests by number until Python forgets them, which may be after their group is closed.
@@ -32,7 +33,11 @@ const (
 //export hierStartMessage
 func hierStartMessage(number int64, sends bool, peer, tag, dtype int, address unsafe.Pointer, length int) (message int64) {
 	message = lastMessage.Add(1)
-	messages.Store(message, untyped.StartMessage(context.Background(), find(number).comm, sends, kernel.Type(dtype), view(address, length), peer, tag))
+	kind, op := call.Recv, p2p.Op{Sends: sends, Peer: peer, Type: kernel.Type(dtype), Data: view(address, length)}
+	if sends {
+		kind = call.Send
+	}
+	messages.Store(message, find(number).comm.StartMessage(context.Background(), kind, tag, op))
 	return message
 }
 
@@ -44,7 +49,7 @@ func hierAwaitMessage(number, message, microseconds int64) (state int) {
 	if !known {
 		return succeeded // another thread has seen it end, and has its outcome
 	}
-	r := value.(*hier.Request)
+	r := value.(*comm.Request)
 	// Wait moves the data on the caller's own thread, which is faster than to be woken by Done.
 	if microseconds >= 0 && !endsWithin(r, time.Duration(microseconds)*time.Microsecond) {
 		return underWay
@@ -55,7 +60,7 @@ func hierAwaitMessage(number, message, microseconds int64) (state int) {
 	return succeeded
 }
 
-func endsWithin(r *hier.Request, limit time.Duration) bool {
+func endsWithin(r *comm.Request, limit time.Duration) bool {
 	if done, _ := r.Test(); done || limit == 0 {
 		return done
 	}

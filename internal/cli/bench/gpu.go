@@ -12,8 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
-	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
@@ -37,7 +37,7 @@ func (r Request) checkOnGPU(s call.Signature) error {
 	switch {
 	case !r.OnGPU:
 		return nil
-	case s.Kind.IsDealt():
+	case !s.Kind.Is(call.Pipelined):
 		return errors.New(s.Kind.String() + " does not run on GPU memory: leave out --device")
 	case r.CompareSHM:
 		return errors.New("--compare-shm is for the host: with --device cuda, compare a run with --gpu-ipc off")
@@ -48,11 +48,10 @@ func (r Request) checkOnGPU(s call.Signature) error {
 // onGPU is the twin of the measurer's memory, and what it takes to use it.
 type onGPU struct {
 	*gpuipc.Comm
-	driver  cuda.Driver
-	context cuda.Context
-	stream  gpuipc.Stream
-	memory  gpucall.Bytes
-	input   gpucall.Bytes // what each call's input is rewritten from
+	core   *gpucomm.Comm
+	stream gpuipc.Stream
+	memory gpuipc.Buffer[byte]
+	input  gpuipc.Buffer[byte] // what each call's input is rewritten from
 }
 
 func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
@@ -64,15 +63,7 @@ func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
 	if g.Comm, err = gpuipc.New(ctx, m.comm, ordinal); err != nil {
 		return nil, err
 	}
-	m.gpu = g
-	g.driver, _ = cuda.Load() // New has done that
-	devices, err := g.driver.Devices()
-	if err != nil {
-		return nil, err
-	}
-	if g.context, err = g.driver.PrimaryContext(ordinal); err != nil {
-		return nil, err
-	}
+	m.gpu, g.core = g, (*gpucomm.Comm)(g.Comm)
 	if g.stream, err = g.NewStream(); err != nil {
 		return nil, err
 	}
@@ -82,7 +73,7 @@ func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
 	}
 	g.memory, g.input = all.Slice(0, len(m.memory)), all.Slice(len(m.memory), all.Len())
 
-	described := &GPU{Name: devices[ordinal].Name}
+	described := &GPU{Name: g.Name}
 	if g.Rank() == 0 { // the others wait, since they may share its GPU
 		described.CopyGBps, err = g.copyRate()
 	}
@@ -90,12 +81,12 @@ func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
 }
 
 // alloc returns memory that lasts until the process ends.
-func (g *onGPU) alloc(ctx context.Context, bytes int, mapped bool) (b gpucall.Bytes, err error) {
+func (g *onGPU) alloc(ctx context.Context, bytes int, mapped bool) (b gpuipc.Buffer[byte], err error) {
 	if mapped {
 		return gpuipc.Alloc[byte](ctx, g.Comm, bytes)
 	}
-	err = cuda.Within(g.driver, g.context, func() error {
-		p, err := g.driver.Alloc(max(1, bytes))
+	err = g.core.Within(func(driver cuda.Driver) error {
+		p, err := driver.Alloc(max(1, bytes))
 		b = gpuipc.At[byte](uintptr(p), bytes)
 		return err
 	})
@@ -103,13 +94,13 @@ func (g *onGPU) alloc(ctx context.Context, bytes int, mapped bool) (b gpucall.By
 }
 
 // copy returns when it is done. Nothing that waits for a peer may be queued.
-func (g *onGPU) copy(dst, src gpucall.Bytes) error {
+func (g *onGPU) copy(dst, src gpuipc.Buffer[byte]) error {
 	if src.Len() == 0 {
 		return nil
 	}
 	stream := cuda.Stream(g.stream)
-	return cuda.Within(g.driver, g.context, func() error {
-		return cmp.Or(g.driver.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), stream), g.driver.Synchronize(stream))
+	return g.core.Within(func(driver cuda.Driver) error {
+		return cmp.Or(driver.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), stream), driver.Synchronize(stream))
 	})
 }
 
@@ -129,23 +120,26 @@ func (g *onGPU) copyRate() (float64, error) {
 // measureOnGPU makes the call on the twins of dst and src. Its time runs until the stream is done.
 func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []byte) (*Result, error) {
 	g := m.gpu
-	twin := func(b []byte) gpucall.Bytes {
+	twin := func(b []byte) gpuipc.Buffer[byte] {
 		if len(b) == 0 {
-			return gpucall.Bytes{}
+			return gpuipc.Buffer[byte]{}
 		}
 		at := int(raw.Address(b) - raw.Address(m.memory))
 		return g.memory.Slice(at, at+len(b))
 	}
-	c, input := gpucall.Call{Signature: k.Signature, Dst: twin(dst), Src: twin(src), Stream: g.stream}, g.input.Slice(0, len(src))
+	gpuDst, gpuSrc, input := twin(dst), twin(src), g.input.Slice(0, len(src))
+	span := func(b gpuipc.Buffer[byte]) gpucomm.Span {
+		return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
+	}
 	k.Filler(g.Rank())(src)
-	if err := cmp.Or(gpuipc.Upload(ctx, g.Comm, c.Dst, dst, g.stream), gpuipc.Upload(ctx, g.Comm, input, src, g.stream)); err != nil {
+	if err := cmp.Or(gpuipc.Upload(ctx, g.Comm, gpuDst, dst, g.stream), gpuipc.Upload(ctx, g.Comm, input, src, g.stream)); err != nil {
 		return nil, err
 	}
 	var rewriteErr error
 	typical, err := Time(ctx, m.comm, m.Warmups, cmp.Or(m.Iterations, Iterations(k.Bytes(k.Size))),
-		func() { rewriteErr = g.copy(c.Src, input) },
+		func() { rewriteErr = g.copy(gpuSrc, input) },
 		func() error {
-			if err := cmp.Or(rewriteErr, c.Run(ctx, g.Comm)); err != nil {
+			if err := cmp.Or(rewriteErr, g.core.Run(ctx, k.Args(nil, nil), span(gpuDst), span(gpuSrc), cuda.Stream(g.stream))); err != nil {
 				return err
 			}
 			return g.Wait(ctx, g.stream)
@@ -163,7 +157,7 @@ func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []b
 		}
 		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
 	}
-	if err := gpuipc.Download(ctx, g.Comm, dst, c.Dst, g.stream); err != nil {
+	if err := gpuipc.Download(ctx, g.Comm, dst, gpuDst, g.stream); err != nil {
 		return nil, err
 	}
 	return m.checked(ctx, m.comm, k, dst, result)

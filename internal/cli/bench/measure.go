@@ -11,9 +11,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 // Run measures every call of the plan. Rank 0 writes the table as it goes, and a
@@ -118,7 +118,7 @@ func (m *measurer) row(ctx context.Context, s call.Signature) (row Row, err erro
 func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, inPlace bool) (*Result, error) {
 	k := oracle.Case{Signature: s, Size: c.Size(), Seed: uint64(s.Count)}
 	dstLength, srcLength := k.Lengths()
-	dst, src := untyped.InPlace(s, c.Rank(), m.whole[:s.Bytes(c.Size())])
+	dst, src := s.InPlace(c.Rank(), m.whole[:s.Bytes(c.Size())])
 	if !inPlace && s.Kind != call.Bcast && s.Kind != call.Multicast || needsTwoBuffers(s.Kind) {
 		dst, src = m.whole[:dstLength], m.apart[:srcLength]
 	}
@@ -128,7 +128,7 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 	}
 	fill := k.Filler(c.Rank())
 	typical, err := Time(ctx, c, m.Warmups, cmp.Or(m.Iterations, Iterations(s.Bytes(c.Size()))),
-		func() { fill(src) }, untyped.Bind(ctx, c, s, dst, src))
+		func() { fill(src) }, (*comm.Comm)(c).Bind(ctx, s, dst, src))
 	if err != nil {
 		return nil, err
 	}

@@ -49,6 +49,9 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 	if err := errors.Join(kindErr, typeErr, opErr, sizeErr, r.checkCounts(ranks)); err != nil {
 		return nil, err
 	}
+	if !kind.Is(call.Measurable) {
+		return nil, fmt.Errorf("%v cannot be measured: use one of %s", kind, strings.Join(call.Names(call.Measurable), ", "))
+	}
 	p := &Plan{Request: r, kind: kind}
 	if kind == call.Barrier {
 		p.calls = []call.Signature{{Kind: kind}}
@@ -64,7 +67,7 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 			if kind.Rooted() {
 				s.Root = int32(r.Root)
 			}
-			if unfit = cmp.Or(s.Check(ranks), r.checkOnGPU(s)); unfit != nil {
+			if unfit = cmp.Or(s.CheckOp(), r.checkOnGPU(s)); unfit != nil {
 				continue
 			}
 			for _, size := range sizes {

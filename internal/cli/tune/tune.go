@@ -14,9 +14,9 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/cli/bench"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/untyped"
 )
 
 const (
@@ -62,7 +62,7 @@ func trials(e *hier.Explanation, reproducible bool) []trial {
 		return all
 	}
 	all = append(all, trial{setting: config.Leaders, candidates: withAuto(powers(1, 2, config.MaxLeaders), strconv.Itoa), sizes: []int{8 << 20}})
-	for kind := range call.NumDataKinds {
+	for _, kind := range call.Kinds(call.Pipelined) {
 		t := trial{config.AlgorithmSettings[kind], kind, []string{auto}, powers(32<<10, 4, 8<<20), true}
 		for _, a := range inter.Algorithms(kind)[1:] { // the first is linear
 			t.candidates = append(t.candidates, a.Name)
@@ -144,8 +144,8 @@ func (t *tuner) measureWith(ctx context.Context, one trial, settings map[string]
 	defer c.Close()
 	for _, size := range one.sizes {
 		s := call.Signature{Kind: one.kind, Type: kernel.Float32, Count: int64(size / 4 / one.kind.Blocks(c.Size()))}
-		dst, src := untyped.InPlace(s, c.Rank(), t.buffer[:s.Bytes(c.Size())])
-		time, err := bench.Time(ctx, c, 2, min(40, max(3, (4<<20)/size)), func() { clear(src) }, untyped.Bind(ctx, c, s, dst, src))
+		dst, src := s.InPlace(c.Rank(), t.buffer[:s.Bytes(c.Size())])
+		time, err := bench.Time(ctx, c, 2, min(40, max(3, (4<<20)/size)), func() { clear(src) }, (*comm.Comm)(c).Bind(ctx, s, dst, src))
 		if err != nil {
 			return nil, err
 		}

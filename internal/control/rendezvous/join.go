@@ -75,7 +75,7 @@ type World struct {
 	Rank     int
 	Launcher string
 	Config   *config.Config
-	Mesh     *control.Plane
+	Plane    *control.Plane
 	Group    *control.Group
 	// ID is the same on all ranks, and differs between jobs.
 	ID string
@@ -163,7 +163,7 @@ func (a *attendee) limit(ctx context.Context, unfit bool) (context.Context, cont
 func (a *attendee) alone() *World {
 	m := control.New(control.Job{}, 0)
 	m.Peers = []control.Peer{a.describe("", "").Peer}
-	return &World{Launcher: a.Launcher, Config: a.config, Mesh: m, Group: m.NewGroup(control.ID{}), ID: rand.Text()}
+	return &World{Launcher: a.Launcher, Config: a.config, Plane: m, Group: m.NewGroup(control.ID{}), ID: rand.Text()}
 }
 
 func (a *attendee) attend(ctx context.Context, h hello, iface *Interface) (*World, error) {
@@ -198,12 +198,12 @@ func (a *attendee) attend(ctx context.Context, h hello, iface *Interface) (*Worl
 		err = c.Fault
 	}
 	if err != nil {
-		if world.Mesh != nil {
-			world.Mesh.Close()
+		if world.Plane != nil {
+			world.Plane.Close()
 		}
 		return nil, err
 	}
-	world.Mesh.Peers = t.Peers
+	world.Plane.Peers = t.Peers
 	return world, nil
 }
 
@@ -221,7 +221,7 @@ func (a *attendee) settle(ctx context.Context, world *World, w welcome, ip strin
 	}
 	world.ID = fmt.Sprintf("%x", job.Key.Derive("id")[:8])
 	var addr string
-	if world.Mesh, world.Group, addr, err = control.Listen(job, a.Rank, ip); err != nil {
+	if world.Plane, world.Group, addr, err = control.Listen(job, a.Rank, ip); err != nil {
 		return c, leave, fmt.Errorf("cannot listen for other ranks: %w; check %s and %s", err, config.Iface, config.SocketDir)
 	}
 	c = a.describe(addr, interfaceOf(ip))

@@ -63,7 +63,7 @@ func TestAnOldInvitationIsReadAgain(t *testing.T) {
 		}
 		for _, world := range worlds {
 			ids[world.ID]++
-			world.Mesh.Close()
+			world.Plane.Close()
 		}
 	}
 	if len(ids) != 2 {

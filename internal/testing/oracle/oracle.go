@@ -47,7 +47,7 @@ func (c Case) input(rank, index int) value {
 			x |= 1
 		}
 		shift := 64 - 8*c.Type.Size()
-		if c.Type <= kernel.Int64 {
+		if c.Type.IsSigned() {
 			return value{bits: uint64(int64(x) << shift >> shift)}
 		}
 		return value{bits: x << shift >> shift}
@@ -63,7 +63,7 @@ func (c Case) input(rank, index int) value {
 
 func (c Case) combine(a, b value) value {
 	less := a.bits < b.bits || real(a.float) < real(b.float)
-	if c.Type <= kernel.Int64 {
+	if c.Type.IsSigned() {
 		less = int64(a.bits) < int64(b.bits)
 	}
 	switch c.Op {

@@ -1,0 +1,97 @@
+package call
+
+import (
+	"fmt"
+	"structs"
+
+	"github.com/hiercoll/hiercoll/internal/kernel"
+)
+
+// A Signature is what all ranks of a call must agree on. It crosses shared
+// memory and the network as it lies in memory.
+type Signature struct {
+	_     structs.HostLayout
+	Count int64 // elements in one block; with varying counts, in the longest
+	Root  int32 // for SplitType, the level; for AllreduceFunc, the bytes in an element
+	Kind  Kind
+	Type  kernel.Type
+	Op    kernel.Op
+	Spare uint8 // zero; with no padding, two Signatures compare as plain memory
+}
+
+// SignatureBytes is the size of a Signature.
+const SignatureBytes = 16
+
+// BlockBytes is the size of one block.
+func (s Signature) BlockBytes() int { return int(s.Count) * s.Type.Size() }
+
+// Bytes is the size of the longer of the call's two buffers, on size ranks.
+func (s Signature) Bytes(size int) int { return s.BlockBytes() * s.Kind.Blocks(size) }
+
+// Lengths returns the bytes in a rank's output and input, on size ranks.
+func (s Signature) Lengths(size int) (dst, src int) {
+	return s.BlockBytes() * s.Kind.Senders().Blocks(size), s.BlockBytes() * s.Kind.Receivers().Blocks(size)
+}
+
+// Includes reports whether a rank is ever among a party of the call.
+func (s *Signature) Includes(p Party, rank int) bool { return p != Root || rank == int(s.Root) }
+
+// InPlace returns the output and input of a rank's call that works in place on whole, the longer of the two.
+func (s Signature) InPlace(rank int, whole []byte) (dst, src []byte) {
+	switch senders, receivers := s.Kind.Senders(), s.Kind.Receivers(); {
+	case senders == Owner && receivers != Owner:
+		return whole, whole[rank*s.BlockBytes():][:s.BlockBytes()]
+	case receivers == Owner && senders != Owner:
+		return whole[rank*s.BlockBytes():][:s.BlockBytes()], whole
+	}
+	return whole, whole
+}
+
+// Neighbours says from whom a rank receives in a pattern of messages, or -1, and to whom it sends.
+//
+//	PingPong   each rank of the first half and its like in the second; an odd one out is its own partner
+//	SendRecv   a ring
+//	Multicast  from the root to all others
+func (s Signature) Neighbours(rank, size int) (from int, to []int) {
+	switch half := size / 2; {
+	case s.Kind == SendRecv:
+		return (rank + size - 1) % size, []int{(rank + 1) % size}
+	case s.Kind == PingPong && rank == 2*half:
+		return rank, []int{rank}
+	case s.Kind == PingPong:
+		return (rank + half) % (2 * half), []int{(rank + half) % (2 * half)}
+	case rank != int(s.Root):
+		return int(s.Root), nil
+	}
+	for other := range size {
+		if other != rank {
+			to = append(to, other)
+		}
+	}
+	return -1, to
+}
+
+func (s Signature) String() string {
+	text := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type)
+	switch {
+	case s.Kind >= NumKinds: // it came from a damaged peer
+		return s.Kind.String()
+	case s.Kind == SplitType:
+		return fmt.Sprintf("SplitType(level %d)", s.Root)
+	case s.Kind == AllreduceFunc:
+		return fmt.Sprintf("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(max(1, s.Root)), s.Root)
+	case s.Kind.Is(Varying) || s.Kind == ShareFrom:
+		text = fmt.Sprintf("%v(%v", s.Kind, s.Type)
+	case s.Kind.Blocks(2) > 1:
+		text += " a rank"
+	case s.Kind.Senders() == Nobody && !s.Kind.Is(Pattern) && s.Kind != Alloc && s.Kind != Share:
+		return s.Kind.String()
+	}
+	if s.Kind.Reduces() {
+		text += ", " + s.Op.String()
+	}
+	if s.Kind.Rooted() {
+		text += fmt.Sprintf(", root %d", s.Root)
+	}
+	return text + ")"
+}

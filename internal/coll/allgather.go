@@ -1,0 +1,20 @@
+package coll
+
+import (
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/config"
+)
+
+// chooseAllgather plans for the methods in allreduce.go, with each block's owner as its only sender.
+func (r *round) chooseAllgather(in *Inputs) {
+	r.choose(in, in.smallLimit(smallCopy, config.MaxSmall), allgatherAlgorithm)
+}
+
+func allgatherAlgorithm(_ *round, m message) (*inter.Algorithm, string) {
+	if m.slice < minSlice && m.nodes > 3 {
+		return inter.RecursiveDoubling, "a ring's slices would be too short to pay for its N-1 rounds"
+	}
+	return inter.Ring, whyRing
+}
+
+func (p *Plan) chooseAllgatherV(in *Inputs) { p.useRoute(in, &direct, (*Engine).exchangeBlocks) }

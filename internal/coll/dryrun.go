@@ -1,0 +1,131 @@
+package coll
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/wait"
+	"github.com/hiercoll/hiercoll/shm"
+)
+
+// Limits that keep an explanation within a few seconds.
+const (
+	maxExplainedLocal = 2048
+	maxExplainedSteps = 80_000_000 // 40 million messages, each sent and received
+)
+
+var errTooLong = errors.New("the call has more than 40 million messages, the limit for explaining: use fewer ranks or elements")
+
+// A dryRun runs the real engine for one rank at a time, with a dry meter: every wait ends at once,
+// and no data is touched. So an explanation cannot drift from the code. It is the engines' Communicator and wait.Monitor.
+type dryRun struct {
+	Inputs
+	flat   *plan.Layout
+	nodeOf []int // equal for ranks that exchange messages through shared memory
+
+	segment, flatSegment, buffer []byte
+	touch                        func([]byte) // see kernel.Meter
+	engine                       *Engine
+	steps                        int
+}
+
+// costs returns what a plan costs each rank. With alloc, the buffers are as if from Alloc.
+func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
+	if d.MostLocal > maxExplainedLocal {
+		return nil, fmt.Errorf("a node has %d ranks: the limit for explaining is %d", d.MostLocal, maxExplainedLocal)
+	}
+	// In a pipeline, each lap of one chunk for every lane costs the same. So a short run and one with a lap more tell all.
+	laps, lap, short, long := int64(0), int64(p.round.Piece*d.Lanes), *p, *p
+	if p.Kind.Is(call.Pipelined) && !p.round.Piggybacked && p.Count > 3*lap {
+		laps = p.Count/lap - 1
+		short.Count, long.Count = p.Count-laps*lap, p.Count-(laps-1)*lap
+		short.round.Count, long.round.Count = short.Count, long.Count
+	}
+	release, err := d.reserve(long.Bytes(d.Size()), alloc)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	for rank := range d.Size() {
+		cost, err := d.run(rank, &short)
+		if laps > 0 && err == nil {
+			var longer Cost
+			longer, err = d.run(rank, &long)
+			cost = cost.Plus(longer.Plus(cost, -1), laps)
+		}
+		if err != nil {
+			return nil, err
+		}
+		costs, p.round.inPlace = append(costs, cost), p.round.inPlace || short.round.inPlace
+	}
+	return costs, nil
+}
+
+// reserve maps two buffers and a segment. Untouched, they take no memory.
+func (d *dryRun) reserve(bytes int, alloc bool) (release func(), err error) {
+	segmentBytes, bufferBytes := 0, 2*shm.PartBytes(bytes+1)
+	for _, node := range d.Nodes {
+		size, _, _ := shm.Extent(d.Layout, node.Ranks[0])
+		segmentBytes = max(segmentBytes, size)
+	}
+	memory, err := shm.MapPrivate(bufferBytes + segmentBytes)
+	if err != nil {
+		return nil, fmt.Errorf("reserving addresses for a dry run: %w", err)
+	}
+	d.buffer, d.segment = memory[:bufferBytes], memory[bufferBytes:]
+	if !alloc {
+		return func() { _ = memory.Unmap() }, nil
+	}
+	shm.Register(1, memory, d.buffer, memory.Unmap)
+	return func() { _, _ = shm.Release(d.buffer) }, nil
+}
+
+func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
+	e := &Engine{Comm: d, Waiter: wait.Waiter{Monitor: d}, Meter: kernel.Meter{Dry: true, Touch: d.touch}}
+	if d.engine != nil {
+		e.buffers = d.engine.buffers
+	}
+	d.engine = e
+	e.Place(d.Inputs, rank, d.segment, nil)
+	if d.flat != nil {
+		e.PlaceFlat(d.flat, d.flatSegment)
+	}
+	dstBytes, srcBytes := p.Lengths(d.Size())
+	dst, src := d.buffer[:dstBytes], d.buffer[len(d.buffer)/2:][:srcBytes]
+	if p.Kind.Is(call.Varying) {
+		args := p.Args(dst, src)
+		args.DstCounts = slices.Repeat([]int{int(p.Count)}, d.Size())
+		args.SrcCounts = args.DstCounts
+		err = e.Run(args)
+	} else {
+		dst, src = p.InUse(rank, dst, src)
+		err = p.run(e, p, dst, src)
+	}
+	return e.Cost(), err
+}
+
+func (d *dryRun) BeginRound(*call.Signature) (uint64, error) { return 1, d.Check() }
+func (d *dryRun) Stalled(time.Duration, []int) error         { return nil }
+
+func (d *dryRun) Check() error {
+	if d.steps++; d.steps > maxExplainedSteps {
+		return errTooLong
+	}
+	return nil
+}
+
+func (d *dryRun) Transfer(ops []p2p.Op) error {
+	for i := range ops {
+		crossings := int64(ops[i].Crossings(d.engine.rank, d.nodeOf))
+		d.engine.Meter.Messages += crossings
+		d.engine.Meter.BytesSent += crossings * int64(len(ops[i].Data))
+	}
+	d.steps += len(ops) - 1
+	return d.Check()
+}

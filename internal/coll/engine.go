@@ -1,0 +1,109 @@
+package coll
+
+import (
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/trace"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A Communicator is what an Engine needs from the communicator that it serves.
+type Communicator interface {
+	// BeginRound returns the number of the next round, or the error that has ended the call.
+	BeginRound(programCall *call.Signature) (uint64, error)
+	// Transfer carries out sends and receives, and returns when all are done.
+	Transfer(ops []p2p.Op) error
+}
+
+// An Engine runs one rank's part of each plan, one at a time. With a dry Meter it needs no peers, and only counts.
+type Engine struct {
+	Comm   Communicator
+	Waiter wait.Waiter
+	Meter  kernel.Meter
+	Phases *trace.Phases // nil unless calls are recorded
+
+	inputs     Inputs
+	rank       int
+	levels     *levels
+	flat       *levels // for the linear algorithms; nil unless a setting asks for them
+	transports []inter.Transport
+
+	plans [call.NumKinds]Plan // the last of each kind, since programs repeat their calls
+	step  Plan                // the last of RunStep
+	last  *Plan
+
+	// What the methods work with.
+	ops             []p2p.Op
+	buffers         [numScratch][]byte
+	sends, receives [][]byte // by rank, where counts vary
+	userOp          func(result, next []byte)
+}
+
+// Run checks a collective's arguments, plans it and runs it.
+func (e *Engine) Run(a *call.Args) error {
+	size := e.inputs.Size()
+	s, err := a.Signature(size, len(a.Dst), len(a.Src))
+	if err != nil {
+		return e.invalid(err)
+	}
+	if s.Kind.Is(call.Varying) {
+		return e.runVarying(s, a)
+	}
+	p := &e.plans[s.Kind]
+	if p.Signature != s || p.run == nil {
+		if err := s.CheckOp(); err != nil {
+			return e.invalid(err)
+		}
+		p.Choose(s, s, &e.inputs)
+	}
+	if err := p.CheckBuffers(e.rank, size, call.ExtentOf(a.Dst), call.ExtentOf(a.Src)); err != nil {
+		return e.invalid(err)
+	}
+	e.last, e.userOp = p, a.Fold
+	dst, src := p.InUse(e.rank, a.Dst, a.Src)
+	return p.run(e, p, dst, src)
+}
+
+// RunStep runs the collective s as one step of the program's call. It has equal counts, and good arguments.
+func (e *Engine) RunStep(programCall, s call.Signature, dst, src []byte) error {
+	p := &e.step
+	if p.Signature != s || p.round.Call != programCall || p.run == nil {
+		p.Choose(programCall, s, &e.inputs)
+	}
+	dst, src = p.InUse(e.rank, dst, src)
+	return p.run(e, p, dst, src)
+}
+
+// Last is the plan of the last Run, or nil.
+func (e *Engine) Last() *Plan { return e.last }
+
+func (e *Engine) invalid(err error) error { return fault.New(fault.Invalid, e.rank, "%w", err) }
+
+// runRound runs the plan's round. For most calls that is the whole method.
+func (e *Engine) runRound(p *Plan, dst, src []byte) error {
+	r, node := &p.round, e.levels.node
+	number, err := e.Comm.BeginRound(&r.Call)
+	if err != nil {
+		return err
+	}
+	node.Begin(number, &r.Round, dst, src)
+	delivered, err := e.small(e.levels, r)
+	e.Phases.Mark(trace.SignatureExchange, true)
+	e.Waiter.Pipelining = true
+	switch {
+	case delivered || err != nil:
+	case r.Staged && e.Meter.Dry: // it only copies, which no Cost counts
+	case r.Staged:
+		err = e.staged(node)
+	case r.algorithm == inter.Linear:
+		e.flat.node.Begin(number, &r.Round, dst, src)
+		err = e.flat.node.End(e.large(e.flat, r))
+	default:
+		err = e.large(e.levels, r)
+	}
+	e.Waiter.Pipelining, r.inPlace = false, node.InPlace() && r.algorithm != inter.Linear
+	return node.End(err)
+}

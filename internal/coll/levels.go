@@ -1,0 +1,147 @@
+package coll
+
+import (
+	"fmt"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/trace"
+	"github.com/hiercoll/hiercoll/internal/transport"
+	"github.com/hiercoll/hiercoll/shm"
+)
+
+// levels is a rank's place in a hierarchy: its node, and the lanes that it leads between nodes.
+type levels struct {
+	layout *plan.Layout
+	rank   int
+	node   *shm.Node
+	lanes  []lane
+}
+
+type lane struct {
+	*inter.Lane
+	index int
+}
+
+// Place puts the engine's rank in its hierarchy. Segment is its node's, and events wake the ranks there that sleep on sockets.
+func (e *Engine) Place(in Inputs, rank int, segment []byte, events map[int]sys.FD) {
+	e.inputs, e.rank = in, rank
+	e.levels = e.newLevels(in.Layout, segment, events)
+}
+
+// PlaceFlat adds the layout of the linear algorithms, in which the rank has a segment to itself.
+func (e *Engine) PlaceFlat(flat *plan.Layout, segment []byte) {
+	e.flat = e.newLevels(flat, segment, nil)
+}
+
+func (e *Engine) newLevels(layout *plan.Layout, segment []byte, events map[int]sys.FD) *levels {
+	l := &levels{layout: layout, rank: e.rank, node: shm.NewNode(segment, layout, e.rank, events, &e.Waiter, &e.Meter)}
+	for index := range layout.Lanes {
+		if layout.Distributed() && l.node.Leads(index) {
+			l.lanes = append(l.lanes, lane{inter.NewLane(nil, layout.LeadersOf(index), &e.Meter), index})
+		}
+	}
+	return l
+}
+
+// PrivateSegment returns a segment for a rank's node, in Go's heap.
+func PrivateSegment(layout *plan.Layout, rank int) []byte {
+	size, _, _ := shm.Extent(layout, rank)
+	return make([]byte, size)
+}
+
+// Node is the rank's side of its node's segment.
+func (e *Engine) Node() *shm.Node { return e.levels.node }
+
+// Channels describes the lanes that this rank leads. All ranks list theirs in the same order.
+func (e *Engine) Channels() (channels []transport.Channel) {
+	for _, lane := range e.levels.lanes {
+		channels = append(channels, transport.Channel{Name: fmt.Sprint("lane ", lane.index),
+			Ranks: e.levels.layout.LeadersOf(lane.index), Memory: e.levels.node.LaneMemory(lane.index), Reduces: true})
+	}
+	if e.flat != nil && len(e.flat.lanes) > 0 { // its segment is Go's memory, which a device must not hold
+		channels = append(channels, transport.Channel{Name: "linear", Ranks: e.flat.layout.LeadersOf(0), Reduces: true})
+	}
+	return channels
+}
+
+// SetTransports closes the lanes' transports, and takes over one for each of Channels, or none.
+func (e *Engine) SetTransports(transports []inter.Transport) {
+	for _, t := range e.transports {
+		t.Close()
+	}
+	e.transports = transports
+	for i, t := range transports {
+		l, index := e.levels, i
+		if i == len(l.lanes) {
+			l, index = e.flat, 0
+		}
+		lane := &l.lanes[index]
+		lane.Lane = inter.NewLane(t, l.layout.LeadersOf(lane.index), &e.Meter)
+		lane.SetInbox(transport.InboxOf(t))
+	}
+}
+
+// crossSmall is the first leaders' part of the signature exchange. It completes vector in place.
+func (e *Engine) crossSmall(l *levels, r *round, vector []byte) error {
+	if !l.layout.Distributed() {
+		return nil
+	}
+	first := l.lanes[0]
+	for first.Open(r.Call, l.problem(r, vector), vector, &r.Network); ; {
+		moved, err := first.Advance(&e.Waiter)
+		if err != nil {
+			return err
+		}
+		if !first.Busy() {
+			e.Waiter.Moved()
+			return nil
+		}
+		if err := e.Waiter.Turn(moved); err != nil {
+			return err
+		}
+	}
+}
+
+// crossLarge advances the lanes that this rank leads, and reports whether any moved.
+func (e *Engine) crossLarge(l *levels, r *round) (moved bool, err error) {
+	for _, lane := range l.lanes {
+		if !lane.Busy() {
+			chunk, ready := l.node.Outbound(lane.index)
+			if !ready {
+				continue
+			}
+			lane.Start(r.algorithm, l.problem(r, chunk), chunk, &r.Network)
+		}
+		advanced, err := lane.Advance(&e.Waiter)
+		if err != nil {
+			return false, err
+		}
+		if !lane.Busy() {
+			l.node.CompleteOutbound(lane.index)
+		}
+		moved = moved || advanced || !lane.Busy()
+	}
+	return e.Phases.Mark(trace.Network, moved), nil
+}
+
+// problem is what the nodes have to do with a buffer.
+func (l *levels) problem(r *round, buffer []byte) inter.Problem {
+	problem := inter.Problem{Kind: call.Barrier, Nodes: len(l.layout.Nodes), Me: l.layout.NodeOf[l.rank]}
+	if len(buffer) == 0 {
+		return problem
+	}
+	problem.Kind, problem.Count = r.Kind, len(buffer)/r.Network.InSize
+	if r.Kind.Rooted() {
+		problem.Root = l.layout.NodeOf[r.Root]
+	}
+	if r.Kind.Blocks(l.layout.Size()) > 1 {
+		problem.Starts = l.layout.Starts
+	}
+	if r.Strided {
+		problem.Stride = int(r.Count)
+	}
+	return problem
+}

@@ -1,0 +1,178 @@
+package coll
+
+import (
+	"math/bits"
+	"slices"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/plan"
+)
+
+// This file has the planning that Allreduce, Reduce, Bcast, Allgather and ReduceScatter share.
+
+// Switch points, measured with `hiercoll bench` under HIER_SMALL and HIER_CHUNK.
+const (
+	// In Bcast, Allgather and ReduceScatter, each rank reads one message's length however many ranks there are.
+	smallCopy = 32 << 10
+	// Between nodes, a leader sums all of its node's small inputs alone.
+	smallLeaderBudget = 512 << 10
+	// From here on, memory from Alloc is worth the second wait that using it in place costs.
+	minInPlace = 4 << 10
+
+	localChunk   = 256 << 10
+	networkChunk = 512 << 10
+	// A step that moves less than minSlice costs more in latency than in bytes.
+	minSlice = 8 << 10
+)
+
+const (
+	whyRing   = "the message is large, and a ring sends the fewest bytes"
+	whyForced = "a setting forces it"
+)
+
+// A message is what the algorithm between nodes is chosen by. A slice is one node's share of a chunk.
+type message struct{ nodes, bytes, slice int }
+
+type algorithmRule func(*round, message) (algorithm *inter.Algorithm, why string)
+
+// smallLimit is the longest message to piggyback, given a collective's limits for one
+// node: where each rank has a core, and where they share cores.
+func (in *Inputs) smallLimit(ownCores, sharedCores int) int {
+	switch {
+	case in.Distributed():
+		return min(config.MaxSmall/bits.Len(uint(len(in.Nodes)-1)), smallLeaderBudget/in.MostLocal)
+	case in.oversubscribed():
+		return min(config.MaxSmall, max(smallCopy, sharedCores))
+	}
+	return max(plan.TinyBytes, ownCores)
+}
+
+// choose picks the small method up to smallLimit bytes. Past it, it picks the large one, with the rule's algorithm.
+func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
+	if r.Count == 0 {
+		r.chooseBarrier(in)
+		return
+	}
+	r.Piggybacked, r.PrefersInPlace, r.Staged, r.algorithm = false, false, false, nil
+	nodes, bytes, smallLimit := len(in.Nodes), r.Bytes(in.Size()), orElse(in.Settings.Small, smallLimit)
+	switch forced := in.forced(r.Kind, bytes); {
+	case in.Size() == 1:
+		r.Piggybacked, r.why = true, "one rank only copies its input"
+	case in.Settings.Linear || forced == inter.Linear:
+		nodes, r.algorithm, r.why = in.Size(), inter.Linear, whyForced
+	case nodes == 1:
+		r.chooseOnOneNode(in, bytes, smallLimit, forced != nil)
+	case forced != nil:
+		r.algorithm, r.why = forced, whyForced
+	case bytes <= smallLimit && (!r.Type.IsHalf() || bytes <= config.MaxSmall/2): // sums of halves may be float32
+		r.Piggybacked, r.algorithm = true, inter.RecursiveDoubling
+		r.why = "the message is small enough to piggyback on the signature exchange, in log N rounds"
+	default:
+		r.algorithm, r.why = rule(r, message{nodes, bytes, min(bytes, orElse(in.Settings.Chunk, networkChunk)) / nodes})
+	}
+	ordered := in.Settings.Reproducible && r.Kind.Reduces() && r.Op.Rounds() && !r.Type.IsInteger()
+	if ordered && nodes > 1 {
+		r.keepOrder(in)
+	}
+	r.Wide = r.needsWide(nodes, r.algorithm) || ordered && nodes > 1 && r.Type.IsHalf()
+	// In the Allgather that a Gather is built on, most ranks have no dst.
+	r.Strided = r.Kind == call.Allgather && r.algorithm == inter.Ring && in.MostLocal == 1 && r.Call.Kind.Receivers() != call.Root
+	r.chooseReducers(in, nodes, ordered)
+	r.choosePiece(in, nodes, bytes)
+}
+
+// forced returns the algorithm that a setting forces for a message, or nil.
+func (in *Inputs) forced(kind call.Kind, bytes int) *inter.Algorithm {
+	if i := slices.Index(kind.Algorithms(), in.Settings.Algorithms[kind].For(bytes)); i >= 0 {
+		return inter.Algorithms(kind)[i]
+	}
+	return nil
+}
+
+func (r *round) chooseOnOneNode(in *Inputs, bytes, smallLimit int, isForced bool) {
+	if r.Type.IsHalf() && !in.IsOneGroup() {
+		bytes *= 2 // groups' sums are float32
+	}
+	r.Piggybacked = bytes <= smallLimit
+	r.PrefersInPlace = r.Piggybacked && bytes >= minInPlace && in.IsOneGroup() && !in.oversubscribed()
+	switch {
+	case isForced:
+		r.why = "all ranks share one node, so the forced algorithm has no step between nodes to take"
+	case r.Piggybacked:
+		r.why = "all ranks share one node, and the message is small enough to piggyback on the signature exchange"
+	default:
+		r.why = "all ranks share one node, and the message is large enough to divide among them"
+	}
+}
+
+// keepOrder changes a plan between nodes to one that follows the tree of a reproducible sum (see kernel.NewTree).
+func (r *round) keepOrder(in *Inputs) {
+	nodes := len(in.Nodes)
+	// Recursive doubling is the tree, where the nodes are one of its levels.
+	isLevel := nodes == 2 || bits.OnesCount(uint(nodes)) == 1 && nodes*in.MostLocal == in.Size()
+	if !r.Piggybacked || !isLevel {
+		r.Piggybacked, r.algorithm = false, inter.Pairwise
+		r.why = "reproducible sums need every node's partial sum in one place, to be added in a fixed order"
+	}
+}
+
+// needsWide reports whether half floats must cross the network as float32: when
+// partial sums would be rounded hop by hop, or may overflow though the result does not.
+func (r *round) needsWide(nodes int, a *inter.Algorithm) bool {
+	if nodes == 1 || !r.Type.IsHalf() || !r.Kind.Reduces() || !r.Op.Rounds() {
+		return false
+	}
+	return r.Op != kernel.Sum && r.Type == kernel.Float16 || nodes > 2 && a != inter.Pairwise
+}
+
+func (r *round) chooseReducers(in *Inputs, nodes int, ordered bool) {
+	partial, wire := r.Type, r.Type
+	if r.Type.IsHalf() && r.Kind.Reduces() && r.Op.Rounds() {
+		partial = kernel.Float32
+	}
+	if r.Wide {
+		wire = kernel.Float32
+	}
+	localDivisor, finalDivisor := in.Size(), 1 // only Avg divides
+	if nodes > 1 {
+		localDivisor, finalDivisor = 1, in.Size()
+	}
+	r.Partial = kernel.New(r.Op, r.Type, partial, 1)
+	r.Merge = kernel.New(r.Op, partial, wire, localDivisor)
+	r.Local = kernel.New(r.Op, r.Type, wire, localDivisor)
+	r.Network = kernel.New(r.Op, wire, wire, 1)
+	r.Finish = kernel.New(r.Op, wire, r.Type, finalDivisor)
+	if ordered {
+		r.Local = kernel.NewTree(r.Op, r.Type, wire, localDivisor, nil)
+		r.Network = kernel.NewTree(r.Op, wire, wire, 1, in.Starts)
+	}
+}
+
+func (r *round) choosePiece(in *Inputs, nodes, bytes int) {
+	chunk := networkChunk
+	switch {
+	case nodes == 1 && (in.oversubscribed() || r.Kind == call.Bcast):
+		chunk = in.copyChunk(bytes)
+	case nodes == 1:
+		chunk = localChunk
+	case r.algorithm == inter.Chain && nodes > 2:
+		chunk = min(chunk, max(4*minSlice, bytes/(4*nodes)))
+	}
+	// A chunk must fit its slots even where its sums are wider than its inputs.
+	widest := r.Kind.Blocks(in.Size()) * r.Partial.OutSize
+	if r.Strided { // it needs no slot
+		widest = r.Type.Size()
+	}
+	r.Piece = min(int(r.Count), max(1, orElse(in.Settings.Chunk, chunk)/widest))
+}
+
+// copyChunk cuts even a short message in several, since its readers are idle until the first has been written.
+func (in *Inputs) copyChunk(bytes int) int {
+	if in.oversubscribed() { // but each chunk costs a turn on the core
+		return min(networkChunk, max(localChunk, bytes/8))
+	}
+	return min(localChunk, max(2*minSlice, bytes/8&^63))
+}

@@ -1,0 +1,86 @@
+package coll
+
+import (
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+)
+
+var chained = route{inMessages, Choice{inter.Chain.Name, "the running result passes from rank to rank, in pieces"}, everyRank}
+
+// chooseScan picks one of the two methods of Scan and Exscan. Both fold in rank order.
+func (p *Plan) chooseScan(in *Inputs) {
+	if in.canPiggyback(p.Signature) {
+		p.useAllgather(in, p.Count, scanByAllgather)
+	} else {
+		p.useRoute(in, &chained, scanInChain)
+	}
+}
+
+// terms is how many ranks' inputs make up this rank's result.
+func (e *Engine) terms(p *Plan) int {
+	if p.Kind == call.Exscan {
+		return e.rank
+	}
+	return e.rank + 1
+}
+
+// scanByAllgather gives every rank all the inputs, and each folds those that it needs.
+func scanByAllgather(e *Engine, p *Plan, dst, src []byte) error {
+	all := e.scratch(recvScratch, e.inputs.Size()*len(src))
+	if err := e.runRound(p, all, src); err != nil || len(src) == 0 {
+		return err
+	}
+	srcs := make([][]byte, e.terms(p))
+	for rank := range srcs {
+		srcs[rank] = blockOf(all, rank, len(src))
+	}
+	e.fold(kernel.New(p.Op, p.Type, p.Type, len(srcs)), dst, srcs...)
+	return nil
+}
+
+// scanInChain passes the running result from each rank to the next. It goes in pieces, so all ranks soon have work.
+func scanInChain(e *Engine, p *Plan, dst, src []byte) error {
+	if err := e.runRound(p, nil, nil); err != nil {
+		return err
+	}
+	wide := p.Type
+	if p.Type.IsHalf() && p.Op.Rounds() {
+		wide = kernel.Float32
+	}
+	piece, count := wide.Count(p2p.EagerBytes), int(p.Count)
+	for at := 0; at < count; at += piece {
+		from, to, bytes := at*p.Type.Size(), min(at+piece, count)*p.Type.Size(), min(piece, count-at)*wide.Size()
+		exclusive, inclusive := e.scratch(recvScratch, bytes), e.scratch(sendScratch, bytes)
+		e.fold(kernel.New(p.Op, p.Type, wide, 1), inclusive, src[from:to])
+		if e.rank > 0 {
+			e.recv(e.rank-1, exclusive)
+			if err := e.flush(); err != nil {
+				return err
+			}
+			e.fold(kernel.New(p.Op, wide, wide, 1), inclusive, exclusive, inclusive)
+		}
+		if e.rank+1 < e.inputs.Size() {
+			e.send(e.rank+1, inclusive)
+		}
+		if err := e.flush(); err != nil {
+			return err
+		}
+		result := [][]byte{inclusive}
+		if p.Kind == call.Exscan {
+			result = [][]byte{exclusive}[:min(1, e.rank)]
+		}
+		e.fold(kernel.New(p.Op, wide, p.Type, e.terms(p)), dst[from:to], result...)
+	}
+	return nil
+}
+
+// fold combines srcs into dst. The result of none is zeros.
+func (e *Engine) fold(r kernel.Reducer, dst []byte, srcs ...[]byte) {
+	if len(srcs) > 0 {
+		e.Meter.Apply(&r, [][]byte{dst}, srcs)
+	} else if !e.Meter.Dry {
+		clear(dst)
+	}
+}

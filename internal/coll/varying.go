@@ -1,0 +1,129 @@
+package coll
+
+import (
+	"cmp"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+)
+
+// A collective with varying counts starts with an extra round, in which the ranks check that their
+// counts agree and learn the longest. It is then planned like its namesake with blocks of that length.
+
+// runVarying is Run for a collective with varying counts.
+func (e *Engine) runVarying(s call.Signature, a *call.Args) error {
+	if e.sends == nil {
+		e.sends, e.receives = make([][]byte, e.inputs.Size()), make([][]byte, e.inputs.Size())
+	}
+	defer clear(e.sends) // they point into the caller's buffers
+	defer clear(e.receives)
+	if err := cmp.Or(s.CheckOp(), a.Blocks(e.rank, e.sends, e.receives)); err != nil {
+		return e.invalid(err)
+	}
+	longest, err := e.compareCounts(s)
+	if err != nil {
+		return err
+	}
+	s.Count = int64(s.Type.Count(longest))
+	p := &e.plans[s.Kind]
+	p.Choose(s, s, &e.inputs)
+	e.last = p
+	return p.run(e, p, a.Dst, a.Src)
+}
+
+// compareCounts returns the bytes in the longest block of any rank. Each rank adds a fingerprint of every
+// block that it sends and takes away one of every block that it expects, so the sum is 0 if all agree.
+func (e *Engine) compareCounts(s call.Signature) (longest int, err error) {
+	type summary struct{ balance, longest uint64 }
+	var total summary
+	for rank := range e.sends {
+		total.balance += fingerprint(e.rank, rank, len(e.sends[rank])) - fingerprint(rank, e.rank, len(e.receives[rank]))
+		total.longest = max(total.longest, uint64(len(e.sends[rank])), uint64(len(e.receives[rank])))
+	}
+	bytes := raw.SizeOf[summary]()
+	own, all := e.scratch(outerSendScratch, bytes), e.scratch(outerRecvScratch, bytes*len(e.sends))
+	raw.As[summary](own)[0], total.balance = total, 0
+	if err := e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint8, Count: int64(bytes)}, all, own); err != nil || e.Meter.Dry {
+		return int(total.longest), err
+	}
+	for _, theirs := range raw.As[summary](all) {
+		total = summary{total.balance + theirs.balance, max(total.longest, theirs.longest)}
+	}
+	if total.balance != 0 {
+		return 0, e.findMismatch(s)
+	}
+	return int(total.longest), nil
+}
+
+func fingerprint(from, to, bytes int) uint64 {
+	mix := func(x uint64) uint64 {
+		x = (x ^ x>>32) * 0xD6E8FEB86659FD93
+		x = (x ^ x>>32) * 0xD6E8FEB86659FD93
+		return x ^ x>>32
+	}
+	return mix(mix(uint64(from+1)<<32|uint64(to)) + uint64(bytes))
+}
+
+// findMismatch has each rank tell each what it would send. One that expects
+// something else fails, and so ends the others' wait in a last round.
+func (e *Engine) findMismatch(s call.Signature) error {
+	lengths := make([]int64, len(e.sends))
+	for rank, block := range e.sends {
+		lengths[rank] = int64(len(block))
+	}
+	if err := e.RunStep(s, call.Signature{Kind: call.Alltoall, Type: kernel.Int64, Count: 1}, raw.Bytes(lengths), raw.Bytes(lengths)); err != nil {
+		return err
+	}
+	for rank, block := range e.receives {
+		if int(lengths[rank]) != len(block) {
+			return fault.New(fault.Mismatch, rank, "in %v, rank %d gives %d %v to rank %d, which expects %d; the counts must agree",
+				s.Kind, rank, s.Type.Count(int(lengths[rank])), s.Type, e.rank, s.Type.Count(len(block)))
+		}
+	}
+	return e.RunStep(s, call.Signature{Kind: call.Barrier}, nil, nil)
+}
+
+// adaptToVaryingCounts changes the plan of a Gather, Scatter or Alltoall to that of GatherV, ScatterV or AlltoallV.
+// Small blocks are padded to the longest, and keep their method. Others go in messages of their own lengths.
+func (p *Plan) adaptToVaryingCounts(in *Inputs) {
+	if in.canPiggyback(p.Signature) || in.canCombine(p.Signature) {
+		p.padded, p.run = p.run, runPadded
+	} else {
+		p.useRoute(in, &direct, (*Engine).exchangeBlocks)
+	}
+}
+
+func runPadded(e *Engine, p *Plan, _, _ []byte) error {
+	among := func(party call.Party, blocks [][]byte) [][]byte {
+		if party == call.Root {
+			return blocks[p.Root:][:1]
+		}
+		return blocks
+	}
+	sends, receives, longest := among(p.Kind.Receivers(), e.sends), among(p.Kind.Senders(), e.receives), p.BlockBytes()
+	src, dst := e.scratch(outerSendScratch, len(sends)*longest), e.scratch(outerRecvScratch, len(receives)*longest)
+	for i, block := range sends {
+		e.Meter.Copy(src[i*longest:], block)
+	}
+	usedDst, usedSrc := p.InUse(e.rank, dst, src)
+	if err := p.padded(e, p, usedDst, usedSrc); err != nil {
+		return err
+	}
+	for i, block := range receives {
+		e.Meter.Copy(block, dst[i*longest:][:len(block)])
+	}
+	return nil
+}
+
+// exchangeBlocks sends each block straight to its rank. It needs no round: compareCounts was one.
+func (e *Engine) exchangeBlocks(*Plan, []byte, []byte) error {
+	for distance := 1; distance < len(e.sends); distance++ {
+		from, to := e.after(len(e.sends)-distance), e.after(distance)
+		e.recv(from, e.receives[from])
+		e.send(to, e.sends[to])
+	}
+	e.Meter.Copy(e.receives[e.rank], e.sends[e.rank])
+	return e.flush()
+}

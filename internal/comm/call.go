@@ -1,0 +1,109 @@
+package comm
+
+import (
+	"context"
+	"errors"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+)
+
+// ErrNilContext is the cause of a call that was given no context.
+var ErrNilContext = errors.New("the context is nil: pass context.Background() if there is no other")
+
+var errPanicked = errors.New("the call panicked")
+
+// Run makes one collective call.
+func (c *Comm) Run(ctx context.Context, a *call.Args) error {
+	return c.Do(ctx, a.Kind, func() error { return c.run(a) })
+}
+
+// RunOnValue is Run in place on one element, which is the start of value. It keeps that off the heap.
+func (c *Comm) RunOnValue(ctx context.Context, a *call.Args, value *[2]uint64) error {
+	return c.Do(ctx, a.Kind, func() error {
+		c.value, a.Dst = *value, raw.Bytes(c.value[:])[:a.Type.Size()]
+		a.Src = a.Dst
+		defer func() { *value = c.value }()
+		return c.run(a)
+	})
+}
+
+func (c *Comm) run(a *call.Args) error {
+	err := c.engine.Run(a)
+	c.observer.planRan = err == nil
+	return err
+}
+
+// Refuse is a call whose arguments the front has found wrong. It breaks the communicator, or the other ranks would wait in vain.
+func (c *Comm) Refuse(ctx context.Context, kind call.Kind, cause error) error {
+	return c.Do(ctx, kind, func() error { return c.Invalid(cause) })
+}
+
+// Do runs body as one call of the communicator, after those that were started before it.
+// An error from body breaks the communicator. The functions in steps.go are for body to use.
+func (c *Comm) Do(ctx context.Context, kind call.Kind, body func() error) error {
+	if c.Size() == 0 {
+		return nilError(kind)
+	}
+	if previous := c.newest.Load(); previous != nil {
+		c.awaitTurn(ctx, previous)
+	}
+	return c.doNow(ctx, kind, body)
+}
+
+// doNow is Do for a call whose turn has come.
+func (c *Comm) doNow(ctx context.Context, kind call.Kind, body func() error) (err error) {
+	if err := c.enter(ctx, kind); err != nil {
+		return err
+	}
+	err = errPanicked
+	defer func() { err = c.leave(kind, err) }() // even in a panic, or a deferred Close would wait for ever
+	if ctx == nil {
+		return c.Invalid(ErrNilContext)
+	}
+	return body()
+}
+
+func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
+	switch c.gate.enter() {
+	case closed:
+		return fault.InCall(c.front, kind, fault.ErrClosed)
+	case calling:
+		f := fault.New(fault.Invalid, c.rank, "two goroutines called the communicator at once; give each its own, from Dup or gpuipc.New")
+		c.group.Publish(f.At(c.group.Started.Load() + 1))
+		return fault.InCall(c.front, kind, f)
+	}
+	if err := c.monitor.failure; err != nil {
+		c.gate.leave()
+		return err
+	}
+	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{Kind: kind}
+	c.engine.Phases.Begin()
+	return nil
+}
+
+func (c *Comm) leave(kind call.Kind, err error) error {
+	if err != nil {
+		err = c.monitor.fail(kind, err)
+	}
+	c.observer.calls++
+	if c.observer.enabled {
+		c.recordCall(kind, err)
+	}
+	c.monitor.forgetContext()
+	c.gate.leave()
+	return err
+}
+
+// Invalid is the fault of this rank's bad argument.
+func (c *Comm) Invalid(cause error) error { return fault.New(fault.Invalid, c.rank, "%w", cause) }
+
+// LocalError is the error of a bad argument to the function name, which concerns no other rank.
+func LocalError(name any, cause error) error {
+	return fault.InCall("hier", name, fault.New(fault.Invalid, fault.NoRank, "%w", cause))
+}
+
+func nilError(name any) error {
+	return LocalError(name, errors.New("the communicator is nil: get one from Init, and note that Split gives none for a negative colour"))
+}

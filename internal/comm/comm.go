@@ -1,0 +1,179 @@
+// Package comm is the communicator that every front calls: hier, gpuipc, Python and the
+// commands. It works on bytes, with the element type as a value.
+//
+// It keeps calls in order (call.go, request.go), makes communicators (job.go, split.go,
+// setup.go, network.go) and shared memory (memory.go), and decides when a call has failed
+// (monitor.go). Package coll runs the collectives, and package p2p the messages.
+//
+// A front declares its own type with Comm as the underlying one, and converts the pointer.
+// So Comm must have no exported or embedded field: the front's users would see it.
+package comm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/plan"
+)
+
+// A Comm is one rank's end of a communicator. A nil Comm has size 0 and rank -1, and its calls fail.
+type Comm struct {
+	job      *job
+	group    *control.Group
+	settings *config.Config
+	front    string // the package that errors name
+
+	rank                 int
+	localRank, localSize int
+	worldRanks           []int
+	members              []plan.Member
+	layout               *plan.Layout
+
+	gate     gate
+	newest   atomic.Pointer[Request] // nil if every request has ended
+	monitor  monitor
+	engine   coll.Engine
+	segment  segment
+	network  network
+	messages messages
+	observer observer
+
+	value     [2]uint64 // see RunOnValue
+	closeOnce sync.Once
+}
+
+func (j *job) newComm(group *control.Group, worldRanks []int, settings *config.Config, userLog *zap.Logger) *Comm {
+	c := &Comm{job: j, group: group, settings: settings, front: "hier", worldRanks: worldRanks, rank: slices.Index(worldRanks, j.Rank)}
+	self := j.Plane.Peers[j.Rank]
+	for rank, worldRank := range worldRanks {
+		peer := j.Plane.Peers[worldRank]
+		c.members = append(c.members, peer.Member)
+		if rank == c.rank {
+			c.localRank = c.localSize
+		} else if peer.Process == self.Process {
+			c.engine.Waiter.Goroutines = true
+		}
+		if peer.Node == self.Node {
+			c.localSize++
+		}
+	}
+	c.observer = observer{userLog: userLog, log: newLogger(userLog, settings.Log).With(zap.Int("rank", j.Rank)), logged: map[planKey]bool{}}
+	c.monitor.comm, c.messages.comm, c.network.comm = c, c, c
+	c.monitor.lifetime, c.monitor.end = context.WithCancel(context.Background())
+	c.engine.Comm, c.engine.Waiter.Monitor, c.engine.Waiter.Backoff.UnderQuota = &c.monitor, &c.monitor, j.underQuota
+	group.Start(worldRanks, &c.monitor)
+	return c
+}
+
+var noComm = Comm{rank: -1, localRank: -1}
+
+// Rank is this process's number in the communicator.
+func (c *Comm) Rank() int { return cmp.Or(c, &noComm).rank }
+
+// Size is the number of ranks.
+func (c *Comm) Size() int { return len(cmp.Or(c, &noComm).members) }
+
+// LocalRank is this rank's number among the communicator's ranks on its node.
+func (c *Comm) LocalRank() int { return cmp.Or(c, &noComm).localRank }
+
+// LocalSize is the number of the communicator's ranks on this node.
+func (c *Comm) LocalSize() int { return cmp.Or(c, &noComm).localSize }
+
+// Members describes each rank.
+func (c *Comm) Members() []plan.Member { return c.members }
+
+// Settings are the communicator's.
+func (c *Comm) Settings() *config.Config { return c.settings }
+
+// Log is this rank's.
+func (c *Comm) Log() *zap.Logger { return c.observer.log }
+
+// SetFront names the package that the errors of a new communicator begin with.
+func (c *Comm) SetFront(name string) { c.front = name }
+
+// Fault is what has broken the communicator or will, if anything. Any goroutine may call it.
+func (c *Comm) Fault() *fault.Fault { return c.group.Fault() }
+
+// Fail breaks the communicator on every rank. Peers may finish the rounds that this rank
+// has finished, and no other. Any goroutine may call it.
+func (c *Comm) Fail(f *fault.Fault) { c.group.PublishOwn(f) }
+
+// InCall reports whether a collective is in progress.
+func (c *Comm) InCall() bool { return c.gate.inCall() }
+
+// Closing reports whether Close has begun.
+func (c *Comm) Closing() bool { return c.gate.closing.Load() }
+
+// Abort is Fail for a cause that the program gives. Aborting the world aborts this rank's other communicators too.
+func (c *Comm) Abort(cause error) {
+	if c.Size() == 0 || c.Closing() {
+		return
+	}
+	if cause == nil {
+		cause = errors.New("no cause was given")
+	}
+	c.Fail(fault.New(fault.Aborted, c.rank, "aborted: %w", cause))
+	if c == c.job.world {
+		for _, child := range c.job.openChildren() {
+			child.Abort(cause)
+		}
+	}
+}
+
+// Close releases the communicator, and ends a call in progress. Closing the world closes the job.
+func (c *Comm) Close() (err error) {
+	if c.Size() == 0 {
+		return nil
+	}
+	c.closeOnce.Do(func() {
+		if c == c.job.world {
+			err = c.job.close()
+		} else {
+			err = c.release()
+			c.job.forget(c)
+		}
+	})
+	return fault.InCall(c.front, "Close", err)
+}
+
+func (c *Comm) release() error {
+	c.messages.stop()
+	defer c.messages.release()
+	c.gate.close(c.monitor.Wake)
+	c.group.Depart(c.departure().At(c.group.Started.Load() + 1))
+	c.monitor.stop()
+	c.group.Leave() // from here on, the control plane leaves the segment alone
+	c.engine.SetTransports(nil)
+	return c.segment.close()
+}
+
+func (c *Comm) departure() *fault.Fault {
+	return fault.New(fault.Left, c.rank, "it closed the communicator (%s) without making this call; "+
+		"all ranks must make the same calls before Close", c.job.Plane.Describe(c.job.Rank))
+}
+
+func (c *Comm) ranksWhere(belongs func(rank int) bool) (ranks []int) {
+	for rank := range c.members {
+		if belongs(rank) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// NodeRanks lists the ranks on this rank's node.
+func (c *Comm) NodeRanks() []int {
+	return c.ranksWhere(func(rank int) bool { return c.members[rank].Node == c.members[c.rank].Node })
+}
+
+func (c *Comm) peer(rank int) *control.Peer { return &c.job.Plane.Peers[c.worldRanks[rank]] }

@@ -1,0 +1,100 @@
+package comm
+
+import (
+	"context"
+	"runtime"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+)
+
+// A Request is a call that runs while its caller goes on. Like Comm, it must have no exported field.
+type Request struct {
+	done chan struct{}
+	err  error
+
+	// A message has these instead.
+	message *p2p.Request
+	kind    call.Kind
+}
+
+func endedRequest(err error) *Request {
+	r := &Request{done: make(chan struct{}), err: err}
+	close(r.done)
+	return r
+}
+
+// Wait returns the call's error, once it has ended.
+func (r *Request) Wait() error {
+	if r.message != nil {
+		return messageError(r.kind, r.message.Wait())
+	}
+	<-r.done
+	return r.err
+}
+
+// Test reports whether the call has ended, and if so its error.
+func (r *Request) Test() (done bool, err error) {
+	if r.message != nil && r.message.Test() {
+		return true, r.Wait()
+	}
+	select {
+	case <-r.done:
+		return true, r.err
+	default:
+		runtime.Gosched() // a loop of Tests must not keep the call from running
+		return false, nil
+	}
+}
+
+// Done is closed when the call has ended.
+func (r *Request) Done() <-chan struct{} {
+	if r.message != nil {
+		return r.message.Done()
+	}
+	return r.done
+}
+
+// Start is Run in a goroutine, which first waits for the request before it.
+func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
+	return c.start(ctx, a.Kind, func() error { return c.run(a) })
+}
+
+func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Request {
+	if c.Size() == 0 {
+		return endedRequest(nilError(kind))
+	}
+	r := &Request{done: make(chan struct{})}
+	previous := c.newest.Swap(r)
+	go func() {
+		defer close(r.done)
+		defer c.newest.CompareAndSwap(r, nil)
+		c.awaitTurn(ctx, previous)
+		r.err = c.doNow(ctx, kind, func() error {
+			c.engine.Waiter.Background = true
+			defer func() { c.engine.Waiter.Background = false }()
+			return body()
+		})
+	}()
+	if runtime.GOMAXPROCS(0) == 1 {
+		runtime.Gosched() // or the call would begin only when the caller is preempted
+	}
+	return r
+}
+
+// awaitTurn waits for an earlier request. If ctx ends first, the later call has
+// failed, and that breaks the communicator and ends the earlier one too.
+func (c *Comm) awaitTurn(ctx context.Context, previous *Request) {
+	if previous == nil {
+		return
+	}
+	if ctx != nil {
+		select {
+		case <-previous.done:
+		case <-ctx.Done():
+			c.Fail(fault.FromContext(ctx, c.rank))
+		}
+	}
+	<-previous.done
+}

@@ -1,0 +1,140 @@
+package comm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/transport"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// trialTimeout outlasts a network device's retries, whose error says more than a silence.
+const trialTimeout = 10 * time.Second
+
+// A trial tests a provider for a new communicator.
+type trial struct {
+	provider      transport.Provider
+	parent, child *Comm // child is nil on a rank that only listens
+	ranks         []int // the child's, in the parent
+	required      bool
+	channels      []transport.Channel
+	transports    []inter.Transport
+}
+
+// An objection is why a rank cannot use a provider, if it cannot.
+type objection struct {
+	Text string
+	// HeardNothing marks a rank that is likely the victim of one that knows more.
+	HeardNothing bool
+}
+
+var errHeardNothing = fmt.Errorf("check that the nodes' ports reach each other, or choose them with %s", config.Iface)
+
+func (t *trial) run() error {
+	defer func() {
+		for _, unused := range t.transports {
+			unused.Close()
+		}
+	}()
+	name := t.provider.Capabilities().Name
+	for _, stage := range []func() error{t.open, t.exchangePatterns} {
+		var own error
+		if t.child != nil {
+			own = stage()
+		}
+		objector, why, err := t.firstObjection(own)
+		switch {
+		case err != nil:
+			return err
+		case why != "" && t.required:
+			return fault.New(fault.System, objector, "%s=%s cannot run: %s", config.Net, name, why)
+		case why != "":
+			t.refuse(fmt.Sprintf("rank %d cannot use %s: %s", t.parent.worldRanks[objector], name, why))
+		}
+	}
+	if err := t.parent.Barrier(); err != nil || t.child == nil {
+		return err
+	}
+	t.child.engine.SetTransports(t.transports)
+	t.transports, t.child.network.name = nil, name
+	if !t.required {
+		t.child.network.choice = coll.Choice{Name: name, Why: "every node has an " + t.provider.Capabilities().Hardware + ", and a trial exchange worked"}
+	}
+	return nil
+}
+
+func (t *trial) refuse(why string) {
+	if t.child != nil {
+		t.child.network.refused[t.provider.Capabilities().Name] = why
+		t.child.network.fallBack(t.provider, why)
+		t.child = nil
+	}
+}
+
+// open makes a transport for each lane that this rank leads. The ranks of a NUMA node take turns at its devices.
+func (t *trial) open() (err error) {
+	c := t.child
+	me := c.members[c.rank]
+	alike := c.ranksWhere(func(rank int) bool { return c.members[rank].Node == me.Node && c.members[rank].NUMA == me.NUMA })
+	t.channels = c.engine.Channels()
+	for i := range t.channels {
+		t.channels[i].NUMA, t.channels[i].Turn = me.NUMA, slices.Index(alike, c.rank)+i*len(alike)
+	}
+	t.transports, err = t.provider.Open(c.group, t.channels, c.Log())
+	return err
+}
+
+// exchangePatterns passes a pattern round each lane. All ranks take their lanes in the same order.
+func (t *trial) exchangePatterns() error {
+	w := &wait.Waiter{Bell: t.child.engine.Waiter.Bell, Goroutines: t.child.engine.Waiter.Goroutines, Monitor: trialMonitor{&t.parent.monitor}}
+	err := t.parent.monitor.expectRound() // a fault in the gathering that follows ends the trial too
+	for i := 0; err == nil && i < len(t.channels); i++ {
+		ranks := t.channels[i].Ranks
+		me := slices.Index(ranks, t.child.rank)
+		err = t.provider.Trial(w, t.transports[i], ranks[(me+1)%len(ranks)], ranks[(me+len(ranks)-1)%len(ranks)])
+	}
+	return err
+}
+
+// firstObjection has every rank of the parent bring its error or nil, and returns the most telling among the child's ranks.
+func (t *trial) firstObjection(own error) (objector int, why string, err error) {
+	objects, err := Allgather(t.parent, own != nil)
+	if err != nil || !slices.Contains(objects, true) {
+		return 0, "", err
+	}
+	var best objection
+	if own != nil {
+		best = objection{fmt.Sprintf("%.512s", own), errors.Is(own, errHeardNothing)}
+	}
+	all, err := AllgatherJSON(t.parent, best)
+	if err != nil {
+		return 0, "", err
+	}
+	best = objection{}
+	for _, rank := range t.ranks {
+		if objects[rank] && (best.Text == "" || best.HeardNothing && !all[rank].HeardNothing) {
+			objector, best = rank, all[rank]
+		}
+	}
+	return objector, best.Text, nil
+}
+
+// A trialMonitor ends a trial when its call must end, or when nothing has arrived for too long.
+type trialMonitor struct{ *monitor }
+
+func (m trialMonitor) Stalled(idle time.Duration, _ []int) error {
+	limit := trialTimeout
+	if timeout := m.comm.settings.Timeout; timeout > 0 {
+		limit = min(limit, timeout/3) // end before the ranks that are done warn of this one, or time out
+	}
+	if idle > limit {
+		return fmt.Errorf("nothing arrived for %v; %w", limit, errHeardNothing)
+	}
+	return nil
+}

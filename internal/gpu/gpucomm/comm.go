@@ -1,0 +1,162 @@
+// Package gpucomm is the untyped communicator for GPU memory, under package gpuipc and `hiercoll bench`.
+//
+// Each call is a call of a host communicator, the world. That keeps the calls in order,
+// compares the ranks' signatures and spreads failures. The ranks of an IPC domain, and the
+// leaders of a lane, each have a communicator of their own for the steps of a call.
+package gpucomm
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+)
+
+// A Comm is one rank's end of a communicator for GPU memory. See gpuipc.Comm.
+type Comm struct {
+	*device
+	*layout
+	rank int
+
+	world  *comm.Comm
+	domain subComm // the node's ranks; unused if they are apart
+	lane   subComm // empty unless this rank leads one
+
+	// main is the stream of all collectives, which keeps them in order.
+	main     cuda.Stream
+	link     cuda.Event
+	peers    *peers    // nil on an island of one
+	pipeline *pipeline // nil unless this rank leads a lane
+
+	regions       map[uint64]*region // by the allocation's ID
+	registrations uint64
+
+	owned   ownedObjects
+	life    sync.RWMutex // calls hold it shared, and Close alone
+	closing atomic.Bool
+}
+
+// New returns a communicator of c's ranks and settings, in which this rank uses the GPU of an ordinal.
+func New(ctx context.Context, c *comm.Comm, device int) (*Comm, error) {
+	world, err := c.Dup(ctx, &config.Options{})
+	if err != nil {
+		return nil, callError("New", err)
+	}
+	world.SetFront("gpuipc")
+	g := &Comm{rank: world.Rank(), world: world, regions: map[uint64]*region{}}
+	if g.device, err = openDevice(device, g.rank); err == nil {
+		err = g.within(func() error { return g.setUp(ctx) })
+	}
+	if err != nil {
+		err = callError("New", g.fail(err))
+		_ = g.Close() // the first error says more
+		return nil, err
+	}
+	return g, nil
+}
+
+// Rank is this process's number in the communicator, from 0.
+func (c *Comm) Rank() int {
+	if c == nil {
+		return -1
+	}
+	return c.rank
+}
+
+// Size is the number of ranks.
+func (c *Comm) Size() int {
+	if c == nil {
+		return 0
+	}
+	return c.world.Size()
+}
+
+func (c *Comm) setUp(ctx context.Context) (err error) {
+	if c.main, err = c.newStream(); err != nil {
+		return err
+	}
+	if c.link, err = c.driver.NewEvent(false); err != nil {
+		return err
+	}
+	c.owned.add(c.link, func() error { return c.driver.DestroyEvent(c.link) })
+
+	nodeOf := nodesOf(c.world)
+	c.domain.ranks = c.world.NodeRanks()
+	if c.domain.Comm, err = c.world.SplitType(ctx, comm.Node); err != nil {
+		return err
+	}
+	why, err := c.tryIPC(ctx)
+	if err != nil {
+		return err
+	}
+	apart, err := c.agreeOnDomains(ctx, why)
+	if err != nil {
+		return err
+	}
+	c.layout = newLayout(nodeOf, apart, &c.world.Settings().Values)
+	if why := apart[nodeOf[c.rank]]; why != "" {
+		if err := c.giveUpIPC(ctx, why); err != nil {
+			return err
+		}
+	}
+	if c.distributed() {
+		if err := c.joinLane(ctx); err != nil {
+			return err
+		}
+	}
+	return c.world.Do(ctx, call.New, c.world.Barrier) // so that New fails on all ranks or none
+}
+
+// agreeOnDomains returns, for each node on which some rank cannot use IPC, the first such rank's reason.
+func (c *Comm) agreeOnDomains(ctx context.Context, own string) (map[int]string, error) {
+	reasons, err := gather(ctx, call.New, c.world, own)
+	apart := map[int]string{}
+	for rank, why := range reasons {
+		node := c.world.Members()[rank].Node
+		apart[node] = cmp.Or(apart[node], why)
+	}
+	return apart, err
+}
+
+func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
+	level, tried := zap.InfoLevel, c.peers
+	if tried != nil { // nobody asked for this
+		level = zap.WarnLevel
+	}
+	if c.domain.Rank() == 0 {
+		c.world.Log().Log(level, "this node stages GPU memory through the host: "+why)
+	}
+	if c.peers = nil; tried == nil {
+		return nil
+	}
+	return fault.Renumber(tried.close(ctx, func() error { return nil }), c.domain.ranks)
+}
+
+func (c *Comm) joinLane(ctx context.Context) (err error) {
+	index := c.localIndexOf[c.rank]
+	if index >= c.lanes {
+		index = -1
+	}
+	if c.lane.Comm, err = c.world.Split(ctx, index, c.domainOf[c.rank]); err != nil || index < 0 {
+		return err
+	}
+	c.lane.ranks = c.ranksOfLane(index)
+	c.pipeline, err = c.newPipeline()
+	return err
+}
+
+// Within runs body with the communicator's context current, for a caller that needs the driver itself.
+func (c *Comm) Within(body func(cuda.Driver) error) error {
+	return c.within(func() error { return body(c.driver) })
+}
+
+// LaneStats counts what this rank has carried to other nodes.
+func (c *Comm) LaneStats() comm.Stats { return c.lane.Stats() }

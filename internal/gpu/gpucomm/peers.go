@@ -1,0 +1,213 @@
+package gpucomm
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+)
+
+// granule is the size of the blocks in which the driver shares memory. A smaller
+// allocation would expose its neighbours.
+const granule = 2 << 20
+
+// A phase is a point at which the streams of an island's ranks meet.
+type phase int
+
+const (
+	ready    phase = iota // the inputs are written, and the outputs are no longer read
+	finished              // the outputs are written, and the inputs are no longer read
+	numPhases
+)
+
+// peers is what the ranks of an island have of each other.
+type peers struct {
+	driver     cuda.Driver
+	localIndex int
+	ranks      []peer
+	// teardown is for the last barrier. No collective uses it, so a failed one leaves it whole.
+	teardown *comm.Comm
+}
+
+// A peer is one rank's exports, at their addresses in this process.
+type peer struct {
+	events [numPhases]cuda.Event
+	memory map[uint64]cuda.Ptr // by the number of the registration
+}
+
+// staging is the number of a rank's staging buffer. Registrations count from 1.
+const staging = 0
+
+// An handles is what a rank tells its node at the start.
+type handles struct {
+	Process, UUID string
+	Staging       []byte
+	Events        [numPhases][]byte
+	Failure       string
+}
+
+// process tells this process from any other, whatever their PID namespaces.
+var process = rand.Text()
+
+// tryIPC has the node's ranks open each other's staging buffers and events. Only
+// trying shows whether that works. It returns why not, if not.
+func (c *Comm) tryIPC(ctx context.Context) (why string, err error) {
+	size := c.domain.Size()
+	if why := forbidden(size, &c.world.Settings().Values); why != "" || size == 1 {
+		return why, nil
+	}
+	teardown, err := c.domain.Dup(ctx, config.Collect([]hier.Option{hier.WithTimeout(0), hier.WithLogger(zap.NewNop())}))
+	if err != nil {
+		return "", fault.Renumber(err, c.domain.ranks)
+	}
+	p := &peers{driver: c.driver, localIndex: c.domain.Rank(), ranks: make([]peer, size), teardown: teardown}
+	for localIndex := range p.ranks {
+		p.ranks[localIndex].memory = map[uint64]cuda.Ptr{}
+	}
+	c.peers = p
+
+	own := handles{Process: process, UUID: c.UUID}
+	if err := p.export(&own, stagingChunks*chunkBytes(nodesOf(c.world), &c.world.Settings().Values)); err != nil {
+		own.Failure = fmt.Sprintf("rank %d cannot export to other processes: %v", c.rank, err)
+	}
+	all, err := gather(ctx, call.New, c.domain.Comm, own)
+	if err != nil {
+		return "", fault.Renumber(err, c.domain.ranks)
+	}
+	for localIndex, other := range all {
+		if other.Failure != "" {
+			return other.Failure, nil
+		}
+		if localIndex != p.localIndex && other.Process == process {
+			return fmt.Sprintf("ranks %d and %d are in one process, which cannot open its own IPC handles", c.rank, c.domain.ranks[localIndex]), nil
+		}
+	}
+	for localIndex, other := range all {
+		if localIndex == p.localIndex {
+			continue
+		}
+		if err := p.open(&p.ranks[localIndex], other); err != nil {
+			return fmt.Sprintf("rank %d cannot open the IPC handles of rank %d: %v; %s", c.rank, c.domain.ranks[localIndex], err, c.adviceOnIPC(other.UUID)), nil
+		}
+	}
+	return "", nil
+}
+
+func (c *Comm) adviceOnIPC(uuid string) string {
+	visible, _ := c.driver.Devices() // it worked a moment ago
+	for _, d := range visible {
+		if d.UUID == uuid {
+			return "different GPUs need peer access (see `hiercoll topo`), and containers need one /dev/shm and one IPC and PID namespace"
+		}
+	}
+	return "it does not see that rank's GPU" + visibility() + ": let every rank see all of the node's GPUs, and choose with PickDevice"
+}
+
+func (p *peers) export(to *handles, stagingBytes int) error {
+	own := &p.ranks[p.localIndex]
+	base, err := p.driver.Alloc(roundUp(stagingBytes, granule))
+	if err != nil {
+		return err
+	}
+	own.memory[staging] = base
+	memory, err := p.driver.ExportMemory(base)
+	if err != nil {
+		return err
+	}
+	to.Staging = memory[:]
+	for phase := range own.events {
+		event, err := p.driver.NewEvent(true)
+		if err != nil {
+			return err
+		}
+		own.events[phase] = event
+		handle, err := p.driver.ExportEvent(event)
+		if err != nil {
+			return err
+		}
+		to.Events[phase] = handle[:]
+	}
+	return nil
+}
+
+func roundUp(n, multiple int) int { return roundDown(n+multiple-1, multiple) }
+
+func (p *peers) open(other *peer, from handles) error {
+	base, err := p.driver.ImportMemory(cuda.Handle(from.Staging))
+	if err != nil {
+		return err
+	}
+	other.memory[staging] = base
+	for phase, handle := range from.Events {
+		event, err := p.driver.ImportEvent(cuda.Handle(handle))
+		if err != nil {
+			return err
+		}
+		other.events[phase] = event
+	}
+	return nil
+}
+
+// barrierOnStreams holds the main stream back until that of every rank of the island has
+// reached a phase. The host waits only until they have queued so far.
+//
+// A wait counts the records made before it, so the barrier must lie between the two.
+// The phases alternate, so all have waited for an event before it is recorded again.
+func (c *Comm) barrierOnStreams(ctx context.Context, phase phase) error {
+	p := c.peers
+	if p == nil {
+		return nil
+	}
+	if err := c.driver.Record(p.ranks[p.localIndex].events[phase], c.main); err != nil {
+		return err
+	}
+	err := c.domain.barrier(ctx)
+	for localIndex := 0; err == nil && localIndex < len(p.ranks); localIndex++ {
+		if localIndex != p.localIndex {
+			err = c.driver.WaitFor(c.main, p.ranks[localIndex].events[phase])
+		}
+	}
+	return err
+}
+
+// close ends the sharing in the order that the driver demands: every rank closes
+// its imports, and only then does any free its exports. If some rank never
+// comes, the exports stay until the process ends.
+func (p *peers) close(ctx context.Context, freeOthers func() error) error {
+	defer p.teardown.Close()
+	var errs []error
+	for localIndex, other := range p.ranks {
+		if localIndex != p.localIndex {
+			errs = append(errs, p.drop(other, p.driver.CloseImport))
+		}
+	}
+	if err := cmp.Or(errs...); err != nil {
+		return err
+	}
+	if err := p.teardown.Run(ctx, &call.Args{Kind: call.Barrier}); err != nil {
+		return err
+	}
+	return errors.Join(p.drop(p.ranks[p.localIndex], p.driver.Free), freeOthers())
+}
+
+func (p *peers) drop(what peer, release func(cuda.Ptr) error) (err error) {
+	for _, event := range what.events {
+		if event != 0 {
+			err = cmp.Or(err, p.driver.DestroyEvent(event))
+		}
+	}
+	for _, base := range what.memory {
+		err = cmp.Or(err, release(base))
+	}
+	return err
+}

@@ -1,0 +1,171 @@
+package gpucomm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+)
+
+const (
+	// A wait for the GPU polls without a pause for spinFor, since a sleep can take a
+	// millisecond. Then it sleeps for a share of the time that it has waited.
+	spinFor      = 2 * time.Millisecond
+	sleepShare   = 16
+	longestSleep = 5 * time.Millisecond
+)
+
+// NewStream returns a stream that runs beside all others, and lasts until Close.
+func (c *Comm) NewStream() (stream cuda.Stream, err error) {
+	err = c.local("NewStream", func() (err error) {
+		stream, err = c.newStream()
+		return err
+	})
+	return stream, err
+}
+
+// Wait returns once the work queued on a stream is done, or never can be.
+func (c *Comm) Wait(ctx context.Context, stream cuda.Stream) error {
+	return c.local("Wait", func() error { return c.wait(ctx, stream) })
+}
+
+// Upload copies src to dst, after the work queued on a stream.
+func (c *Comm) Upload(ctx context.Context, dst Span, src []byte, stream cuda.Stream) error {
+	return c.transfer(ctx, "Upload", dst, dst.Type.Count(len(src)), stream, func() error { return c.driver.Upload(dst.Start, src, stream) })
+}
+
+// Download copies src to dst, after the work queued on a stream.
+func (c *Comm) Download(ctx context.Context, dst []byte, src Span, stream cuda.Stream) error {
+	return c.transfer(ctx, "Download", src, src.Type.Count(len(dst)), stream, func() error { return c.driver.Download(dst, src.Start, stream) })
+}
+
+func (c *Comm) transfer(ctx context.Context, name string, buffer Span, length int, stream cuda.Stream, move func() error) error {
+	return c.local(name, func() error {
+		if buffer.Count != length {
+			return c.invalid("the buffer has %d elements and the slice has %d: give them the same length", buffer.Count, length)
+		}
+		if _, err := c.inspect("the buffer", buffer); err != nil {
+			return err
+		}
+		// The copy's own wait cannot be ended, so it must not be behind any peer's work.
+		if err := c.wait(ctx, stream); err != nil {
+			return err
+		}
+		return move()
+	})
+}
+
+func (c *Comm) wait(ctx context.Context, stream cuda.Stream) error {
+	if ctx == nil {
+		return c.world.Invalid(comm.ErrNilContext)
+	}
+	if err := c.checkStream(stream); err != nil {
+		return err
+	}
+	return c.await(ctx, stream)
+}
+
+func (c *Comm) checkStream(stream cuda.Stream) error {
+	context, err := c.driver.ContextOf(stream)
+	if err != nil {
+		return fmt.Errorf("stream %#x: %w", stream, err) // most often the fault of an earlier kernel
+	}
+	if context != c.context {
+		return c.invalid("the stream is not in the primary context of GPU %d: make it after cudaSetDevice(%[1]d)", c.ordinal)
+	}
+	capturing, err := c.driver.Capturing(stream)
+	if capturing {
+		return c.invalid("the stream is being captured, and a graph cannot replay the host's part of the call: make it outside the capture")
+	}
+	return err
+}
+
+// follow holds back the work that later gets from now on, until the work that earlier has now is done.
+func (c *Comm) follow(later, earlier cuda.Stream) error {
+	return cmp.Or(c.driver.Record(c.link, earlier), c.driver.WaitFor(later, c.link))
+}
+
+// await polls a stream, since a wait inside the driver cannot be ended.
+func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
+	var doomed time.Time
+	return c.poll(stream, func(waited time.Duration) error {
+		switch timeout := c.world.Settings().Timeout; {
+		case ctx.Err() != nil:
+			return fault.FromContext(ctx, c.rank)
+		case c.closing.Load() || c.world.InCall() && c.world.Closing():
+			return fault.ErrClosed
+		case timeout > 0 && waited > timeout:
+			return fault.New(fault.Timeout, c.rank, "after %v, GPU %d has not finished the work queued by this rank, "+
+				"or by another of its node; look for a kernel that never ends (or raise %s)", timeout, c.ordinal, config.Timeout)
+		}
+		// The rank at fault may have done its part, so the stream gets a last chance.
+		if f := c.blockingFault(); f != nil && doomed.IsZero() {
+			doomed = time.Now()
+		} else if f != nil && time.Since(doomed) > control.NoticeGrace {
+			return f
+		}
+		return nil
+	})
+}
+
+// blockingFault returns a fault that may keep a stream from finishing.
+func (c *Comm) blockingFault() *fault.Fault {
+	f := c.world.Fault()
+	if f != nil && c.harmless(f) {
+		f = c.goneFromDomain()
+	}
+	if f == nil {
+		return nil
+	}
+	if idle, _ := c.driver.Done(c.main); idle { // all waits for peers pass through this stream
+		return nil
+	}
+	return f
+}
+
+// harmless reports whether a fault leaves the streams alone. Close first does its
+// rank's part, and no stream waits for another node.
+func (c *Comm) harmless(f *fault.Fault) bool {
+	members := c.world.Members()
+	return f.Kind == fault.Left ||
+		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && members[f.Rank].Node != members[c.rank].Node
+}
+
+// goneFromDomain blames a rank of the island that has gone without parting. The world
+// cannot show that: it keeps only its first fault, and closing it looks like Close.
+func (c *Comm) goneFromDomain() *fault.Fault {
+	if c.peers == nil {
+		return nil
+	}
+	f := c.peers.teardown.Fault()
+	if f == nil || f.Rank == fault.NoRank || f.Rank == c.peers.localIndex {
+		return nil
+	}
+	if f.Kind == fault.Left {
+		return fault.New(fault.Left, c.domain.ranks[f.Rank], "it left before the node's GPUs had finished a collective; "+
+			"every rank must close the gpuipc communicator, and only then the world")
+	}
+	return fault.From(fault.Renumber(f, c.domain.ranks), c.rank)
+}
+
+// poll returns once a stream is done, or giveUp has an error.
+func (c *Comm) poll(stream cuda.Stream, giveUp func(waited time.Duration) error) error {
+	for began := time.Now(); ; {
+		if done, err := c.driver.Done(stream); done || err != nil {
+			return err
+		}
+		waited := time.Since(began)
+		if err := giveUp(waited); err != nil {
+			return err
+		}
+		if waited > spinFor {
+			time.Sleep(min(waited/sleepShare, longestSleep))
+		}
+	}
+}

@@ -1,0 +1,62 @@
+// Package transport lists the ways to reach other nodes, behind one interface. To add one,
+// write a Provider, list it in Providers and add its name to the setting HIER_NET.
+// Nothing above this package knows one from another.
+package transport
+
+import (
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A Provider makes the Transports of one kind of network, for one rank. Any goroutine may call it.
+type Provider interface {
+	Capabilities() Capabilities
+	// Offered reports whether a rank's machine seemed, at start-up, to have the hardware.
+	Offered(peer *control.Peer) bool
+	// Probe says why this rank cannot use the provider. It involves no other rank.
+	Probe() error
+	// Open returns a Transport for each channel. It involves no other rank: links are made on first use.
+	Open(group *control.Group, channels []Channel, log *zap.Logger) ([]inter.Transport, error)
+	// Trial sends a pattern to one rank of a channel, and checks the pattern that another sends.
+	// All ranks of the channel call it. The Monitor of w bounds it.
+	Trial(w *wait.Waiter, t inter.Transport, to, from int) error
+}
+
+// Capabilities say what a Provider is, and what its Transports can do.
+type Capabilities struct {
+	// Name is the value of HIER_NET that asks for it.
+	Name string
+	// Hardware is what a machine needs for it, such as "active RDMA port".
+	Hardware string
+	// JoinBytes is the longest message that is worth sending in one piece with its
+	// header, and that a receiver may then read as two.
+	JoinBytes int
+}
+
+// A Channel is one stream of messages among some ranks of a communicator, apart from all its other streams.
+type Channel struct {
+	// Name is the same on all those ranks, and tells the channel from the communicator's others.
+	Name  string
+	Ranks []int
+	// Memory is where most messages will lie, if that is not in Go's heap. A device may hold on to it.
+	Memory []byte
+	// Reduces says that what arrives is mostly reduced, and so can use an inbox: see InboxOf.
+	Reduces bool
+	// NUMA is where this rank runs. Channels with successive Turns should take different devices, if several are as near.
+	NUMA, Turn int
+}
+
+// Providers returns a rank's providers, the best first. The last works on every
+// machine, and a communicator starts on it. Iface is the setting HIER_IFACE.
+var Providers = func(iface string) []Provider { return []Provider{&verbsProvider{iface: iface}, tcpProvider{}} }
+
+// InboxOf returns memory into which a Transport receives with no copy, if it has any.
+func InboxOf(t inter.Transport) []byte {
+	if t, hasInbox := t.(interface{ Inbox() []byte }); hasInbox {
+		return t.Inbox()
+	}
+	return nil
+}

@@ -1,0 +1,57 @@
+package transport
+
+import (
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/inter/verbs"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+type verbsProvider struct {
+	iface string
+
+	mu    sync.Mutex
+	ports []verbs.Port // this rank's best, once it has found any
+}
+
+func (*verbsProvider) Capabilities() Capabilities {
+	return Capabilities{Name: "verbs", Hardware: "active RDMA port", JoinBytes: inter.DivisibleBytes}
+}
+
+func (*verbsProvider) Offered(peer *control.Peer) bool { return peer.RDMA }
+
+func (p *verbsProvider) Probe() (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ports == nil {
+		p.ports, err = verbs.Find(p.iface)
+	}
+	return err
+}
+
+func (p *verbsProvider) Open(group *control.Group, channels []Channel, log *zap.Logger) (transports []inter.Transport, err error) {
+	var lanes []verbs.Lane
+	for _, c := range channels {
+		if err := p.Probe(); err != nil {
+			return nil, err
+		}
+		port := verbs.Nearest(p.ports, c.NUMA, c.Turn)
+		lanes = append(lanes, verbs.Lane{Port: port, Channel: c.Name, Peers: len(c.Ranks) - 1, Chunks: c.Memory, NoInbox: !c.Reduces})
+		if c.Reduces { // messages have a channel for each pair of ranks, too many to log
+			log.Info("verbs lane", zap.String("channel", c.Name), zap.Stringer("port", port))
+		}
+	}
+	opened, err := verbs.Open(group, lanes, log)
+	for _, t := range opened {
+		transports = append(transports, t)
+	}
+	return transports, err
+}
+
+func (*verbsProvider) Trial(w *wait.Waiter, t inter.Transport, to, from int) error {
+	return t.(*verbs.Transport).Trial(w, to, from)
+}

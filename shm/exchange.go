@@ -1,0 +1,238 @@
+package shm
+
+import (
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
+)
+
+// The opening exchange has one of two shapes, fixed by the communicator.
+//
+// Where all ranks are one group on one node, each posts and then reads every
+// other post: one wait (Exchange). Otherwise posts fan in, through the groups'
+// first ranks, to the node's first leader (Gather), who consults the other nodes
+// and posts a verdict for all to read (Announce, AwaitVerdict).
+//
+// No closing barrier is needed. A post is reused two rounds later, and nobody
+// gets past a round's opening until everybody has finished the round before.
+
+// envelopeOf is where a rank posts in this round.
+func (n *Node) envelopeOf(rank int) *envelope {
+	turn := int(n.round & 1)
+	if n.isPair() {
+		// Each of two ranks writes the post that it last read, whose lines are in its cache.
+		return n.envelopes[rank^turn][0]
+	}
+	return n.envelopes[rank][turn]
+}
+
+// Publish publishes this rank's signature, with its input if that rides or else with where its buffers lie.
+func (n *Node) Publish() {
+	n.shared.reset()
+	if len(n.Ranks) == 1 {
+		return
+	}
+	p, mine := n.plan, n.envelopeOf(n.me)
+	located := false
+	if !p.Piggybacked || p.PrefersInPlace {
+		located = n.shared.locate(n.me, n.dst, n.src) || !p.Piggybacked
+	}
+	if located {
+		raw.As[location](mine.tiny[:])[0] = n.shared.places[n.me]
+		n.shared.located, mine.located = true, 1
+	} else {
+		if p.Staged {
+			n.publishBlocks()
+		} else if n.othersNeedInput() {
+			n.meter.Copy(mine.payload(len(n.src)), n.src)
+		}
+		mine.located = 0
+	}
+	mine.signature = p.Call
+	n.raise(&mine.round, n.round)
+}
+
+// othersNeedInput is false for the rank that is alone in summing a small message.
+func (n *Node) othersNeedInput() bool {
+	if !n.layout.IsOneGroup() {
+		return n.me != n.Leaders[0] || len(n.Groups) > 1
+	}
+	return n.plan.Kind != call.Reduce || n.me != n.root
+}
+
+// await waits for a post of the rank writer, and compares its signature with this rank's.
+func (n *Node) await(p *envelope, writer int) error {
+	for !n.reached(&p.round, n.round, writer) {
+		if err := n.waiter.Idle(); err != nil {
+			return err
+		}
+	}
+	n.waiter.Moved()
+	if p.signature != n.plan.Call && !n.meter.Dry {
+		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], p.signature)
+	}
+	return nil
+}
+
+func (n *Node) awaitEnvelopes(ranks []int) error {
+	for _, rank := range ranks {
+		if rank != n.me {
+			if err := n.await(n.envelopeOf(rank), rank); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// ReadAll is the opening that does not fan in. It reports whether it delivered the data too.
+func (n *Node) ReadAll() (delivered bool, err error) {
+	if err := n.awaitEnvelopes(n.everyone); err != nil {
+		return false, err
+	}
+	p := n.plan
+	if !p.Piggybacked || p.PrefersInPlace {
+		if n.readLocations(); n.shared.located {
+			return false, nil
+		}
+	}
+	switch {
+	case p.Staged:
+		n.collectBlocks()
+	case !n.receives():
+	case p.Kind.Reduces():
+		offset := 0
+		if p.Kind.Receivers() == call.Owner {
+			offset = n.me * len(n.dst)
+		}
+		n.meter.Apply(&p.Local, append(n.dsts[:0], n.dst), n.inputs(n.everyone, offset, len(n.dst)))
+	default:
+		n.collect(n.dst)
+	}
+	return true, nil
+}
+
+// input is the input that a rank posted.
+func (n *Node) input(rank, bytes int) []byte {
+	if rank == n.me {
+		return n.src
+	}
+	return n.envelopeOf(rank).payload(bytes)
+}
+
+func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
+	srcs := n.srcs[:0]
+	for _, rank := range ranks {
+		srcs = append(srcs, n.input(rank, len(n.src))[offset:offset+bytes])
+	}
+	return srcs
+}
+
+// collect copies the inputs of a collective that reduces nothing to their places in vector.
+func (n *Node) collect(vector []byte) {
+	block := int(n.plan.Count) * n.plan.Local.InSize
+	if n.plan.Kind.Senders() == call.Root {
+		if n.root >= 0 {
+			n.meter.Copy(vector, n.input(n.root, block))
+		}
+		return
+	}
+	for rank := range n.Ranks {
+		n.meter.Copy(vector[(n.first+rank)*block:], n.input(rank, block))
+	}
+}
+
+// piggybackedCount is the number of elements that ride in this opening.
+func (n *Node) piggybackedCount() int {
+	if !n.plan.Piggybacked {
+		return 0
+	}
+	return int(n.plan.Count) * n.plan.Kind.Blocks(n.layout.Size())
+}
+
+// FanIn plays this rank's part in the fan-in. On the first leader it returns the
+// node's share of what rides, to be completed in place before Announce.
+func (n *Node) FanIn() (vector []byte, err error) {
+	p, count := n.plan, n.piggybackedCount()
+	sums := count > 0 && p.Kind.Reduces()
+	if group := n.Groups[n.group]; len(n.Groups) > 1 && n.index == 0 {
+		if err := n.awaitEnvelopes(group); err != nil {
+			return nil, err
+		}
+		mine := n.groupEnvelopes[n.group]
+		if sums {
+			n.meter.Apply(&p.Partial, append(n.dsts[:0], mine.payload(count*p.Partial.OutSize)), n.inputs(group, 0, len(n.src)))
+		}
+		mine.signature = p.Call
+		n.raise(&mine.round, n.round)
+	}
+	if !n.Leads(0) {
+		return nil, nil
+	}
+	if err := n.awaitNode(); err != nil || count == 0 {
+		return nil, err
+	}
+	vector = n.release.payload(count * p.Network.InSize)
+	switch {
+	case !sums:
+		n.collect(vector)
+	case len(n.Groups) == 1:
+		n.meter.Apply(&p.Local, append(n.dsts[:0], vector), n.inputs(n.everyone, 0, len(n.src)))
+	default:
+		srcs := n.srcs[:0]
+		for _, groupEnvelope := range n.groupEnvelopes {
+			srcs = append(srcs, groupEnvelope.payload(count*p.Partial.OutSize))
+		}
+		n.meter.Apply(&p.Merge, append(n.dsts[:0], vector), srcs)
+	}
+	return vector, nil
+}
+
+func (n *Node) awaitNode() error {
+	if len(n.Groups) == 1 {
+		return n.awaitEnvelopes(n.everyone)
+	}
+	for g, group := range n.Groups {
+		if err := n.await(n.groupEnvelopes[g], group[0]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Release is the first leader's verdict that all ranks agree.
+func (n *Node) Release() {
+	n.release.signature = n.plan.Call
+	n.raise(&n.release.round, n.round)
+}
+
+// AwaitRelease ends the opening that fans in. It reports whether it delivered the data too.
+func (n *Node) AwaitRelease() (delivered bool, err error) {
+	if err := n.await(n.release, n.Leaders[0]); err != nil {
+		return false, err
+	}
+	p := n.plan
+	if !p.Piggybacked {
+		n.readLocations()
+		return false, nil
+	}
+	if !n.receives() {
+		return true, nil
+	}
+	vector, block := n.release.payload(n.piggybackedCount()*p.Finish.InSize), int(p.Count)*p.Finish.InSize
+	switch {
+	case p.Kind.Senders() == call.Owner: // it was gathered node by node
+		for i, rank := range n.layout.Order {
+			n.meter.Copy(n.dst[rank*block:], vector[i*block:][:block])
+		}
+	case p.Kind.Receivers() == call.Owner:
+		n.finish(n.dst, vector[n.Ranks[n.me]*block:][:block])
+	default:
+		n.finish(n.dst, vector)
+	}
+	return true, nil
+}
+
+func (n *Node) finish(dst, result []byte) {
+	n.meter.Apply(&n.plan.Finish, append(n.dsts[:0], dst), append(n.srcs[:0], result))
+}
