@@ -181,3 +181,25 @@ func ExampleShareFrom() {
 	})
 	// Output: [1 2 3]
 }
+
+func ExampleReduceScatterV() {
+	onRanks("2", func(ctx context.Context, c *hier.Comm) (any, error) {
+		counts := []int{2, 1}
+		own := make([]int, counts[c.Rank()])
+		return own, hier.ReduceScatterV(ctx, c, own, []int{1, 2, 3}, counts, hier.Sum)
+	})
+	// Output: [2 4]
+}
+
+func ExampleAsNumbers() {
+	type bin struct{ Gradient, Hessian float64 }
+	onRanks("4", func(ctx context.Context, c *hier.Comm) (any, error) {
+		histogram := []bin{{1, 0.5}, {float64(c.Rank()), 2}}
+		fields, err := hier.AsNumbers[float64](histogram)
+		if err != nil {
+			return nil, err
+		}
+		return histogram, hier.Allreduce(ctx, c, fields, fields, hier.Sum)
+	})
+	// Output: [{4 2} {6 8}]
+}

@@ -23,6 +23,8 @@ type Call struct {
 	// Count is the number of elements; where there is a block for each rank, in one block.
 	// Where the counts vary it is that of the longest block, and all are taken to be as long.
 	Count int `json:"count"`
+	// Counts, for allgatherv and reducescatterv, may list each rank's count in place of Count, as in "3,0,7".
+	Counts string `json:"counts,omitempty"`
 	// Type is the name of the element type, such as int64 or bfloat16. Empty means float32.
 	// For allreducefunc it may also give only a size, as in [24]byte.
 	Type string `json:"type"`
@@ -85,7 +87,7 @@ func (c *Comm) Stats() Stats {
 	s := c.core().Stats()
 	stats := Stats{Cost: Cost(s.Cost), Calls: s.Calls}
 	if s.Last != nil {
-		stats.Last = callOf(s.Last.Signature, s.Last.InPlace())
+		stats.Last = callOf(s.Last)
 	}
 	return stats
 }
@@ -107,16 +109,16 @@ func explain(name string, cluster *coll.Cluster, what Call, err error) (*Explana
 	if err != nil {
 		return nil, comm.LocalError(name, err)
 	}
-	s, err := what.signature(len(cluster.Members))
+	d, err := what.parse(len(cluster.Members))
 	if err != nil {
 		return nil, comm.LocalError(name, err)
 	}
-	found, err := cluster.Explain(s, what.Alloc)
+	found, err := cluster.Explain(d)
 	if err != nil {
 		return nil, comm.LocalError(name, err)
 	}
 	e := &Explanation{
-		Call: callOf(s, what.Alloc), Levels: Choice(found.Levels), Method: Choice(found.Method), Algorithm: Choice(found.Algorithm),
+		Call: callOf(&d), Levels: Choice(found.Levels), Method: Choice(found.Method), Algorithm: Choice(found.Algorithm),
 		Transport: Choice(found.Transport), Leaders: Choice(found.Leaders), Root: Choice(found.Root),
 	}
 	for _, node := range found.Layout.Nodes {
@@ -135,21 +137,26 @@ func explain(name string, cluster *coll.Cluster, what Call, err error) (*Explana
 	return e, nil
 }
 
-func callOf(s call.Signature, alloc bool) Call {
-	c := Call{Op: Op(s.Op), Alloc: alloc && s.Kind != call.Barrier}
-	c.Collective, c.Count, c.Type, c.Root = s.Describe()
+func callOf(d *call.Description) Call {
+	c := Call{Counts: d.FormatCounts(), Op: Op(d.Op), Alloc: d.Alloc && d.Kind != call.Barrier}
+	c.Collective, c.Count, c.Type, c.Root = d.Describe()
 	return c
 }
 
-func (c Call) signature(size int) (call.Signature, error) {
-	return call.Parse(c.Collective, c.Count, c.Type, kernel.Op(c.Op), c.Root, size)
+func (c Call) parse(size int) (d call.Description, err error) {
+	d.Alloc = c.Alloc
+	if d.Signature, err = call.Parse(c.Collective, c.Count, c.Type, kernel.Op(c.Op), c.Root, size); err != nil {
+		return d, err
+	}
+	err = d.ParseCounts(c.Counts, size)
+	return d, err
 }
 
 // String returns the explanation as a few tables.
 func (e *Explanation) String() string {
 	var text strings.Builder
-	if signature, err := e.Call.signature(len(e.Ranks)); err == nil {
-		fmt.Fprintf(&text, "%v: %d bytes, %d rank(s)\n\n", signature, signature.Bytes(len(e.Ranks)), len(e.Ranks))
+	if d, err := e.Call.parse(len(e.Ranks)); err == nil {
+		fmt.Fprintf(&text, "%v: %d bytes, %d rank(s)\n\n", d.Signature, d.Bytes(len(e.Ranks)), len(e.Ranks))
 	}
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	row := func(format string, args ...any) { _, _ = fmt.Fprintf(table, format+"\n", args...) } // a Builder cannot fail

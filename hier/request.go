@@ -14,7 +14,8 @@ import (
 // A communicator's collectives run in the order in which they were started, blocking
 // ones included: a blocking call first waits for the requests before it. Other
 // ranks may make the same call either way. Until a request is done, its buffers
-// belong to the library and its context must stay alive.
+// belong to the library and its context must stay alive. A slice of counts is
+// copied, and may be changed at once.
 type Request comm.Request
 
 // Wait returns the call's error, once it has ended.
@@ -54,6 +55,66 @@ func StartReduceScatter[T Number](ctx context.Context, c *Comm, dst, src []T, op
 // StartBarrier starts a [Barrier].
 func StartBarrier(ctx context.Context, c *Comm) *Request {
 	return c.start(ctx, &call.Args{Kind: call.Barrier})
+}
+
+// StartGather starts a [Gather].
+func StartGather[T Number](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
+	return c.start(ctx, args(call.Gather, dst, src, Sum, root))
+}
+
+// StartScatter starts a [Scatter].
+func StartScatter[T Number](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
+	return c.start(ctx, args(call.Scatter, dst, src, Sum, root))
+}
+
+// StartAlltoall starts an [Alltoall].
+func StartAlltoall[T Number](ctx context.Context, c *Comm, dst, src []T) *Request {
+	return c.start(ctx, args(call.Alltoall, dst, src, Sum, 0))
+}
+
+// StartScan starts a [Scan].
+func StartScan[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
+	return c.start(ctx, args(call.Scan, dst, src, op, 0))
+}
+
+// StartExscan starts an [Exscan].
+func StartExscan[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
+	return c.start(ctx, args(call.Exscan, dst, src, op, 0))
+}
+
+// StartGatherV starts a [GatherV].
+func StartGatherV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int, root int) *Request {
+	return c.start(ctx, varying(call.GatherV, dst, counts, src, nil, Sum, root))
+}
+
+// StartScatterV starts a [ScatterV].
+func StartScatterV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int, root int) *Request {
+	return c.start(ctx, varying(call.ScatterV, dst, nil, src, counts, Sum, root))
+}
+
+// StartAllgatherV starts an [AllgatherV].
+func StartAllgatherV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int) *Request {
+	return c.start(ctx, varying(call.AllgatherV, dst, counts, src, nil, Sum, 0))
+}
+
+// StartReduceScatterV starts a [ReduceScatterV].
+func StartReduceScatterV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int, op Op) *Request {
+	return c.start(ctx, varying(call.ReduceScatterV, dst, nil, src, counts, op, 0))
+}
+
+// StartAlltoallV starts an [AlltoallV].
+func StartAlltoallV[T Number](ctx context.Context, c *Comm, dst []T, dstCounts []int, src []T, srcCounts []int) *Request {
+	return c.start(ctx, varying(call.AlltoallV, dst, dstCounts, src, srcCounts, Sum, 0))
+}
+
+// StartAllreduceFunc starts an [AllreduceFunc]. Combine runs on another
+// goroutine. If it panics, the call fails with an error that has the stack.
+func StartAllreduceFunc[T any](ctx context.Context, c *Comm, dst, src []T, combine func(a, b T) T) *Request {
+	a, err := foldArgs(dst, src, combine)
+	if err != nil {
+		return (*Request)(c.core().StartRefused(ctx, call.AllreduceFunc, err))
+	}
+	return c.start(ctx, a)
 }
 
 func (c *Comm) start(ctx context.Context, a *call.Args) *Request {

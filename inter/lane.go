@@ -47,8 +47,11 @@ func (l *Lane) Close() { l.transport.Close() }
 
 // Start begins an algorithm on buffer, whose elements reducer combines.
 func (l *Lane) Start(a *Algorithm, p Problem, buffer []byte, reducer *kernel.Reducer) {
-	if old := l.problem; a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root || p.Stride != old.Stride {
-		l.algorithm, l.problem, l.steps = a, p, a.Append(l.steps[:0], p)
+	old := &l.problem
+	if a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root || p.Stride != old.Stride || !slices.Equal(p.Starts, old.Starts) {
+		l.steps = a.Append(l.steps[:0], p)
+		p.Starts = append(old.Starts[:0], p.Starts...) // the caller may reuse its own
+		l.algorithm, l.problem = a, p
 	}
 	l.left, l.buffer, l.reducer, l.signed = l.steps, buffer, reducer, false
 }

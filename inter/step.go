@@ -12,8 +12,8 @@ type Problem struct {
 	Kind            call.Kind
 	Nodes, Me, Root int
 	Count           int // elements in the buffer
-	// Starts, for collectives with a block for each rank, counts the ranks on
-	// earlier nodes. It has Nodes+1 entries.
+	// Starts, for collectives with a block for each rank, says where each node's part starts, and
+	// ends with the total. It may count in any unit that divides Count, such as ranks or elements.
 	Starts []int
 	// Stride, if set, is how far apart the nodes' parts start. What lies between
 	// them must be left alone, so only a ring can take such a problem.

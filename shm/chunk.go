@@ -5,51 +5,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
-// sliceAlign keeps two ranks' slices out of one cache line, whatever the type.
-const sliceAlign = 64
-
-// A run is elements of a chunk that are next to each other in the caller's buffers too.
-//
-// Chunk k holds the k-th piece of every block, with the blocks in node order. A
-// message with one block is simply cut into pieces.
-type run struct {
-	at, length int // in the chunk
-	inBlock    int // where it starts in its block
-	block      int // an index into layout.Order
-}
-
-func (n *Node) pieceLength(k int) int { return min(n.plan.Piece, int(n.plan.Count)-k*n.plan.Piece) }
-func (n *Node) chunkLength(k int) int { return n.pipeline.blocks * n.pieceLength(k) }
-
-// runAt returns the run of chunk k that starts at an element and goes to end at most.
-func (n *Node) runAt(k, at, end int) run {
-	if n.pipeline.blocks == 1 {
-		return run{at: at, length: end - at, inBlock: k*n.plan.Piece + at}
-	}
-	piece := n.pieceLength(k)
-	return run{at: at, length: min(end-at, piece-at%piece), inBlock: k*n.plan.Piece + at%piece, block: at / piece}
-}
-
-// slice is the part of chunk k that the seat-th of so many ranks works on.
-func (n *Node) slice(k, index, ranks int) (from, to int) {
-	length := n.chunkLength(k)
-	if n.pipeline.blocks > 1 {
-		return length * index / ranks, length * (index + 1) / ranks
-	}
-	units := (length + sliceAlign - 1) / sliceAlign
-	return min(length, units*index/ranks*sliceAlign), min(length, units*(index+1)/ranks*sliceAlign)
-}
-
-func (r run) in(slot []byte, size int) []byte { return slot[r.at*size:][:r.length*size] }
-
-// inBuffer returns a run's part of a buffer that belongs to one of party.
-func (n *Node) inBuffer(buffer []byte, party call.Party, r run) []byte {
-	start, size := r.inBlock, n.plan.Local.InSize
-	if n.pipeline.blocks > 1 && party != call.Owner {
-		start += n.layout.Order[r.block] * int(n.plan.Count)
-	}
-	return buffer[start*size:][:r.length*size]
-}
+// This file has what each phase of the pipeline does to one chunk.
 
 // srcOf is a run of a rank's input, wherever this rank can read it.
 func (n *Node) srcOf(rank, k int, r run) []byte {
@@ -80,7 +36,7 @@ func (n *Node) result(k, reducer int, r run) []byte {
 	case f.overlaid: // on top of an input, whose lines the summer has just fetched
 		return r.in(f.stage.slot(n.stages[(reducer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
 	case n.plan.Kind == call.Allgather && n.isPair():
-		r.at %= n.pieceLength(k)
+		r.at -= n.pieceStart(k, r.block)
 		return r.in(n.swapSlot(f.result, r.block, k), n.plan.Network.InSize)
 	}
 	return r.in(f.result.slot(n.results[k%len(f.lanes)], k/len(f.lanes)), n.plan.Network.InSize)
@@ -149,12 +105,10 @@ func (n *Node) sumNode(k int) {
 
 // putChunk copies what this rank gives to where the result goes.
 func (n *Node) putChunk(k int) {
-	start := 0
-	if n.pipeline.blocks > 1 {
-		start = (n.first + n.me) * n.pieceLength(k)
+	if from, to := n.ownPiece(k); from < to {
+		r := n.runAt(k, from, to)
+		n.meter.Copy(n.result(k, n.me, r), n.srcOf(n.me, k, r))
 	}
-	r := n.runAt(k, start, start+n.pieceLength(k))
-	n.meter.Copy(n.result(k, n.me, r), n.srcOf(n.me, k, r))
 }
 
 func (n *Node) addends(k int, r run) (*kernel.Reducer, [][]byte) {
@@ -210,8 +164,8 @@ func (n *Node) takeChunk(k int) {
 // take copies out what this rank gets of the elements at..end.
 func (n *Node) take(k, reducer, at, end int) {
 	if n.plan.Kind.Receivers() == call.Owner {
-		start := (n.first + n.me) * n.pieceLength(k)
-		at, end = max(at, start), min(end, start+n.pieceLength(k))
+		from, to := n.ownPiece(k)
+		at, end = max(at, from), min(end, to)
 	}
 	for at < end {
 		r := n.runAt(k, at, end)

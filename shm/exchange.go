@@ -103,9 +103,9 @@ func (n *Node) ReadAll() (delivered bool, err error) {
 	case p.Kind.Reduces():
 		offset := 0
 		if p.Kind.Receivers() == call.Owner {
-			offset = n.me * len(n.dst)
+			offset, _ = p.Block(n.me)
 		}
-		n.meter.Apply(&p.Local, append(n.dsts[:0], n.dst), n.inputs(n.everyone, offset, len(n.dst)))
+		n.meter.Apply(&p.Local, append(n.dsts[:0], n.dst), n.inputs(n.everyone, offset*p.Local.InSize, len(n.dst)))
 	default:
 		n.collect(n.dst)
 	}
@@ -130,15 +130,16 @@ func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
 
 // collect copies the inputs of a collective that reduces nothing to their places in vector.
 func (n *Node) collect(vector []byte) {
-	block := int(n.plan.Count) * n.plan.Local.InSize
+	size := n.plan.Local.InSize
 	if n.plan.Kind.Senders() == call.Root {
 		if n.root >= 0 {
-			n.meter.Copy(vector, n.input(n.root, block))
+			n.meter.Copy(vector, n.input(n.root, n.blockBytes()))
 		}
 		return
 	}
-	for rank := range n.Ranks {
-		n.meter.Copy(vector[(n.first+rank)*block:], n.input(rank, block))
+	for index, rank := range n.Ranks {
+		_, length := n.plan.Block(rank)
+		n.meter.Copy(vector[n.piggybackedStart(n.first+index)*size:], n.input(index, length*size))
 	}
 }
 
@@ -147,7 +148,7 @@ func (n *Node) piggybackedCount() int {
 	if !n.plan.Piggybacked {
 		return 0
 	}
-	return int(n.plan.Count) * n.plan.Kind.Blocks(n.layout.Size())
+	return n.plan.Elements(n.layout.Size())
 }
 
 // FanIn plays this rank's part in the fan-in. On the first leader it returns the
@@ -219,14 +220,16 @@ func (n *Node) AwaitRelease() (delivered bool, err error) {
 	if !n.receives() {
 		return true, nil
 	}
-	vector, block := n.release.payload(n.piggybackedCount()*p.Finish.InSize), int(p.Count)*p.Finish.InSize
+	vector, size := n.release.payload(n.piggybackedCount()*p.Finish.InSize), p.Finish.InSize
 	switch {
 	case p.Kind.Senders() == call.Owner: // it was gathered node by node
-		for i, rank := range n.layout.Order {
-			n.meter.Copy(n.dst[rank*block:], vector[i*block:][:block])
+		for block, rank := range n.layout.Order {
+			start, length := p.Block(rank)
+			n.meter.Copy(n.dst[start*size:], vector[n.piggybackedStart(block)*size:][:length*size])
 		}
 	case p.Kind.Receivers() == call.Owner:
-		n.finish(n.dst, vector[n.Ranks[n.me]*block:][:block])
+		start, length := p.Block(n.Ranks[n.me])
+		n.finish(n.dst, vector[start*size:][:length*size])
 	default:
 		n.finish(n.dst, vector)
 	}

@@ -35,6 +35,7 @@ type Node struct {
 	root     int // -1 if on another node
 	shared   sharedBuffers
 	pipeline pipeline
+	uneven   unevenPieces
 
 	dsts, srcs [][]byte // arguments for the kernels, kept to save allocating
 }
@@ -81,7 +82,7 @@ func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }
 
 // Begin starts a round. A buffer that the call does not use on this rank is nil.
 func (n *Node) Begin(round uint64, p *plan.Round, dst, src []byte) {
-	n.round, n.plan, n.dst, n.src, n.root = round, p, dst, src, -1
+	n.round, n.plan, n.dst, n.src, n.root, n.uneven.to = round, p, dst, src, -1, 0
 	if p.Kind.Rooted() {
 		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {
 			n.root = index

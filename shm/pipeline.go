@@ -72,7 +72,7 @@ func (n *Node) restartPipeline() (depth int) {
 // StartPipeline begins moving the data of a call whose opening did not deliver it.
 func (n *Node) StartPipeline() {
 	f, p, depth := &n.pipeline, n.plan, n.restartPipeline()
-	elements, alone := f.blocks*p.Piece, len(n.Ranks) == 1
+	elements, alone := p.ChunkElements(n.layout.Size()), len(n.Ranks) == 1
 	f.stage = newRing(elements*p.Local.InSize, depth)
 	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
 	f.result = newRing(elements*p.Network.InSize, depth)

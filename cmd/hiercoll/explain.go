@@ -26,6 +26,7 @@ func explainCommand() *cobra.Command {
 	flags.SortFlags = false
 	layout := flags.String("layout", "2x4", "the nodes and their ranks: 4, 2x4, 3,1,2 or 2x4:cyclic")
 	count := flags.String("count", "1M", "elements; where there is a block for each rank, in one block")
+	flags.StringVar(&what.Counts, "counts", "", "each rank's elements, such as 3,0,7, for allgatherv and reducescatterv")
 	flags.StringVarP(&what.Type, "datatype", "d", "float32", "the type of the elements")
 	op := flags.StringP("op", "o", "sum", "the operation")
 	flags.IntVarP(&what.Root, "root", "r", 0, "the root, where the call has one")

@@ -43,6 +43,7 @@ const (
 	Free
 	Register
 	Unregister
+	ReduceScatterV
 	NumKinds
 )
 
@@ -82,25 +83,26 @@ var kinds = [NumKinds]struct {
 	equalCounts        Kind     // of a Varying kind
 	algorithms         []string // between nodes, of a Pipelined kind
 }{
-	Allreduce:     {"Allreduce", Pipelined, Everyone, Everyone, 0, []string{"linear", "reduce-bcast", "recursive-doubling", "rabenseifner", "ring", "pairwise"}},
-	Reduce:        {"Reduce", Pipelined, Everyone, Root, 0, []string{"linear", "binomial", "chain", "pairwise"}},
-	Bcast:         {"Bcast", Pipelined, Root, Everyone, 0, []string{"linear", "binomial", "chain", "scatter-allgather"}},
-	Allgather:     {"Allgather", Pipelined, Owner, Everyone, 0, []string{"linear", "recursive-doubling", "ring"}},
-	ReduceScatter: {"ReduceScatter", Pipelined, Everyone, Owner, 0, []string{"linear", "ring", "pairwise"}},
-	Barrier:       {"Barrier", NoData, Nobody, Nobody, 0, nil},
-	Gather:        {"Gather", Blockwise, Owner, Root, 0, nil},
-	Scatter:       {"Scatter", Blockwise, Root, Owner, 0, nil},
-	Alltoall:      {"Alltoall", Blockwise, Owner, Owner, 0, nil},
-	Scan:          {"Scan", Prefix, Everyone, Everyone, 0, nil},
-	Exscan:        {"Exscan", Prefix, Everyone, Everyone, 0, nil},
-	GatherV:       {"GatherV", Varying, Owner, Root, Gather, nil},
-	ScatterV:      {"ScatterV", Varying, Root, Owner, Scatter, nil},
-	AlltoallV:     {"AlltoallV", Varying, Owner, Owner, Alltoall, nil},
-	AllgatherV:    {"AllgatherV", Varying, Owner, Everyone, Allgather, nil},
-	AllreduceFunc: {"AllreduceFunc", UserOp, Everyone, Everyone, 0, nil},
-	PingPong:      {"PingPong", Pattern, Nobody, Nobody, 0, nil},
-	SendRecv:      {"SendRecv", Pattern, Nobody, Nobody, 0, nil},
-	Multicast:     {"Multicast", Pattern, Root, Everyone, 0, nil},
+	Allreduce:      {"Allreduce", Pipelined, Everyone, Everyone, 0, []string{"linear", "reduce-bcast", "recursive-doubling", "rabenseifner", "ring", "pairwise"}},
+	Reduce:         {"Reduce", Pipelined, Everyone, Root, 0, []string{"linear", "binomial", "chain", "pairwise"}},
+	Bcast:          {"Bcast", Pipelined, Root, Everyone, 0, []string{"linear", "binomial", "chain", "scatter-allgather"}},
+	Allgather:      {"Allgather", Pipelined, Owner, Everyone, 0, []string{"linear", "recursive-doubling", "ring"}},
+	ReduceScatter:  {"ReduceScatter", Pipelined, Everyone, Owner, 0, []string{"linear", "ring", "pairwise"}},
+	Barrier:        {"Barrier", NoData, Nobody, Nobody, 0, nil},
+	Gather:         {"Gather", Blockwise, Owner, Root, 0, nil},
+	Scatter:        {"Scatter", Blockwise, Root, Owner, 0, nil},
+	Alltoall:       {"Alltoall", Blockwise, Owner, Owner, 0, nil},
+	Scan:           {"Scan", Prefix, Everyone, Everyone, 0, nil},
+	Exscan:         {"Exscan", Prefix, Everyone, Everyone, 0, nil},
+	GatherV:        {"GatherV", Varying, Owner, Root, Gather, nil},
+	ScatterV:       {"ScatterV", Varying, Root, Owner, Scatter, nil},
+	AlltoallV:      {"AlltoallV", Varying, Owner, Owner, Alltoall, nil},
+	AllgatherV:     {"AllgatherV", Varying, Owner, Everyone, Allgather, nil},
+	ReduceScatterV: {"ReduceScatterV", Varying, Everyone, Owner, ReduceScatter, nil},
+	AllreduceFunc:  {"AllreduceFunc", UserOp, Everyone, Everyone, 0, nil},
+	PingPong:       {"PingPong", Pattern, Nobody, Nobody, 0, nil},
+	SendRecv:       {"SendRecv", Pattern, Nobody, Nobody, 0, nil},
+	Multicast:      {"Multicast", Pattern, Root, Everyone, 0, nil},
 
 	Send: {name: "Send"}, Recv: {name: "Recv"},
 	Init: {name: "Init"}, Dup: {name: "Dup"}, Split: {name: "Split"}, SplitType: {name: "SplitType"},
@@ -144,6 +146,9 @@ func (k Kind) WithEqualCounts() Kind {
 	}
 	return k
 }
+
+// SharesCounts reports whether k has varying counts that every rank is given.
+func (k Kind) SharesCounts() bool { return k.Is(Varying) && k.WithEqualCounts().Is(Pipelined) }
 
 // Reduces reports whether k combines elements.
 func (k Kind) Reduces() bool { return k.Senders() == Everyone }

@@ -6,6 +6,7 @@ import (
 )
 
 // chooseAllgather plans for the methods in allreduce.go, with each block's owner as its only sender.
+// It serves AllgatherV too, whose blocks keep their own lengths all the way.
 func (r *round) chooseAllgather(in *Inputs) {
 	r.choose(in, in.smallLimit(smallCopy, config.MaxSmall), allgatherAlgorithm)
 }
@@ -16,5 +17,3 @@ func allgatherAlgorithm(_ *round, m message) (*inter.Algorithm, string) {
 	}
 	return inter.Ring, whyRing
 }
-
-func (p *Plan) chooseAllgatherV(in *Inputs) { p.useRoute(in, &direct, (*Engine).exchangeBlocks) }

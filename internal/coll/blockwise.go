@@ -63,7 +63,6 @@ func (in *Inputs) canCombine(s call.Signature) bool {
 
 // chooseStaged plans a round that copies the blocks through the segment. shm/blocks.go does the copying.
 func (r *round) chooseStaged(in *Inputs) {
-	r.Kind = r.Kind.WithEqualCounts()
 	width, limit := r.Kind.Receivers().Blocks(in.Size())*r.Type.Size(), stagedSmall
 	if in.oversubscribed() {
 		limit = config.MaxSmall

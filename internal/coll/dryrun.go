@@ -42,12 +42,12 @@ func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 	}
 	// In a pipeline, each lap of one chunk for every lane costs the same. So a short run and one with a lap more tell all.
 	laps, lap, short, long := int64(0), int64(p.round.Piece*d.Lanes), *p, *p
-	if p.Kind.Is(call.Pipelined) && !p.round.Piggybacked && p.Count > 3*lap {
+	if p.Kind.WithEqualCounts().Is(call.Pipelined) && !p.round.Piggybacked && p.round.Offsets == nil && p.Count > 3*lap {
 		laps = p.Count/lap - 1
 		short.Count, long.Count = p.Count-laps*lap, p.Count-(laps-1)*lap
 		short.round.Count, long.round.Count = short.Count, long.Count
 	}
-	release, err := d.reserve(long.Bytes(d.Size()), alloc)
+	release, err := d.reserve(long.DataBytes(d.Size()), alloc)
 	if err != nil {
 		return nil, err
 	}
@@ -96,18 +96,32 @@ func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
 	if d.flat != nil {
 		e.PlaceFlat(d.flat, d.flatSegment)
 	}
-	dstBytes, srcBytes := p.Lengths(d.Size())
-	dst, src := d.buffer[:dstBytes], d.buffer[len(d.buffer)/2:][:srcBytes]
+	args := d.args(rank, p)
 	if p.Kind.Is(call.Varying) {
-		args := p.Args(dst, src)
-		args.DstCounts = slices.Repeat([]int{int(p.Count)}, d.Size())
-		args.SrcCounts = args.DstCounts
-		err = e.Run(args)
-	} else {
-		dst, src = p.InUse(rank, dst, src)
-		err = p.run(e, p, dst, src)
+		if _, err := e.agreeOnBlocks(p.Signature, args); err != nil {
+			return cost, err
+		}
 	}
+	dst, src := p.InUse(rank, nilIfEmpty(args.Dst), nilIfEmpty(args.Src))
+	err = p.run(e, p, dst, src)
 	return e.Cost(), err
+}
+
+// args makes up a rank's arguments for a plan.
+func (d *dryRun) args(rank int, p *Plan) *call.Args {
+	dstBytes, srcBytes := p.Lengths(d.Size())
+	counts := p.Counts()
+	switch {
+	case counts != nil && p.Kind.Reduces():
+		dstBytes, srcBytes = counts[rank]*p.Type.Size(), p.DataBytes(d.Size())
+	case counts != nil:
+		dstBytes, srcBytes = p.DataBytes(d.Size()), counts[rank]*p.Type.Size()
+	case p.Kind.Is(call.Varying):
+		counts = slices.Repeat([]int{int(p.Count)}, d.Size())
+	}
+	args := p.Args(d.buffer[:dstBytes], d.buffer[len(d.buffer)/2:][:srcBytes])
+	args.DstCounts, args.SrcCounts = counts, counts
+	return args
 }
 
 func (d *dryRun) BeginRound(*call.Signature) (uint64, error) { return 1, d.Check() }

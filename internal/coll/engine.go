@@ -39,6 +39,7 @@ type Engine struct {
 	ops             []p2p.Op
 	buffers         [numScratch][]byte
 	sends, receives [][]byte // by rank, where counts vary
+	offsets         []int    // see plan.Round
 	userOp          func(result, next []byte)
 }
 

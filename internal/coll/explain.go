@@ -44,16 +44,17 @@ type Cluster struct {
 
 var staysOnNode = Choice{"none", "nothing leaves the node"}
 
-// Explain plans a call, and counts its cost in a dry run. With alloc, its buffers are from Alloc.
-func (c *Cluster) Explain(s call.Signature, alloc bool) (*Explanation, error) {
+// Explain plans a call, and counts its cost in a dry run.
+func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
 	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings}, nodeOf: plan.Sharers(c.Members, c.Settings)}
 	if c.Settings.UsesLinear() {
 		d.flat = plan.Flat(c.Members)
 		d.flatSegment = PrivateSegment(d.flat, 0)
 	}
 	var p Plan
-	p.Choose(s, s, &d.Inputs)
-	costs, err := d.costs(&p, alloc)
+	p.round.Offsets = offsetsOf(what.Counts, new([]int))
+	p.Choose(what.Signature, what.Signature, &d.Inputs)
+	costs, err := d.costs(&p, what.Alloc)
 	if err != nil {
 		return nil, err
 	}
@@ -69,6 +70,15 @@ func (c *Cluster) Explain(s call.Signature, alloc bool) (*Explanation, error) {
 		e.Algorithm.Why += "; half floats cross as float32, so that no hop rounds them"
 	}
 	return e, nil
+}
+
+// DataBytes is the size of the longer of the call's two buffers, on size ranks.
+// Where the counts vary and only some ranks know them, all blocks count as the longest.
+func (p *Plan) DataBytes(size int) int {
+	if p.round.Offsets != nil {
+		return p.round.Bytes(size)
+	}
+	return p.Bytes(size)
 }
 
 // InPlace reports whether the plan, when it last ran, used the ranks' buffers where they lie.
@@ -118,7 +128,7 @@ func (p *Plan) method(in *Inputs) Choice {
 		if r.inPlace {
 			c.Why = "the buffers come from Alloc, so the ranks read them where they lie"
 		}
-		c.Why += fmt.Sprintf(", in %d chunk(s) of up to %d bytes", r.Chunks(), r.Piece*r.Kind.Blocks(in.Size())*r.Type.Size())
+		c.Why += fmt.Sprintf(", in %d chunk(s) of up to %d bytes", r.Chunks(), min(r.ChunkElements(in.Size()), r.Elements(in.Size()))*r.Type.Size())
 	}
 	if r.Kind != p.Kind.WithEqualCounts() && r.Count > 0 {
 		c.Why = fmt.Sprintf("all blocks are small enough to go in one %v, and each rank keeps what it needs; %s", r.Kind, c.Why)

@@ -90,7 +90,7 @@ func (e *Engine) crossSmall(l *levels, r *round, vector []byte) error {
 		return nil
 	}
 	first := l.lanes[0]
-	for first.Open(r.Call, l.problem(r, vector), vector, &r.Network); ; {
+	for first.Open(r.Call, l.problem(r, 0, vector), vector, &r.Network); ; {
 		moved, err := first.Advance(&e.Waiter)
 		if err != nil {
 			return err
@@ -113,7 +113,7 @@ func (e *Engine) crossLarge(l *levels, r *round) (moved bool, err error) {
 			if !ready {
 				continue
 			}
-			lane.Start(r.algorithm, l.problem(r, chunk), chunk, &r.Network)
+			lane.Start(r.algorithm, l.problem(r, lane.index, chunk), chunk, &r.Network)
 		}
 		advanced, err := lane.Advance(&e.Waiter)
 		if err != nil {
@@ -127,8 +127,8 @@ func (e *Engine) crossLarge(l *levels, r *round) (moved bool, err error) {
 	return e.Phases.Mark(trace.Network, moved), nil
 }
 
-// problem is what the nodes have to do with a buffer.
-func (l *levels) problem(r *round, buffer []byte) inter.Problem {
+// problem is what the nodes have to do with a lane's buffer.
+func (l *levels) problem(r *round, lane int, buffer []byte) inter.Problem {
 	problem := inter.Problem{Kind: call.Barrier, Nodes: len(l.layout.Nodes), Me: l.layout.NodeOf[l.rank]}
 	if len(buffer) == 0 {
 		return problem
@@ -138,7 +138,7 @@ func (l *levels) problem(r *round, buffer []byte) inter.Problem {
 		problem.Root = l.layout.NodeOf[r.Root]
 	}
 	if r.Kind.Blocks(l.layout.Size()) > 1 {
-		problem.Starts = l.layout.Starts
+		problem.Starts = l.node.NodeStarts(lane)
 	}
 	if r.Strided {
 		problem.Stride = int(r.Count)

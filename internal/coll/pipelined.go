@@ -79,7 +79,7 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 	}
 	r.Wide = r.needsWide(nodes, r.algorithm) || ordered && nodes > 1 && r.Type.IsHalf()
 	// In the Allgather that a Gather is built on, most ranks have no dst.
-	r.Strided = r.Kind == call.Allgather && r.algorithm == inter.Ring && in.MostLocal == 1 && r.Call.Kind.Receivers() != call.Root
+	r.Strided = r.Kind == call.Allgather && r.algorithm == inter.Ring && in.MostLocal == 1 && r.Offsets == nil && r.Call.Kind.Receivers() != call.Root
 	r.chooseReducers(in, nodes, ordered)
 	r.choosePiece(in, nodes, bytes)
 }
@@ -162,11 +162,16 @@ func (r *round) choosePiece(in *Inputs, nodes, bytes int) {
 		chunk = min(chunk, max(4*minSlice, bytes/(4*nodes)))
 	}
 	// A chunk must fit its slots even where its sums are wider than its inputs.
-	widest := r.Kind.Blocks(in.Size()) * r.Partial.OutSize
-	if r.Strided { // it needs no slot
-		widest = r.Type.Size()
+	elements, count := orElse(in.Settings.Chunk, chunk)/r.Partial.OutSize, int(r.Count)
+	switch {
+	case r.Strided: // it needs no slot
+		r.Piece = elements
+	case r.Offsets != nil: // each block's piece may be rounded up
+		r.Piece = plan.MulDiv(max(0, elements-in.Size()), count, r.Elements(in.Size()))
+	default:
+		r.Piece = elements / r.Kind.Blocks(in.Size())
 	}
-	r.Piece = min(int(r.Count), max(1, orElse(in.Settings.Chunk, chunk)/widest))
+	r.Piece = min(count, max(1, r.Piece))
 }
 
 // copyChunk cuts even a short message in several, since its readers are idle until the first has been written.

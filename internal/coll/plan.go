@@ -51,6 +51,7 @@ type route struct{ method, algorithm, leaders Choice }
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
 	p.round.Call, p.round.Signature, p.round.inPlace = programCall, s, false
+	p.round.Kind = s.Kind.WithEqualCounts()
 	switch s.Kind {
 	case call.Allreduce:
 		p.round.chooseAllreduce(in)
@@ -58,9 +59,9 @@ func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 		p.round.chooseReduce(in)
 	case call.Bcast:
 		p.round.chooseBcast(in)
-	case call.Allgather:
+	case call.Allgather, call.AllgatherV:
 		p.round.chooseAllgather(in)
-	case call.ReduceScatter:
+	case call.ReduceScatter, call.ReduceScatterV:
 		p.round.chooseReduceScatter(in)
 	case call.Barrier:
 		p.round.chooseBarrier(in)
@@ -70,8 +71,6 @@ func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 		p.chooseScatter(in)
 	case call.Alltoall, call.AlltoallV:
 		p.chooseAlltoall(in)
-	case call.AllgatherV:
-		p.chooseAllgatherV(in)
 	case call.Scan, call.Exscan:
 		p.chooseScan(in)
 	case call.AllreduceFunc:

@@ -6,6 +6,7 @@ import (
 )
 
 // chooseReduceScatter plans for the methods in allreduce.go, with each block's owner as its only receiver.
+// It serves ReduceScatterV too, whose blocks keep their own lengths all the way.
 func (r *round) chooseReduceScatter(in *Inputs) {
 	limit := in.smallLimit(smallCopy, config.MaxSmall)
 	if in.Distributed() {

@@ -2,6 +2,7 @@ package coll
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -10,27 +11,77 @@ import (
 )
 
 // A collective with varying counts starts with an extra round, in which the ranks check that their
-// counts agree and learn the longest. It is then planned like its namesake with blocks of that length.
+// counts agree and learn the longest. It is then planned like its namesake with equal counts:
+// AllgatherV and ReduceScatterV by their total length, and the others by that of their longest block.
 
 // runVarying is Run for a collective with varying counts.
 func (e *Engine) runVarying(s call.Signature, a *call.Args) error {
-	if e.sends == nil {
-		e.sends, e.receives = make([][]byte, e.inputs.Size()), make([][]byte, e.inputs.Size())
-	}
-	defer clear(e.sends) // they point into the caller's buffers
-	defer clear(e.receives)
-	if err := cmp.Or(s.CheckOp(), a.Blocks(e.rank, e.sends, e.receives)); err != nil {
-		return e.invalid(err)
-	}
-	longest, err := e.compareCounts(s)
+	defer e.forgetBlocks()
+	longest, err := e.agreeOnBlocks(s, a)
 	if err != nil {
 		return err
 	}
-	s.Count = int64(s.Type.Count(longest))
+	s.Count = int64(longest)
 	p := &e.plans[s.Kind]
+	p.round.Offsets = nil
+	if s.Kind.SharesCounts() {
+		counts := a.DstCounts
+		if s.Kind.Reduces() {
+			counts = a.SrcCounts
+		}
+		p.round.Offsets = offsetsOf(counts, &e.offsets)
+	}
 	p.Choose(s, s, &e.inputs)
 	e.last = p
-	return p.run(e, p, a.Dst, a.Src)
+	return p.run(e, p, nilIfEmpty(a.Dst), nilIfEmpty(a.Src))
+}
+
+// offsetsOf returns plan.Round.Offsets for some counts, in the memory of *reused.
+func offsetsOf(counts []int, reused *[]int) []int {
+	if len(counts) == 0 || slices.Min(counts) == slices.Max(counts) {
+		return nil
+	}
+	offsets := append((*reused)[:0], 0)
+	for rank, count := range counts {
+		offsets = append(offsets, offsets[rank]+count)
+	}
+	*reused = offsets
+	return offsets
+}
+
+// Counts returns the length of each rank's block, if they differ and every rank knows them.
+func (p *Plan) Counts() (counts []int) {
+	for rank := range len(p.round.Offsets) - 1 {
+		_, length := p.round.Block(rank)
+		counts = append(counts, length)
+	}
+	return counts
+}
+
+func nilIfEmpty(buffer []byte) []byte {
+	if len(buffer) == 0 {
+		return nil
+	}
+	return buffer
+}
+
+// agreeOnBlocks divides this rank's buffers into e.sends and e.receives, checks them
+// against the other ranks', and returns the elements in the longest block of any rank.
+func (e *Engine) agreeOnBlocks(s call.Signature, a *call.Args) (longest int, err error) {
+	if e.sends == nil {
+		e.sends, e.receives = make([][]byte, e.inputs.Size()), make([][]byte, e.inputs.Size())
+	}
+	if err := cmp.Or(s.CheckOp(), a.Blocks(e.rank, e.sends, e.receives)); err != nil {
+		return 0, e.invalid(err)
+	}
+	bytes, err := e.compareCounts(s)
+	return s.Type.Count(bytes), err
+}
+
+// forgetBlocks lets go of the caller's buffers.
+func (e *Engine) forgetBlocks() {
+	clear(e.sends)
+	clear(e.receives)
 }
 
 // compareCounts returns the bytes in the longest block of any rank. Each rank adds a fingerprint of every
@@ -45,7 +96,8 @@ func (e *Engine) compareCounts(s call.Signature) (longest int, err error) {
 	bytes := raw.SizeOf[summary]()
 	own, all := e.scratch(outerSendScratch, bytes), e.scratch(outerRecvScratch, bytes*len(e.sends))
 	raw.As[summary](own)[0], total.balance = total, 0
-	if err := e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint8, Count: int64(bytes)}, all, own); err != nil || e.Meter.Dry {
+	err = e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint8, Count: int64(bytes)}, all, own)
+	if err != nil || e.Meter.Dry {
 		return int(total.longest), err
 	}
 	for _, theirs := range raw.As[summary](all) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/plan"
@@ -14,7 +15,7 @@ import (
 type Stats struct {
 	Cost  coll.Cost
 	Calls int64
-	Last  *coll.Plan // a copy of the last collective's, or nil
+	Last  *call.Description // of the last collective, or nil
 }
 
 // Stats returns this rank's counters. It waits for a call in progress to end.
@@ -25,7 +26,7 @@ func (c *Comm) Stats() (s Stats) {
 	c.gate.hold(func() {
 		s = Stats{Cost: c.engine.Cost(), Calls: c.observer.calls}
 		if last := c.engine.Last(); last != nil {
-			s.Last = new(*last)
+			s.Last = &call.Description{Signature: last.Signature, Counts: last.Counts(), Alloc: last.InPlace()}
 		}
 	})
 	if e := c.messages.endpoint.Load(); e != nil {

@@ -76,6 +76,9 @@ func (m *monitor) Transfer(ops []p2p.Op) error {
 	if e == nil {
 		return fault.ErrClosed
 	}
+	if m.comm.engine.Waiter.Background {
+		return e.DoInBackground(m.ctx, m.comm.network.name, ops...)
+	}
 	return e.Do(m.ctx, m.comm.network.name, ops...)
 }
 

@@ -92,7 +92,7 @@ func (c *Comm) recordCall(kind call.Kind, err error) {
 	key := planKey{kind, p.MethodName(c.Size()), p.Algorithm()}
 	if phases != nil {
 		phases.End(kind.String(), map[string]any{
-			"call": p.Signature.String(), "bytes": p.Bytes(c.Size()), "method": key.method, "algorithm": key.algorithm.Name,
+			"call": p.Signature.String(), "bytes": p.DataBytes(c.Size()), "method": key.method, "algorithm": key.algorithm.Name,
 		}, nil)
 	}
 	level, message := zap.DebugLevel, "call"

@@ -3,6 +3,8 @@ package comm
 import (
 	"context"
 	"runtime"
+	"runtime/debug"
+	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -56,9 +58,27 @@ func (r *Request) Done() <-chan struct{} {
 	return r.done
 }
 
-// Start is Run in a goroutine, which first waits for the request before it.
+// Start is Run in a goroutine, which first waits for the request before it. It takes over a, but copies its counts.
 func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
-	return c.start(ctx, a.Kind, func() error { return c.run(a) })
+	a.DstCounts, a.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
+	return c.start(ctx, a.Kind, func() (err error) {
+		if a.Fold != nil {
+			defer c.recoverInto(&err)
+		}
+		return c.run(a)
+	})
+}
+
+// StartRefused is Refuse as a request.
+func (c *Comm) StartRefused(ctx context.Context, kind call.Kind, cause error) *Request {
+	return c.start(ctx, kind, func() error { return c.Invalid(cause) })
+}
+
+// recoverInto makes an error of a panic in the program's function, on a goroutine where the program could not recover it.
+func (c *Comm) recoverInto(err *error) {
+	if value := recover(); value != nil {
+		*err = fault.New(fault.Aborted, c.rank, "the program's function panicked: %v\n%s", value, debug.Stack())
+	}
 }
 
 func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Request {

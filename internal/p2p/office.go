@@ -178,9 +178,19 @@ func (o *Endpoint) Do(ctx context.Context, provider string, ops ...Op) error {
 	return err
 }
 
-// Start begins parts, and does not wait.
+// DoInBackground is Do for a caller that must leave its core to the program. The progress goroutine does the work.
+func (o *Endpoint) DoInBackground(ctx context.Context, provider string, ops ...Op) error {
+	request := o.start(ctx, &Request{endpoint: o, done: make(chan struct{}), awaited: true}, provider, ops)
+	<-request.Done()
+	return request.err
+}
+
+// Start begins operations, and does not wait.
 func (o *Endpoint) Start(ctx context.Context, provider string, ops ...Op) *Request {
-	request := &Request{endpoint: o, done: make(chan struct{})}
+	return o.start(ctx, &Request{endpoint: o, done: make(chan struct{})}, provider, ops)
+}
+
+func (o *Endpoint) start(ctx context.Context, request *Request, provider string, ops []Op) *Request {
 	o.lock()
 	if o.submit(ctx, request, provider, ops); request.left > 0 {
 		o.watchContext(request)

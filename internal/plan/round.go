@@ -1,6 +1,8 @@
 package plan
 
 import (
+	"math/bits"
+
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
@@ -15,9 +17,12 @@ type Round struct {
 	Call call.Signature
 	// Signature says how the round's data moves. It differs from Call where one collective is built on another.
 	call.Signature
+	// Offsets is nil unless the ranks' blocks differ in length. Rank i's is then the elements
+	// Offsets[i] to Offsets[i+1] of the long buffer, and Count is the length of the longest.
+	Offsets []int
 
-	// Piggybacked says that the data travels in the signature exchange. Otherwise
-	// it follows in chunks that take Piece elements from every block.
+	// Piggybacked says that the data travels in the signature exchange. Otherwise it follows in
+	// chunks that take Piece elements from every block, or in proportion from a shorter block.
 	Piggybacked bool
 	Piece       int
 	// PrefersInPlace says not to piggyback the data after all, if it lies in memory from Alloc.
@@ -39,3 +44,44 @@ type Round struct {
 
 // Chunks is the number of chunks in the message.
 func (r *Round) Chunks() int { return (int(r.Count) + r.Piece - 1) / r.Piece }
+
+// Elements is the length of the longer of the round's two buffers, on size ranks.
+func (r *Round) Elements(size int) int {
+	if r.Offsets != nil {
+		return r.Offsets[size]
+	}
+	return int(r.Count) * r.Kind.Blocks(size)
+}
+
+// Bytes is the size of that buffer.
+func (r *Round) Bytes(size int) int { return r.Elements(size) * r.Type.Size() }
+
+// Block returns where a rank's block lies in a buffer that has one for each rank, in elements.
+func (r *Round) Block(rank int) (start, length int) {
+	if r.Offsets != nil {
+		return r.Offsets[rank], r.Offsets[rank+1] - r.Offsets[rank]
+	}
+	return rank * int(r.Count), int(r.Count)
+}
+
+// Scaled takes a position in the longest block to the same fraction of a rank's block, rounded down.
+func (r *Round) Scaled(position, rank int) int {
+	_, length := r.Block(rank)
+	return MulDiv(min(position, int(r.Count)), length, int(r.Count))
+}
+
+// ChunkElements bounds the length of a chunk, on size ranks.
+func (r *Round) ChunkElements(size int) int {
+	if r.Offsets == nil {
+		return r.Piece * r.Kind.Blocks(size)
+	}
+	// Rounding gives each block one element more at most.
+	return min(r.Piece*size, MulDiv(r.Piece, r.Elements(size), int(r.Count))+size)
+}
+
+// MulDiv is a*b/c, for a result that fits an int though the product may not.
+func MulDiv(a, b, c int) int {
+	high, low := bits.Mul64(uint64(a), uint64(b))
+	quotient, _ := bits.Div64(high, low, uint64(c))
+	return int(quotient)
+}
