@@ -137,7 +137,8 @@ func (m *Model) Finish(ctx context.Context, samples int) (total int, err error) 
 		m.startNext(ctx)
 	}
 	count := []int{samples}
-	if countErr := hier.Allreduce(ctx, m.comm, count, count, hier.Sum); err == nil {
+	countErr := hier.Allreduce(ctx, m.comm, count, count, hier.Sum)
+	if err == nil {
 		err = countErr // it ran after every bucket, and keeps the first failure
 	}
 	m.started = 0

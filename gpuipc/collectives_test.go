@@ -72,7 +72,8 @@ func (k trial) run(ctx context.Context, r *rank, a arenas, input []byte) ([]byte
 	before := bytes.Repeat([]byte{0x5A}, 2*(at+whole+guardBytes))
 	memory := a.kinds[k.kind].Slice(0, len(before))
 	c := inPlace(k.Signature, r.Rank(), memory.Slice(at, at+whole))
-	if c.Stream = k.stream; !k.inPlace && k.Kind != call.Bcast {
+	c.Stream = k.stream
+	if !k.inPlace && k.Kind != call.Bcast {
 		c.Src = memory.Slice(2*at+whole, 2*at+whole+c.Src.Len())
 	}
 	in := func(image []byte, b gpuBytes) []byte { return image[b.Addr()-memory.Addr():][:b.Len()] }

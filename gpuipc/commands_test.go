@@ -37,7 +37,8 @@ func TestCommandsWithNoDriver(t *testing.T) {
 
 func checkWithNoDriver(t *testing.T, hiercoll, why string) {
 	output, status := testkit.Run(t, nil, hiercoll, "bench", "--device", "cuda", "--json", filepath.Join(t.TempDir(), "none.json"))
-	if testkit.Contains(t, output, cuda.Library); status != 1 {
+	testkit.Contains(t, output, cuda.Library)
+	if status != 1 {
 		t.Errorf("bench exited with %d", status)
 	}
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "topo"), why)

@@ -145,7 +145,8 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 	want, says := hier.ErrTimeout, "has not finished the work"
 	switch r.args[0] {
 	case "absent":
-		if says = "in Allreduce(100 float32, Sum)"; r.Rank() == 1 {
+		says = "in Allreduce(100 float32, Sum)"
+		if r.Rank() == 1 {
 			time.Sleep(testkit.Patience)
 		}
 	case "closed":
@@ -222,7 +223,8 @@ func TestANilCommIsRefused(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	if c.Abort(nil); c.Close() != nil || c.Rank() != -1 {
+	c.Abort(nil)
+	if c.Close() != nil || c.Rank() != -1 {
 		t.Error("a nil communicator should have rank -1, and close")
 	}
 }

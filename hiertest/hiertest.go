@@ -69,7 +69,8 @@ func runRank(ctx context.Context, body func(context.Context, *hier.Comm) error, 
 		if *result != nil {
 			c.Abort(*result)
 		}
-		if err := c.Close(); *result == nil {
+		err := c.Close()
+		if *result == nil {
 			*result = err
 		}
 	}()

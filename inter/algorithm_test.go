@@ -42,7 +42,8 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 	for node := range lanes {
 		whole := make([]byte, k.Bytes(k.Size))
 		own, input := whole[node*len(whole)/k.Size:][:len(whole)/k.Size], whole
-		if results[node] = whole; k.Kind == call.Allgather {
+		results[node] = whole
+		if k.Kind == call.Allgather {
 			input = own
 		} else if k.Kind == call.ReduceScatter {
 			results[node] = own
@@ -58,7 +59,8 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 			if w := &waiters[node]; w.Bell.Word.Load() == 0 {
 				w.Bell.Word.Store(uint32(wait.Anyone))
 				_, err := lane.Advance(w)
-				if w.Moved(); err != nil {
+				w.Moved()
+				if err != nil {
 					t.Fatal(err)
 				}
 				rung = true
@@ -96,7 +98,8 @@ func rounds(a *inter.Algorithm, k oracle.Case) (longest int) {
 					if len(arrivals[link]) == 0 {
 						break
 					}
-					if end, arrivals[link] = max(end, arrivals[link][0]), arrivals[link][1:]; len(arrivals[link]) == 0 {
+					end, arrivals[link] = max(end, arrivals[link][0]), arrivals[link][1:]
+					if len(arrivals[link]) == 0 {
 						delete(arrivals, link)
 					}
 				} else if step.Send.Len() == 0 {

@@ -123,7 +123,8 @@ func (l *Lane) transfer(w *wait.Waiter, step *Step) error {
 		if err != nil {
 			return err
 		}
-		if l.out = l.out[n:]; len(l.out) > 0 {
+		l.out = l.out[n:]
+		if len(l.out) > 0 {
 			w.OnRemote(l.leaders[step.To])
 		}
 	}
@@ -134,7 +135,8 @@ func (l *Lane) transfer(w *wait.Waiter, step *Step) error {
 	if err != nil {
 		return err
 	}
-	if l.in = l.in[n:]; len(l.in) > 0 {
+	l.in = l.in[n:]
+	if len(l.in) > 0 {
 		w.OnRemote(l.leaders[step.From])
 	}
 	// A peer that disagrees may send less than is expected, so this cannot wait for the rest.
@@ -162,7 +164,8 @@ func (l *Lane) finish(step *Step) {
 	default:
 		l.held = slices.Grow(l.held[:0], len(l.leaders))[:len(l.leaders)]
 		l.held[step.From], l.held[l.problem.Me] = payload, target
-		if l.holding++; step.Use == Combine {
+		l.holding++
+		if step.Use == Combine {
 			l.meter.Apply(l.reducer, l.pair[:1], l.held)
 			l.holding, l.held[l.problem.Me] = 0, nil
 		}

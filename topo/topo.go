@@ -56,7 +56,8 @@ func Read(root string) (*Machine, error) {
 	}
 	m := &Machine{NICs: fs.devices("class/net"), RDMA: fs.devices(rdmaDir)}
 	m.Ports = fs.ports(m.RDMA)
-	if m.CPUs, m.NUMANodes = fs.cpus(); len(m.CPUs) == 0 {
+	m.CPUs, m.NUMANodes = fs.cpus()
+	if len(m.CPUs) == 0 {
 		return nil, fmt.Errorf("topo: no CPUs in %s: give a directory that holds sys/%s", root, cpuDir)
 	}
 	m.NICs = slices.DeleteFunc(m.NICs, func(d Device) bool { return d.Name == "lo" })

@@ -63,7 +63,8 @@ func run(ctx context.Context) error {
 	measure := func(updates int, overlap, communicate bool) float64 {
 		microseconds, err := bench.Time(ctx, c, 0, 1, m.ZeroGrad, func() (err error) {
 			for layer := layers - 1; layer >= 0 && err == nil; layer-- {
-				if compute(m.Grad(layer), updates); overlap {
+				compute(m.Grad(layer), updates)
+				if overlap {
 					err = m.Ready(ctx, layer)
 				}
 			}

@@ -38,7 +38,8 @@ func main() {
 	flag.Func("sizes", "these sizes, with commas, in place of each case's own", func(list string) error {
 		for text := range strings.SplitSeq(list, ",") {
 			size, err := config.ParseSize(text)
-			if sizes = append(sizes, size); err != nil {
+			sizes = append(sizes, size)
+			if err != nil {
 				return err
 			}
 		}

@@ -41,7 +41,8 @@ func (s *series) medians(sizes int, figure func(round, size int) float64) []floa
 				figures = append(figures, figure(round, size))
 			}
 		}
-		if slices.Sort(figures); len(figures) > 0 {
+		slices.Sort(figures)
+		if len(figures) > 0 {
 			medians[size] = figures[len(figures)/2]
 		}
 	}
@@ -96,7 +97,8 @@ func (r *race) printRatios(s *series) {
 	ratios := s.medians(len(r.sizes), func(round, size int) float64 { return r.bestPeer(round, size) / s.rounds[round][size] })
 	logs := 0.0
 	for i, ratio := range ratios {
-		if logs += math.Log(ratio); r.againstFloor > 0 {
+		logs += math.Log(ratio)
+		if r.againstFloor > 0 {
 			ratios[i] = 1 / ratio
 		}
 	}

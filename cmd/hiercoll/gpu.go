@@ -64,13 +64,17 @@ type machineWithGPUs struct {
 // withGPUs adds this machine's GPUs. A recording has none.
 func withGPUs(machine *topo.Machine, root string) machineWithGPUs {
 	m := machineWithGPUs{Machine: machine, GPUs: []nvidia.GPU{}}
-	if root = filepath.Clean(root); root != "/" && root != "/sys" {
+	root = filepath.Clean(root)
+	if root != "/" && root != "/sys" {
 		return m
 	}
 	if system, err := nvidia.Read(); err != nil {
 		m.NoGPUs = err.Error()
-	} else if m.GPUs, m.Driver = system.GPUs, system.Driver; len(m.GPUs) == 0 {
-		m.NoGPUs = "driver " + system.Driver + " shows none"
+	} else {
+		m.GPUs, m.Driver = system.GPUs, system.Driver
+		if len(m.GPUs) == 0 {
+			m.NoGPUs = "driver " + system.Driver + " shows none"
+		}
 	}
 	return m
 }

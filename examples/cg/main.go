@@ -29,7 +29,8 @@ type strip struct {
 func main() {
 	log.SetFlags(0)
 	side := flag.Int("n", 128, "points along each side of the grid")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		log.Fatalf("%q is not a flag: see -h", flag.Arg(0))
 	}
 	ctx := context.Background()
@@ -99,7 +100,8 @@ func (s strip) multiply(ctx context.Context, out, v []float64) (err error) {
 func (s strip) multiplyRow(out, v []float64, row int) {
 	above, here, below, result := s.row(v, row-1), s.row(v, row), s.row(v, row+1), s.row(out, row)
 	for i := range here {
-		if result[i] = 4*here[i] - above[i] - below[i]; i > 0 {
+		result[i] = 4*here[i] - above[i] - below[i]
+		if i > 0 {
 			result[i] -= here[i-1]
 		}
 		if i+1 < s.side {

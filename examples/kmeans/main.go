@@ -33,7 +33,8 @@ var (
 
 func main() {
 	log.SetFlags(0)
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		log.Fatalf("%q is not a flag: see -h", flag.Arg(0))
 	}
 	ctx := context.Background()
@@ -145,7 +146,8 @@ func report(ctx context.Context, c *hier.Comm, centres []float64, dataBytes int)
 	kib := make([]float64, 2) // in all, and of the shared images
 	for _, area := range regexp.MustCompile(`(?m)^[0-9a-f]+-.*?(hiercoll-share.*)?\n(?:.*\n)*?Pss: +(\d+)`).FindAllStringSubmatch(string(maps), -1) {
 		size, _ := strconv.ParseFloat(area[2], 64) // they are digits
-		if kib[0] += size; area[1] != "" {
+		kib[0] += size
+		if area[1] != "" {
 			kib[1] += size
 		}
 	}

@@ -43,7 +43,8 @@ func read(dir, set string) ([]sample, error) {
 	}
 	samples, size := make([]sample, count), len(pixels)/count
 	for i, label := range labels {
-		if samples[i] = (sample{pixels[i*size:][:size], int(label)}); label >= classes {
+		samples[i] = sample{pixels[i*size:][:size], int(label)}
+		if label >= classes {
 			return nil, fmt.Errorf("%s has the label %d: they must be below %d", dir, label, classes)
 		}
 	}

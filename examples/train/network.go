@@ -53,7 +53,8 @@ func (n network) forward(batch []sample) (p pass) {
 			hidden[i] = max(0, hidden[i])
 		}
 		output := softmax(affine(hidden, n[outputWeights], n[outputBias]))
-		if p.loss -= math.Log(float64(output[s.label])); output[s.label] == slices.Max(output) {
+		p.loss -= math.Log(float64(output[s.label]))
+		if output[s.label] == slices.Max(output) {
 			p.right++
 		}
 		output[s.label]--

@@ -39,7 +39,8 @@ func (t *transport) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
 func (t *transport) transfer(w *wait.Waiter, peer int, b []byte, move func(sys.FD, []byte) (int, error), ready int16) (n int, err error) {
 	fd, err := t.socket(peer)
 	if fd != sys.NoFD {
-		if n, err = move(fd, b); n < len(b) {
+		n, err = move(fd, b)
+		if n < len(b) {
 			w.OnSocket(fd, ready)
 		}
 	}
@@ -58,7 +59,8 @@ func (t *transport) socket(peer int) (sys.FD, error) {
 		t.group.RequestSocket(peer, t.channel)
 	}
 	fd, err := t.group.Socket(peer, t.channel)
-	if t.sockets[peer] = fd; fd != sys.NoFD {
+	t.sockets[peer] = fd
+	if fd != sys.NoFD {
 		// BBR paces a burst as if it were a stream. Reno needs no privilege, and
 		// where even it is refused the system's choice is only slower.
 		_ = fd.SetCongestionControl("reno")

@@ -62,8 +62,8 @@ func (l *link) prepare() (err error) {
 	return l.repost()
 }
 
-// connect takes the handshake as far as it goes without waiting, and reports whether it is done.
-func (l *link) connect(w *wait.Waiter) bool {
+// connect takes the handshake as far as it goes without waiting. It sets l.connected once that is done.
+func (l *link) connect(w *wait.Waiter) {
 	if l.socket == sys.NoFD && l.err == nil {
 		l.socket, l.err = l.group.Socket(l.peer, l.lane.socketName())
 	}
@@ -82,14 +82,13 @@ func (l *link) connect(w *wait.Waiter) bool {
 		default:
 			l.connected = true
 			w.Bell.Ring(wait.Anyone) // the other direction may have had its last look
-			return true
+			return
 		}
 		if n == 0 {
 			w.OnSocket(l.socket, awaited)
 			break
 		}
 	}
-	return false
 }
 
 func (l *link) dial(peer endpoint) error {

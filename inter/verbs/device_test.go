@@ -77,7 +77,8 @@ func TestDeviceDataPathAllocatesNothing(t *testing.T) {
 				if len(in) > 0 {
 					received, recvErr = ranks[1].Transport.Recv(w, 0, in)
 				}
-				if out, in = out[sent:], in[received:]; sendErr != nil || recvErr != nil {
+				out, in = out[sent:], in[received:]
+				if sendErr != nil || recvErr != nil {
 					t.Fatal(sendErr, recvErr)
 				}
 			}

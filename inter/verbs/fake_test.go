@@ -126,7 +126,8 @@ func (q *fakeQueue) Connect(r ibv.Route) error {
 
 func (q *fakeQueue) Post(r ibv.Request) error {
 	defer q.lock()()
-	if q.room--; q.room < 0 || r.Inline && len(r.Data) > q.Inline() || len(r.Data) > int(q.device.Port().MaxMessage) {
+	q.room--
+	if q.room < 0 || r.Inline && len(r.Data) > q.Inline() || len(r.Data) > int(q.device.Port().MaxMessage) {
 		q.device.t.Errorf("a request of %d bytes does not fit a queue with room for %d", len(r.Data), q.room+1)
 		return syscall.EINVAL
 	}
@@ -184,7 +185,8 @@ func (q *fakeQueue) deliver(r ibv.Request) {
 }
 
 func (q *fakeQueue) complete(c ibv.Completion) {
-	if q.done = append(q.done, c); q.armed {
+	q.done = append(q.done, c)
+	if q.armed {
 		q.armed = false
 		q.event.Signal()
 	}

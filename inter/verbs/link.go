@@ -97,8 +97,11 @@ func (l *link) look(w *wait.Waiter) {
 	completions := l.queue.Poll()
 	if len(completions) == 0 {
 		l.counts.idleCalls++
-	} else if l.counts.calls++; l.out.begun && l.in.length > 0 {
-		w.Bell.Ring(wait.Anyone) // the news may be for the direction that has had its last look
+	} else {
+		l.counts.calls++
+		if l.out.begun && l.in.length > 0 {
+			w.Bell.Ring(wait.Anyone) // a completion may belong to the other direction, which the caller has already polled
+		}
 	}
 	for _, c := range completions {
 		if c.Err != nil {

@@ -160,7 +160,8 @@ func (f finder) address(candidate topo.Port) (port Port, fault string) {
 // weigh scores merits, of which each outweighs all later ones.
 func weigh(merits ...bool) (score int) {
 	for _, merit := range merits {
-		if score *= 2; merit {
+		score *= 2
+		if merit {
 			score++
 		}
 	}

@@ -33,7 +33,8 @@ func (l *link) receive(into []byte) int {
 		in.length, in.delivered, in.granted, in.region = len(into), 0, slotted(len(into)), l.memory.regionOf(into)
 	}
 	n := l.emptySlots(into[:max(0, slotted(in.length)-in.delivered)])
-	for in.delivered += n; in.filled > 0 && in.delivered >= headBytes && in.delivered < in.granted; in.filled-- {
+	in.delivered += n
+	for ; in.filled > 0 && in.delivered >= headBytes && in.delivered < in.granted; in.filled-- {
 		piece := len(into) - n
 		if in.region == nil {
 			piece = copy(into[n:], l.stageAt(in.delivered))
@@ -47,7 +48,8 @@ func (l *link) receive(into []byte) int {
 	if l.owed >= window/2 && l.canPost() {
 		l.post(ibv.Request{ID: controlID, Op: ibv.Send, Note: creditNote})
 	}
-	if l.counts.received += int64(n); n == len(into) {
+	l.counts.received += int64(n)
+	if n == len(into) {
 		in.length = 0
 	}
 	return n
@@ -57,7 +59,8 @@ func (l *link) emptySlots(into []byte) (n int) {
 	for in := &l.in; n < len(into) && len(in.arrived) > 0; {
 		first := &in.arrived[0]
 		copied := copy(into[n:], first.data)
-		if n, first.data = n+copied, first.data[copied:]; len(first.data) == 0 {
+		n, first.data = n+copied, first.data[copied:]
+		if len(first.data) == 0 {
 			l.spent, in.arrived = append(l.spent, first.slot), slices.Delete(in.arrived, 0, 1)
 			l.owed++
 		}

@@ -30,7 +30,8 @@ func (o *outgoing) completed(id uint64) {
 // send posts what it can of a message, and returns its length once all has arrived.
 func (l *link) send(data []byte) int {
 	o := &l.out
-	for o.begun = true; o.posted < len(data) && l.canPost(); {
+	o.begun = true
+	for o.posted < len(data) && l.canPost() {
 		next := l.nextWrite
 		if o.posted < slotted(len(data)) {
 			next = l.nextSend
@@ -60,7 +61,8 @@ func (l *link) nextSend(data []byte) (r ibv.Request, ready bool) {
 	l.credits--
 	from := l.out.posted
 	r = ibv.Request{ID: dataID, Op: ibv.Send, Note: dataNote, Data: data[from:min(from+slotBytes, slotted(len(data)))]}
-	if r.Inline = len(r.Data) <= l.queue.Inline(); r.Inline {
+	r.Inline = len(r.Data) <= l.queue.Inline()
+	if r.Inline {
 		l.counts.copied += int64(len(r.Data)) // by the provider
 	} else if region := l.memory.regionOf(data); region != nil {
 		r.Key = region.LocalKey
@@ -90,7 +92,8 @@ func (l *link) nextWrite(data []byte) (r ibv.Request, ready bool) {
 		o.pieces++
 	}
 	g.address += uint64(len(r.Data))
-	if g.length -= uint32(len(r.Data)); g.length == 0 {
+	g.length -= uint32(len(r.Data))
+	if g.length == 0 {
 		r.Op, r.Note, o.grants = ibv.WriteAndTell, filledNote, slices.Delete(o.grants, 0, 1)
 	}
 	return r, true

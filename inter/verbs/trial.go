@@ -46,7 +46,8 @@ func (t *Transport) Trial(w *wait.Waiter, to, from int) error {
 		if len(in) > 0 && err == nil {
 			got, err = t.Recv(w, from, in)
 		}
-		if out, in = out[gave:], in[got:]; err == nil {
+		out, in = out[gave:], in[got:]
+		if err == nil {
 			err = w.Turn(gave+got > 0)
 		}
 	}

@@ -100,7 +100,10 @@ func (t *Transport) transfer(w *wait.Waiter, peer int, b []byte, move func(*link
 		return 0, err
 	}
 	n := 0
-	if l.connected || l.connect(w) {
+	if !l.connected {
+		l.connect(w)
+	}
+	if l.connected {
 		l.look(w)
 		n = move(l, b)
 	}

@@ -130,7 +130,8 @@ func TestNewsForTheOtherDirectionRingsTheBell(t *testing.T) {
 	err := r.Until(func(w *wait.Waiter) (moved, done bool, err error) {
 		_, recvErr := r.Transport.Recv(w, 1, []byte{0})
 		_, sendErr := r.Transport.Send(w, 1, []byte{1})
-		for err = errors.Join(recvErr, sendErr); err == nil && l.out.inFlight > 0; {
+		err = errors.Join(recvErr, sendErr)
+		for err == nil && l.out.inFlight > 0 {
 			w.Bell.Word.Store(uint32(wait.Anyone))
 			_, err = r.Transport.Recv(w, 1, []byte{0})
 		}

@@ -99,7 +99,8 @@ func parseChoice(kind call.Kind, item string) (c choice, err error) {
 	if index < 0 {
 		return c, fmt.Errorf("%v has no algorithm %q; use one of %s", kind, name, strings.Join(names, ", "))
 	}
-	if c.to = unbounded; index > 0 {
+	c.to = unbounded
+	if index > 0 {
 		c.algorithm = name
 	}
 	if !hasRange {

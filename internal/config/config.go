@@ -115,7 +115,8 @@ func (c *Config) apply(given Given) error {
 		if entry, ok := given[s.Name]; ok {
 			values := c.Values
 			canonical, err := s.read(&values, entry)
-			if errs = append(errs, err); err == nil {
+			errs = append(errs, err)
+			if err == nil {
 				c.Values, c.Given[s.Name] = values, Entry{canonical, entry.Source}
 			}
 		}

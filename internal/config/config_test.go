@@ -100,7 +100,10 @@ func FuzzSettings(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		c := Defaults()
 		given, err := c.parseLines("file", strings.Split(text, "\n"))
-		if err != nil || c.apply(given) != nil {
+		if err == nil {
+			err = c.apply(given)
+		}
+		if err != nil {
 			return
 		}
 		if again, err := Defaults().With(c.Given); err != nil || !reflect.DeepEqual(again.Values, c.Values) {

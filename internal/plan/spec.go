@@ -31,7 +31,8 @@ func ParseSpec(spec string) (nodeOf []int, err error) {
 		if nodesErr != nil || ranksErr != nil || nodes < 1 || ranks < 1 {
 			return nil, bad
 		}
-		if total += nodes * ranks; max(nodes, ranks, total) > config.MaxRanks {
+		total += nodes * ranks
+		if max(nodes, ranks, total) > config.MaxRanks {
 			return nil, fmt.Errorf("layout %.64q has more than the limit of %d ranks", spec, config.MaxRanks)
 		}
 		sizes = append(sizes, slices.Repeat([]int{ranks}, nodes)...)

@@ -54,7 +54,8 @@ func hierAwaitMessage(number, message, microseconds int64) (state int) {
 	if microseconds >= 0 && !endsWithin(r, time.Duration(microseconds)*time.Microsecond) {
 		return underWay
 	}
-	if !find(number).note(r.Wait()) {
+	err := r.Wait()
+	if ok := find(number).note(err); !ok {
 		return failed
 	}
 	return succeeded

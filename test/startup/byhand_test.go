@@ -40,7 +40,8 @@ func dialRoot(t *testing.T, addr string) (conn net.Conn) {
 func TestAHealthyJobPrintsNothingOfItsOwn(t *testing.T) {
 	t.Parallel()
 	output := finish(t, 0, startAll(t, freeAddr(t), 3, []int{2, 1, 0})...)
-	if wantSums(t, output, 3, 3, 3); strings.Count(output, "\n") != 3 {
+	wantSums(t, output, 3, 3, 3)
+	if strings.Count(output, "\n") != 3 {
 		t.Error(output)
 	}
 }
@@ -203,7 +204,8 @@ func TestACancelledInitEnds(t *testing.T) {
 	for rank := range 2 {
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 		_, err := hier.Init(ctx, hier.WithRank(rank, 2, "@startup-"+rand.Text()))
-		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("rank %d: %v", rank, err)
 		}
 	}

@@ -35,8 +35,10 @@ var sum = testkit.Register("sum", func(ctx context.Context, args []string) error
 		if err != nil {
 			return err
 		}
-		if c.Rank() == c.Size()-1 && *failOnce != "" && os.Mkdir(*failOnce, 0o700) == nil {
-			os.Exit(7)
+		if c.Rank() == c.Size()-1 && *failOnce != "" {
+			if err := os.Mkdir(*failOnce, 0o700); err == nil {
+				os.Exit(7)
+			}
 		}
 		if err = checkSums(ctx, c); err == nil && round == *rounds {
 			fmt.Printf("rank %d of %d has the sums, among %d on its node; pid %d\n", c.Rank(), c.Size(), c.LocalSize(), os.Getpid())

@@ -45,7 +45,8 @@ func decode(file io.Reader) ([]byte, int, error) {
 		return nil, 0, err
 	}
 	for _, length := range shape {
-		if size *= int64(length); size == 0 || size > maxBytes {
+		size *= int64(length)
+		if size == 0 || size > maxBytes {
 			return nil, 0, fmt.Errorf("its shape is %v", shape)
 		}
 	}

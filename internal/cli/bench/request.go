@@ -67,7 +67,8 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 			if kind.Rooted() {
 				s.Root = int32(r.Root)
 			}
-			if unfit = cmp.Or(s.CheckOp(), r.checkOnGPU(s)); unfit != nil {
+			unfit = cmp.Or(s.CheckOp(), r.checkOnGPU(s))
+			if unfit != nil {
 				continue
 			}
 			for _, size := range sizes {
@@ -76,7 +77,8 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 			}
 		}
 	}
-	if p.calls = slices.Compact(p.calls); len(p.calls) == 0 {
+	p.calls = slices.Compact(p.calls)
+	if len(p.calls) == 0 {
 		return nil, unfit
 	}
 	return p, nil
@@ -133,7 +135,8 @@ func (r Request) sizes() (sizes []int, err error) {
 		return nil, fmt.Errorf("-f %d: use a factor from 2 to 1024, or give a step with -i", r.Factor)
 	}
 	for size := first; size <= last; {
-		if sizes = append(sizes, size); len(sizes) > maxSizes {
+		sizes = append(sizes, size)
+		if len(sizes) > maxSizes {
 			return nil, fmt.Errorf("that is more than the limit of %d sizes: take larger steps", maxSizes)
 		}
 		if step > 0 {

@@ -56,7 +56,8 @@ func judgeGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Co
 	for ordinal, d := range visible {
 		text := fmt.Sprintf("GPU %d is %s", ordinal, d.Name)
 		if gpu, known := byUUID[d.UUID]; known {
-			if ordinalOf[gpu.Index] = ordinal; gpu.NUMA != topo.None {
+			ordinalOf[gpu.Index] = ordinal
+			if gpu.NUMA != topo.None {
 				text += fmt.Sprintf(" on NUMA node %d", gpu.NUMA)
 			}
 		}

@@ -55,7 +55,8 @@ func runShare(in io.Reader, report func(event), sweeper *sweeper) error {
 	}
 	events := make(chan event)
 	ranks := &localSite{events: events, sweeper: sweeper}
-	for ranks.start(*first.Start); ; {
+	ranks.start(*first.Start)
+	for {
 		select {
 		case e := <-events:
 			if e.Done {

@@ -93,7 +93,8 @@ func (a *attempt) run(program program) (status int) {
 				if e.host == 0 {
 					first = e
 				}
-				if ready++; ready == len(a.sites) && a.next == nil {
+				ready++
+				if ready == len(a.sites) && a.next == nil {
 					a.startRemote(program, first)
 				}
 			}
@@ -130,7 +131,8 @@ func (a *attempt) print(e event) {
 			text = fmt.Appendf(text, "[%d] %s", e.Rank, line)
 		}
 	}
-	switch _, err := out.Write(text); {
+	_, err := out.Write(text)
+	switch {
 	case err == nil, a.interrupt != 0:
 	case errors.Is(err, syscall.EPIPE):
 		a.interrupt = syscall.SIGPIPE

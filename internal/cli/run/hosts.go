@@ -48,7 +48,8 @@ func ReadHostfile(path string) (slots Slots, err error) {
 }
 
 func (s Slots) add(entry string) (Slots, error) {
-	if entry = strings.TrimSpace(strings.NewReplacer(`"`, "", `'`, "").Replace(entry)); entry == "" {
+	entry = strings.TrimSpace(strings.NewReplacer(`"`, "", `'`, "").Replace(entry))
+	if entry == "" {
 		return s, nil
 	}
 	match := hostPattern.FindStringSubmatch(entry)

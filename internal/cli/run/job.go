@@ -125,7 +125,8 @@ func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.
 	}
 	for restarts := 0; ; restarts++ {
 		a := &attempt{Job: j, sweeper: sweeper, signals: signals, events: make(chan event)}
-		switch status = a.run(program); {
+		status = a.run(program)
+		switch {
 		case status == 0 && a.lostOutput:
 			return 1, nil
 		case status == 0, a.interrupt != 0, restarts == j.MaxRestarts:
@@ -155,7 +156,8 @@ func (j *Job) orders(program program, addr string) []order {
 	slices.SortStableFunc(ranks, func(a, b int) int { return j.NodeOf[a] - j.NodeOf[b] })
 	for _, rank := range ranks {
 		o := &orders[min(j.NodeOf[rank], len(orders)-1)]
-		if o.Ranks = append(o.Ranks, rank); simulated {
+		o.Ranks = append(o.Ranks, rank)
+		if simulated {
 			o.Labels = append(o.Labels, "node"+strconv.Itoa(j.NodeOf[rank]))
 		}
 	}

@@ -89,14 +89,16 @@ func (s *remoteSite) serve(a *attempt, host string) error {
 	if err == nil {
 		err = cmd.Start()
 	}
-	if out.started(); err == nil {
+	out.started()
+	if err == nil {
 		go s.send(input)
 		a.sweeper.note(chore{Group: cmd.Process.Pid, Alive: true})
 		err = s.await(cmd, host, a.LoginTimeout)
 		a.sweeper.note(chore{Group: cmd.Process.Pid})
 	}
 	s.abandon()
-	if out.wait(); err == nil && !s.finished {
+	out.wait()
+	if err == nil && !s.finished {
 		return errors.New("what ran there is not hiercoll's agent")
 	}
 	return err
@@ -148,11 +150,13 @@ func (s *remoteSite) receive(lines []byte, stderr bool) {
 		return
 	}
 	for line := range bytes.Lines(lines) {
-		if s.partial = append(s.partial, line...); !bytes.HasSuffix(line, []byte("\n")) {
+		s.partial = append(s.partial, line...)
+		if !bytes.HasSuffix(line, []byte("\n")) {
 			continue
 		}
 		e := parseEvent(s.partial, s.index)
-		if s.partial = nil; e.Done {
+		s.partial = nil
+		if e.Done {
 			s.finished = true
 			continue
 		}
@@ -165,7 +169,9 @@ func (s *remoteSite) receive(lines []byte, stderr bool) {
 
 func parseEvent(line []byte, host int) event {
 	e := event{host: host}
-	if _, text, marked := bytes.Cut(line, []byte(eventMark)); !marked || json.Unmarshal(text, &e) != nil {
+	_, text, marked := bytes.Cut(line, []byte(eventMark))
+	err := json.Unmarshal(text, &e)
+	if !marked || err != nil {
 		return event{Rank: noRank, Lines: line, Stderr: true}
 	}
 	return e

@@ -98,7 +98,8 @@ func Run(ctx context.Context, c *hier.Comm, reproducible bool, terminal io.Write
 			return "", err
 		}
 		value, gain := one.decide(times)
-		if t.chosen[one.setting] = value; value == auto {
+		t.chosen[one.setting] = value
+		if value == auto {
 			text += fmt.Sprintf("\n# None of %s was clearly faster.\n", strings.Join(one.candidates[1:], ", "))
 		} else {
 			text += fmt.Sprintf("\n# Up to %.2f times as fast as auto.\n", gain)

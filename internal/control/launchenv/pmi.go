@@ -53,7 +53,8 @@ func pmiLaunch(ctx context.Context, e *environment) Launch {
 	defer processPMI.Unlock()
 	if processPMI.session == nil {
 		session, err := openPMI(ctx, e)
-		if e.err = errors.Join(e.err, pmiError(err)); e.err != nil {
+		e.err = errors.Join(e.err, pmiError(err))
+		if e.err != nil {
 			return Launch{}
 		}
 		processPMI.session = session

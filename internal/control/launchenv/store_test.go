@@ -83,7 +83,8 @@ func FuzzPMIReplies(f *testing.F) {
 		f.Add(replies)
 	}
 	f.Fuzz(func(t *testing.T, replies string) {
-		if p := guestOf(replies); p.identify(0) == nil && (p.rank < 0 || p.size < 0) {
+		p := guestOf(replies)
+		if err := p.identify(0); err == nil && (p.rank < 0 || p.size < 0) {
 			t.Errorf("rank %d of %d", p.rank, p.size)
 		}
 		if _, err := guestOf(replies).Share(t.Context(), ""); err == nil && !strings.Contains(replies, "cmd=finalize_ack") {

@@ -107,7 +107,11 @@ func (a *attendee) findRoot(ctx context.Context, _ *Interface) (meeting, error) 
 		case ctx.Err() == nil:
 			status.Store(oneLine(err))
 		}
-		if !a.deadline.IsZero() && time.Now().After(a.deadline) || wire.Sleep(ctx, pause) != nil {
+		expired := !a.deadline.IsZero() && time.Now().After(a.deadline)
+		if !expired {
+			expired = wire.Sleep(ctx, pause) != nil
+		}
+		if expired {
 			return nil, fault.New(fault.Timeout, 0, "rank 0 did not answer at %s within %v (%v); "+
 				"check that it runs, and that %s names its host", where, a.config.Timeout, status.Load(), config.Addr)
 		}
@@ -135,7 +139,8 @@ func dialAny(ctx context.Context, addresses []string, key wire.Key) (winner net.
 		}()
 	}
 	for range addresses {
-		switch o := <-outcomes; {
+		o := <-outcomes
+		switch {
 		case o.err != nil:
 			err = errors.Join(err, o.err)
 		case winner == nil:

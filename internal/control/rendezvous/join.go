@@ -120,9 +120,12 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, unfit 
 	h := hello{Rank: a.Rank, Size: a.Size, Who: fmt.Sprintf("pid %d on %s", os.Getpid(), a.hostname), Settings: c.Given.JobWide()}
 	if unfit != nil {
 		h.Fault = fault.New(fault.Invalid, a.Rank, "%w", unfit)
-	} else if h.Fault = a.checkFiles(); h.Fault != nil {
-		limited, cancel = a.limit(limited, true)
-		defer cancel()
+	} else {
+		h.Fault = a.checkFiles()
+		if h.Fault != nil {
+			limited, cancel = a.limit(limited, true)
+			defer cancel()
+		}
 	}
 	world, err := a.attend(limited, h, iface)
 	switch {

@@ -58,7 +58,8 @@ func TestAnOldInvitationIsReadAgain(t *testing.T) {
 				worlds[rank], errs[rank] = Join(t.Context(), c, &config.Options{Store: boardOf{store, rank}}, err, zap.NewNop())
 			})
 		}
-		if ranks.Wait(); errors.Join(errs...) != nil {
+		ranks.Wait()
+		if errors.Join(errs...) != nil {
 			t.Fatal(errs)
 		}
 		for _, world := range worlds {

@@ -149,7 +149,8 @@ func (r *root) welcome() (welcome, *fault.Fault) {
 	w := welcome{Secret: rand.Text()}
 	settings := make([]config.Given, r.Size)
 	for rank, v := range r.visits {
-		if settings[rank] = v.hello.Settings; v.conn != nil {
+		settings[rank] = v.hello.Settings
+		if v.conn != nil {
 			w.RootIP = cmp.Or(w.RootIP, localIP(v.conn))
 		}
 	}

@@ -26,7 +26,8 @@ func (a *attendee) describe(addr, nic string) card {
 	} else {
 		c.Peer.Place, c.CPUs = host.PlaceOf(machine, machine.Allowed, nic), cpulist.Format(machine.Allowed)
 		active := slices.DeleteFunc(machine.Ports, func(p topo.Port) bool { return !p.IsActive() })
-		if c.Peer.RDMA = len(active) > 0; c.Peer.RDMA && a.config.Net != "tcp" {
+		c.Peer.RDMA = len(active) > 0
+		if c.Peer.RDMA && a.config.Net != "tcp" {
 			c.Peer.NearNIC = slices.ContainsFunc(active, func(p topo.Port) bool { return p.NUMA == c.Peer.NUMA && p.NUMA != topo.None })
 		}
 	}
@@ -40,7 +41,8 @@ func (a *attendee) describe(addr, nic string) card {
 func tabulate(cards []card) table {
 	ranks, cpus := map[string]int{}, map[string]map[int]bool{}
 	for _, c := range cards {
-		if ranks[c.Peer.Machine]++; cpus[c.Peer.Machine] == nil {
+		ranks[c.Peer.Machine]++
+		if cpus[c.Peer.Machine] == nil {
 			cpus[c.Peer.Machine] = map[int]bool{}
 		}
 		own, _ := cpulist.Parse(c.CPUs) // a rank that does not know counts as bringing none

@@ -66,7 +66,8 @@ func callError(name string, err error) error { return fault.InCall("gpuipc", nam
 
 // fail breaks the communicator outside a collective, and returns the first cause.
 func (c *Comm) fail(err error) error {
-	if err = c.firstCause(err); !fault.IsClosed(err) {
+	err = c.firstCause(err)
+	if !fault.IsClosed(err) {
 		c.world.Fail(fault.From(err, c.rank))
 		c.abortSubComms(err)
 	}

@@ -59,7 +59,10 @@ func (c *Comm) allocPrivate(bytes int) (cuda.Ptr, error) {
 
 // Close waits for the work queued on the communicator's own streams, and releases all that it holds.
 func (c *Comm) Close() error {
-	if c.Size() == 0 || c.closing.Swap(true) {
+	if c.Size() == 0 {
+		return nil
+	}
+	if alreadyClosed := c.closing.Swap(true); alreadyClosed {
 		return nil
 	}
 	// A call in progress may be waiting in any team. Without one, the world stays

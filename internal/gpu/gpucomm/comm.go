@@ -134,7 +134,8 @@ func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
 	if c.domain.Rank() == 0 {
 		c.world.Log().Log(level, "this node stages GPU memory through the host: "+why)
 	}
-	if c.peers = nil; tried == nil {
+	c.peers = nil
+	if tried == nil {
 		return nil
 	}
 	return fault.Renumber(tried.close(ctx, func() error { return nil }), c.domain.ranks)

@@ -74,7 +74,8 @@ func (l *layout) explain(what hier.Call, opts []hier.Option) (*hier.Explanation,
 		Call: callOf(s), Levels: l.levels(), Method: l.method(&p, what.Alloc), Algorithm: local, Transport: local, Leaders: local,
 		Root: hier.Choice{Name: "none", Why: "all ranks play equal parts"}, Nodes: l.roles(), Ranks: make([]hier.Cost, l.size()),
 	}
-	if e.Call.Alloc = what.Alloc; s.Kind.Rooted() {
+	e.Call.Alloc = what.Alloc
+	if s.Kind.Rooted() {
 		e.Root = hier.Choice{Name: fmt.Sprint("rank ", s.Root), Why: fmt.Sprint("the call names it; it is on node ", l.nodeOf[s.Root])}
 	}
 	if !l.distributed() {

@@ -126,7 +126,8 @@ func (c *Comm) Unregister(ctx context.Context, buf Span) error {
 		if r == nil || r.registered == 0 {
 			return c.invalid("the buffer is not registered with this communicator")
 		}
-		if r.registered--; r.registered > 0 || r.fromAlloc {
+		r.registered--
+		if r.registered > 0 || r.fromAlloc {
 			r = nil
 		}
 		return c.withdraw(ctx, r)

@@ -76,7 +76,11 @@ func (c *Comm) indexed(ctx context.Context, starts []int, length int) (p *Patter
 
 // Free releases the GPU memory of a Pattern from Indexed.
 func (p *Pattern) Free() error {
-	if p == nil || p.owner == nil || p.freed.Swap(true) || p.owner.closing.Load() {
+	if p == nil || p.owner == nil {
+		return nil
+	}
+	alreadyFreed := p.freed.Swap(true)
+	if alreadyFreed || p.owner.closing.Load() {
 		return nil
 	}
 	c := p.owner

@@ -95,7 +95,8 @@ func (q *queue) PostReceives(memory []byte, key uint32, slotBytes int, slots []u
 
 func (q *queue) Poll() []Completion {
 	count := C.shim_poll(q.handles.cq, &q.raw[0], C.int(len(q.raw)))
-	if q.polled = q.polled[:0]; count < 0 {
+	q.polled = q.polled[:0]
+	if count < 0 {
 		return append(q.polled, Completion{Err: errors.New("ibv_poll_cq failed")})
 	}
 	for _, raw := range q.raw[:count] {

@@ -68,7 +68,8 @@ func (c Case) Wrong(rank int, dst []byte) (wrong int) {
 func (c Case) differences(got, pattern []byte) (count int) {
 	for size := c.Type.Size(); len(got) > 0; {
 		part := got[:min(len(got), len(pattern))]
-		if got = got[len(part):]; bytes.Equal(part, pattern[:len(part)]) {
+		got = got[len(part):]
+		if bytes.Equal(part, pattern[:len(part)]) {
 			continue
 		}
 		for at := 0; at < len(part); at += size {

@@ -65,7 +65,8 @@ func InNetlab(t *testing.T, hosts int, rate string) bool {
 	args = append(args, "-test.v=true", "-test.count=1", "-test.testlogfile=", "-test.run="+strings.Join(pattern, "/"))
 	cmd := exec.CommandContext(t.Context(), Path("scripts", "netlab"), args...)
 	output, err := cmd.CombinedOutput()
-	if t.Log("\n" + string(output)); err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
+	t.Log("\n" + string(output))
+	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
 		t.Errorf("under netlab: %v", err)
 	}
 	return false

@@ -113,7 +113,8 @@ func (e *end) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
 	e.bell = w.Bell
 	p, peer := e.network.pipe(from, e.rank), e.network.end(from)
 	queued, offered := copy(into, p.queued), 0
-	if p.queued = p.queued[queued:]; !peer.closed {
+	p.queued = p.queued[queued:]
+	if !peer.closed {
 		offered = copy(into[queued:], p.offered)
 		p.offered, p.taken = p.offered[offered:], p.taken+offered
 	}

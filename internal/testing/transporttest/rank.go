@@ -134,7 +134,8 @@ func (owner) Activity() (bool, []int)      { return true, nil }
 func (o owner) Wake()                      { o.waiter.Bell.Ring(wait.Anyone) }
 
 func (o owner) Stalled(idle time.Duration, _ []int) error {
-	if o.Sleeps++; idle > patience {
+	o.Sleeps++
+	if idle > patience {
 		return fmt.Errorf("nothing has moved for %v", patience)
 	}
 	return nil

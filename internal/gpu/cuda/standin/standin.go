@@ -66,7 +66,8 @@ func build(compiler string) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		if hash.Write(text); strings.HasSuffix(path, ".cc") {
+		hash.Write(text)
+		if strings.HasSuffix(path, ".cc") {
 			fmt.Fprintf(&unit, "#include %q\n", filepath.Base(path))
 		}
 	}
