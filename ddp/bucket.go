@@ -28,7 +28,8 @@ func (m *Model) fillBuckets(params [][]float32, bucketBytes int) {
 	}
 }
 
-// startNext starts a bucket. Its request needs no waiting for: Finish's own call comes after it.
+// startNext starts the next bucket's Allreduce. Nothing waits for its request: calls run in
+// order, so Finish's blocking Allreduce returns only after it.
 func (m *Model) startNext(ctx context.Context) {
 	b := m.buckets[m.started]
 	m.started++

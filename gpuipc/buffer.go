@@ -40,7 +40,7 @@ func (b Buffer[T]) Slice(from, to int) Buffer[T] {
 	return Buffer[T]{b.address + uintptr(from*raw.SizeOf[T]()), to - from}
 }
 
-// span is where generics stop.
+// span drops the type parameter, for the untyped package gpucomm.
 func (b Buffer[T]) span() gpucomm.Span {
 	return gpucomm.Span{Start: cuda.Ptr(b.address), Count: b.count, Type: kernel.TypeOf[T, hier.Float16, hier.BFloat16]()}
 }

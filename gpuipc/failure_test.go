@@ -109,7 +109,7 @@ var dieInACall = register("die-in-a-call", func(ctx context.Context, r *rank) er
 	}
 	_ = r.Close() // it must return, whatever is stuck
 	// Nobody leaves before the others have seen the first death.
-	fmt.Println("verdict:", expect(err, hier.ErrPeerFailed, 2))
+	fmt.Println("outcome:", expect(err, hier.ErrPeerFailed, 2))
 	time.Sleep(testkit.Patience)
 	return nil
 })
@@ -130,8 +130,8 @@ func TestADeathIsNamed(t *testing.T) {
 			time.Sleep(50 * time.Millisecond)
 			ranks[2].Kill()
 			for _, p := range slices.Delete(ranks, 2, 3) {
-				p.Await("verdict:")
-				testkit.Contains(t, p.Output(), "verdict: <nil>")
+				p.Await("outcome:")
+				testkit.Contains(t, p.Output(), "outcome: <nil>")
 			}
 		})
 	}
@@ -163,7 +163,7 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 		}
 	}
 	err = cmp.Or(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.Wait(ctx, r.stream))
-	fmt.Println("verdict:", expect(err, want, -1, says))
+	fmt.Println("outcome:", expect(err, want, -1, says))
 	time.Sleep(testkit.Patience)
 	return nil
 })
@@ -176,8 +176,8 @@ func TestEveryWaitCanEnd(t *testing.T) {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
 			first := testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stall, how)...)[0]
-			first.Await("verdict:")
-			testkit.Contains(t, first.Output(), "verdict: <nil>")
+			first.Await("outcome:")
+			testkit.Contains(t, first.Output(), "outcome: <nil>")
 		})
 	}
 }

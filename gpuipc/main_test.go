@@ -52,7 +52,7 @@ func register(name string, body func(context.Context, *rank) error) []string {
 		if err != nil {
 			return err
 		}
-		// The barrier keeps a slow rank from outlasting the patience of Close.
+		// The barrier keeps a slow rank from arriving after the others' Close has timed out.
 		return cmp.Or(hier.Barrier(ctx, host), r.Close(), leaks())
 	})
 }

@@ -22,7 +22,7 @@ import (
 )
 
 // tampered is a driver that ignores the waits made on one line of the source, and has one stream in capture.
-// It can also play a Free that waits for a stuck GPU, and a range that is reserved but only partly mapped.
+// It can also simulate a Free that waits for a stuck GPU, and a range that is reserved but only partly mapped.
 type tampered struct {
 	cuda.Driver
 	line string
@@ -93,7 +93,7 @@ func TestEveryWaitIsNeeded(t *testing.T) {
 			t.Fatal(err)
 		}
 		for i, line := range strings.Split(string(source), "\n") {
-			if regexp.MustCompile(`f\.(follow|barrierOnStreams|await)\(`).MatchString(line) {
+			if regexp.MustCompile(`e\.(follow|barrierOnStreams|await)\(`).MatchString(line) {
 				lines = append(lines, fmt.Sprint(file, ":", i+1))
 			}
 		}

@@ -22,7 +22,7 @@ import (
 // an error or panics. That rank then aborts the world, so the others do not wait for it.
 //
 // A layout is a number of ranks on one node ("4"), nodes times ranks ("2x4"), or
-// each node's ranks ("3,1,2"). With ":cyclic", ranks are dealt to the nodes in turn.
+// each node's ranks ("3,1,2"). With ":cyclic", ranks are assigned to the nodes round-robin.
 func Run(t testing.TB, layout string, body func(ctx context.Context, c *hier.Comm) error, opts ...hier.Option) {
 	t.Helper()
 	errs, err := Errors(t.Context(), layout, body, opts...)

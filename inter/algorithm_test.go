@@ -43,9 +43,10 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 		whole := make([]byte, k.Bytes(k.Size))
 		own, input := whole[node*len(whole)/k.Size:][:len(whole)/k.Size], whole
 		results[node] = whole
-		if k.Kind == call.Allgather {
+		switch k.Kind {
+		case call.Allgather:
 			input = own
-		} else if k.Kind == call.ReduceScatter {
+		case call.ReduceScatter:
 			results[node] = own
 		}
 		k.Filler(node)(input)
@@ -53,8 +54,8 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 		lanes[node] = inter.NewLane(network.Transport(node), starts[:k.Size], new(kernel.Meter))
 		lanes[node].Start(a, problemOf(k, node, starts), whole, &reducer)
 	}
-	for rung := true; rung; { // a lane is tried again only once the network has rung its bell
-		rung = false
+	for woken := true; woken; { // a lane is tried again only once the network has woken it
+		woken = false
 		for node, lane := range lanes {
 			if w := &waiters[node]; w.Bell.Word.Load() == 0 {
 				w.Bell.Word.Store(uint32(wait.Anyone))
@@ -63,7 +64,7 @@ func run(t *testing.T, a *inter.Algorithm, k oracle.Case) (mostSent int64) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				rung = true
+				woken = true
 			}
 		}
 	}
@@ -128,15 +129,16 @@ func TestEveryAlgorithmOnAnyNumberOfNodes(t *testing.T) {
 	}
 }
 
-// costs are those that docs/algorithms.md states, where n is a power of two.
-func checkCosts(t *testing.T, n int, longWay bool) {
+// checkCosts checks the costs that docs/algorithms.md states, where n is a power of two.
+// linearSteps chooses the algorithms in which every node takes about n steps, or else the others.
+func checkCosts(t *testing.T, n int, linearSteps bool) {
 	log, share := bits.Len(uint(n-1)), float64(n-1)/float64(n)
 	for _, want := range []struct {
-		kind      call.Kind
-		algorithm *inter.Algorithm
-		rounds    int
-		buffers   float64 // the most that a node sends
-		longWay   bool    // every node takes about n steps
+		kind        call.Kind
+		algorithm   *inter.Algorithm
+		rounds      int
+		buffers     float64 // the most that a node sends
+		linearSteps bool    // every node takes about n steps
 	}{
 		{call.Allreduce, inter.Linear, 2 * (n - 1), float64(n - 1), false},
 		{call.Allreduce, inter.ReduceBcast, 2 * log, float64(log), false},
@@ -151,7 +153,7 @@ func checkCosts(t *testing.T, n int, longWay bool) {
 		{call.Reduce, inter.Binomial, log, 1, false},
 		{call.Reduce, inter.Chain, n - 1, 1, false},
 	} {
-		if want.longWay != longWay {
+		if want.linearSteps != linearSteps {
 			continue
 		}
 		k := oracle.Case{Signature: call.Signature{Kind: want.kind, Type: kernel.Int8, Count: int64(n)}, Size: n}

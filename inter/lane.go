@@ -23,7 +23,7 @@ type Lane struct {
 	buffer    []byte
 	reducer   *kernel.Reducer
 
-	// In an opening exchange every message is sent, and starts with the signature.
+	// In a signature exchange every message starts with the signature, and is sent even if it has no data.
 	signed    bool
 	signature [1]call.Signature
 
@@ -37,7 +37,7 @@ type Lane struct {
 	pair     [2][]byte
 }
 
-// NewLane returns the lane of the given leaders. A dry meter needs no transport.
+// NewLane returns the lane of the given leaders. In a dry run, which meter.Dry marks, transport may be nil.
 func NewLane(transport Transport, leaders []int, meter *kernel.Meter) *Lane {
 	return &Lane{transport: transport, leaders: leaders, meter: meter}
 }
@@ -56,7 +56,7 @@ func (l *Lane) Start(a *Algorithm, p Problem, buffer []byte, reducer *kernel.Red
 	l.left, l.buffer, l.reducer, l.signed = l.steps, buffer, reducer, false
 }
 
-// Open begins the opening exchange of a call, in which buffer rides along. It
+// Open begins a call's signature exchange, on which buffer is piggybacked. It
 // finishes only if all nodes have the same signature.
 func (l *Lane) Open(signature call.Signature, p Problem, buffer []byte, reducer *kernel.Reducer) {
 	l.Start(RecursiveDoubling, p, buffer, reducer)

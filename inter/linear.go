@@ -27,7 +27,7 @@ func linear(s Steps, p Problem) Steps {
 	return s
 }
 
-// heldBy is the span for which node is among party.
+// heldBy is the span that node sends or receives, where party is the collective's senders or receivers.
 func (p Problem) heldBy(party call.Party, node int) Span {
 	switch {
 	case party == call.Owner:

@@ -9,11 +9,11 @@ func rabenseifner(s Steps, p Problem) Steps {
 
 func gatherSlices(s Steps, p Problem) Steps {
 	c := newCube(p.Nodes)
-	if c.isGuest(p.Me) {
+	if c.isFolded(p.Me) {
 		return s.recv(p.Me-1, p.whole(), Store)
 	}
 	slices := func(corner, width int) Span {
-		first := face(corner, width)
+		first := subcube(corner, width)
 		return Span{p.Count * first / c.corners, p.Count * (first + width) / c.corners}
 	}
 	me := c.corner(p.Me)
@@ -21,7 +21,7 @@ func gatherSlices(s Steps, p Problem) Steps {
 		partner := me ^ width
 		s = s.exchange(c.node(partner), slices(me, width), c.node(partner), slices(partner, width), Store)
 	}
-	if c.hasGuest(p.Me) {
+	if c.hasFolded(p.Me) {
 		s = s.send(p.Me+1, p.whole())
 	}
 	return s

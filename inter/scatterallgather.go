@@ -1,6 +1,6 @@
 package inter
 
-// scatterAllgather broadcasts by dealing a part to each node down a binomial
+// scatterAllgather broadcasts by scattering a part to each node down a binomial
 // tree, and then passing the parts round a ring. No node receives a byte twice.
 func scatterAllgather(s Steps, p Problem) Steps {
 	s = descend(s, p, p.parts)

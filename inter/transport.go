@@ -15,7 +15,7 @@ import "github.com/hiercoll/hiercoll/internal/wait"
 // length beforehand. At most one send and one receive are under way at a time.
 // Neither method blocks. Each returns how many bytes it has finished with, and
 // the caller repeats it with the rest until none are left. A method that returns
-// early has told w what to sleep on, or will have w's bell rung.
+// early has told w what to sleep on, or will wake the rank through w.Bell.
 //
 // A send may finish before its receive has begun, or only afterwards. An error
 // is a *LinkError, or else a failure of this rank.

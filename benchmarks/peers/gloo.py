@@ -23,7 +23,7 @@ def ping_pong(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 
 def bind(collective: str, whole: torch.Tensor, own: torch.Tensor) -> Callable[[], object]:
-    apart = torch.full_like(whole, dist.get_rank() % 4 + 1) if collective in ("alltoall", "pingpong") else own
+    source = torch.full_like(whole, dist.get_rank() % 4 + 1) if collective in ("alltoall", "pingpong") else own
     blocks = (
         list(whole.view(dist.get_world_size(), len(own))) if collective == "gather" and dist.get_rank() == 0 else None
     )
@@ -35,8 +35,8 @@ def bind(collective: str, whole: torch.Tensor, own: torch.Tensor) -> Callable[[]
         "reducescatter": lambda: dist.reduce_scatter_tensor(own, whole),
         "barrier": dist.barrier,
         "gather": lambda: dist.gather(own, blocks, 0),
-        "alltoall": lambda: dist.all_to_all_single(whole, apart),
-        "pingpong": lambda: ping_pong(whole, apart),
+        "alltoall": lambda: dist.all_to_all_single(whole, source),
+        "pingpong": lambda: ping_pong(whole, source),
     }
     return calls[collective]
 

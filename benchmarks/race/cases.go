@@ -1,7 +1,7 @@
 package main
 
-// A course is one layout on one kind of link.
-type course struct {
+// A scenario is one layout on one kind of link.
+type scenario struct {
 	name   string
 	layout string
 	// rate is that of the links between test hosts: "none" for no limit, or "" for one node.
@@ -9,7 +9,7 @@ type course struct {
 	sizes []int
 	// busy puts a process that never sleeps on each core.
 	busy bool
-	// againstFloor measures hiercoll against the link's own limit, in so many calls, and not against the peers.
+	// againstFloor, if not 0, is the number of calls to time against the link's own limit, in place of the peers.
 	againstFloor int
 }
 
@@ -20,7 +20,7 @@ var (
 	upTo160M = append(upTo25M[:len(upTo25M):len(upTo25M)], 160_000_000)
 )
 
-var courses = []course{
+var scenarios = []scenario{
 	{name: "1x2", layout: "2", sizes: upTo160M},
 	{name: "1x8", layout: "8", sizes: upTo25M},
 	{name: "2x1", layout: "2x1", rate: "none", sizes: upTo25M},

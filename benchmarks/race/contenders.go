@@ -12,7 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/cli/bench"
 )
 
-// A contender is one way to run the course.
+// A contender is one library, with one set of options, to time in the scenario.
 type contender struct {
 	name    string
 	ours    bool
@@ -31,10 +31,10 @@ func (r *race) hosts() string {
 	return strings.Join(hosts, ",")
 }
 
-func (r *race) crowded() bool { return r.ranks > runtime.NumCPU() }
+func (r *race) oversubscribed() bool { return r.ranks > runtime.NumCPU() }
 
-// apart is true of the calls that programs make with two buffers.
-func (r *race) apart() bool {
+// outOfPlace is true of the calls that programs make with two buffers.
+func (r *race) outOfPlace() bool {
 	return slices.Contains([]string{"gather", "alltoall", "pingpong"}, r.collective)
 }
 
@@ -45,7 +45,7 @@ func (r *race) warmups() string {
 	return "5"
 }
 
-// placement is the flags with which hiercoll starts ranks on the course.
+// placement is the flags with which hiercoll starts ranks on the scenario's hosts.
 func (r *race) placement() []string {
 	if r.rate == "" {
 		return []string{"--ranks", strconv.Itoa(r.ranks)}
@@ -58,13 +58,13 @@ func (r *race) contenders() []contender {
 	for _, size := range r.sizes {
 		sizes = append(sizes, strconv.Itoa(size))
 	}
-	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.apart()), "--json", "-",
+	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.outOfPlace()), "--json", "-",
 		"-w", r.warmups(), "-n", strconv.Itoa(r.againstFloor), "--sizes", strings.Join(sizes, ",")}, r.placement())
 	all := []contender{{"hiercoll", true, ours}}
 	if r.againstFloor > 0 {
 		return all
 	}
-	if r.rate == "" && !r.crowded() && !r.apart() {
+	if r.rate == "" && !r.oversubscribed() && !r.outOfPlace() {
 		all = append(all, contender{"hiercoll, Alloc", true, append(slices.Clone(ours), "--alloc")})
 	}
 	args := []string{r.collective, r.datatype, r.warmups()}
@@ -85,10 +85,10 @@ func (r *race) openMPI() []contender {
 	if r.rate != "" {
 		add("--mca plm_ssh_agent on --mca plm_ssh_no_tree_spawn 1 -H " + r.hosts())
 	}
-	if r.crowded() {
+	if r.oversubscribed() {
 		add("--oversubscribe --mca mpi_yield_when_idle 1")
 	}
-	if r.crowded() || r.rate != "" {
+	if r.oversubscribed() || r.rate != "" {
 		add("--bind-to none")
 	}
 	variant := func(name, words string) contender {
@@ -96,12 +96,12 @@ func (r *race) openMPI() []contender {
 	}
 	const ob1 = "--mca pml ob1 --mca btl self,sm,tcp "
 	variants := []contender{variant("Open MPI", ob1)}
-	if r.rate != "" { // on one node HAN steps aside, and between nodes coll/sm does
+	if r.rate != "" { // HAN works only between nodes, and coll/sm only on one
 		variants = append(variants, variant("Open MPI HAN", ob1+"--mca coll_han_priority 100"), variant("Open MPI flat", ob1+"--mca coll ^han"))
 	} else {
 		variants = append(variants, variant("Open MPI coll/sm", ob1+"--mca coll_sm_priority 100"))
 	}
-	if !r.crowded() { // UCX spins without yielding
+	if !r.oversubscribed() { // UCX spins without yielding
 		variants = append(variants, variant("UCC",
 			"--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"))
 	}
@@ -111,7 +111,7 @@ func (r *race) openMPI() []contender {
 func (r *race) mpich() []contender {
 	ranks := strconv.Itoa(r.ranks)
 	switch {
-	case r.crowded(): // both spin without yielding
+	case r.oversubscribed(): // both spin without yielding
 		return nil
 	case r.rate != "":
 		return []contender{{name: "MPICH", command: []string{r.tool("mpich", "bin", "mpiexec"),

@@ -46,7 +46,7 @@ func main() {
 		return nil
 	})
 	var names []string
-	for _, c := range courses {
+	for _, c := range scenarios {
 		names = append(names, c.name)
 	}
 	flag.Usage = func() {
@@ -69,7 +69,7 @@ func main() {
 
 	fmt.Printf("%s, %s kernels; median of %d rounds\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
 	for _, name := range chosen {
-		c := courses[slices.Index(names, name)]
+		c := scenarios[slices.Index(names, name)]
 		if sizes != nil {
 			c.sizes = sizes
 		}

@@ -26,15 +26,15 @@ const wireFloor = "wire floor"
 
 type race struct {
 	settings
-	course
+	scenario
 	ranks       int
 	ranksByNode []int
 	results
 }
 
-func newRace(s settings, c course) *race {
+func newRace(s settings, c scenario) *race {
 	nodeOf, _ := plan.ParseSpec(c.layout) // the layouts are constants
-	r := &race{settings: s, course: c, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
+	r := &race{settings: s, scenario: c, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
 	for _, node := range nodeOf {
 		r.ranksByNode[node]++
 	}
@@ -70,7 +70,7 @@ func (r *race) run() error {
 	return r.report()
 }
 
-// execute runs a command, on the first test host if the course has any.
+// execute runs a command, on the first test host if the scenario has any.
 func (r *race) execute(command ...string) ([]byte, error) {
 	if r.rate != "" {
 		command = slices.Concat([]string{r.tool("netlab"), strconv.Itoa(len(r.ranksByNode)), r.rate}, command)
@@ -140,7 +140,7 @@ func occupyCores() (stop func(), err error) {
 	var loops []*exec.Cmd
 	stop = func() {
 		for _, loop := range loops {
-			_, _ = loop.Process.Kill(), loop.Wait() // it never ends well
+			_, _ = loop.Process.Kill(), loop.Wait() // Wait only reports the kill
 		}
 	}
 	cpus, err := sys.Affinity()

@@ -116,7 +116,7 @@ func (b *benchFlags) asRank(cmd *cobra.Command) error {
 		c.Abort(err)
 	}
 	if c.Rank() == 0 && report != nil && len(report.Rows) > 0 { // what was measured before a failure is kept
-		err = errors.Join(err, b.save(cmd, report), report.Verdict())
+		err = errors.Join(err, b.save(cmd, report), report.Err())
 	}
 	return errors.Join(err, c.Close())
 }

@@ -39,7 +39,7 @@ func doctorCommand() *cobra.Command {
 		if !launchenv.Present(os.Getenv) {
 			return printFindings(cmd, alone, *asJSON)
 		}
-		failed := func(check string, err error) error { // the error names its mend
+		failed := func(check string, err error) error { // the error's text already says how to fix it
 			alone[0].Findings = append(alone[0].Findings, doctor.Finding{Check: check, Verdict: doctor.Fail, Text: err.Error()})
 			return printFindings(cmd, alone, *asJSON)
 		}

@@ -61,7 +61,7 @@ type machineWithGPUs struct {
 	NoGPUs string       `json:"no_gpus,omitempty"` // why they cannot be read
 }
 
-// withGPUs adds this machine's GPUs. A recording has none.
+// withGPUs adds this machine's GPUs, unless root is a recording of another machine's sysfs.
 func withGPUs(machine *topo.Machine, root string) machineWithGPUs {
 	m := machineWithGPUs{Machine: machine, GPUs: []nvidia.GPU{}}
 	root = filepath.Clean(root)

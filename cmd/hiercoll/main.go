@@ -12,7 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/cli/run"
 )
 
-// An exitStatus ends the program with nothing more to say.
+// An exitStatus is an error that sets the program's exit status and prints no message.
 type exitStatus int
 
 func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }

@@ -19,7 +19,7 @@ func terminal() string {
 	return ""
 }
 
-// addProgressFlag adds the flag that tells ranks, whose output is a pipe, what terminal says.
+// addProgressFlag adds the hidden flag that passes terminal's result to the ranks, which see only a pipe.
 func addProgressFlag(cmd *cobra.Command) *string {
 	stream := cmd.Flags().String("progress", "", "")
 	_ = cmd.Flags().MarkHidden("progress") // it exists

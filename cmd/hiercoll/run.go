@@ -28,12 +28,12 @@ stopped, and the exit status is that rank's.`,
 	p := addPlacement(flags, "n")
 	restarts := flags.Int("max-restarts", 0, "how often to rerun a job that fails")
 	tag := flags.Bool("tag", false, "start each line of output with its rank")
-	sweeps := flags.Bool(run.SweepFlag, false, "")
-	_ = flags.MarkHidden(run.SweepFlag) // it exists
+	cleanup := flags.Bool(run.CleanupFlag, false, "")
+	_ = flags.MarkHidden(run.CleanupFlag) // it exists
 	p.settings = addSettingFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if *sweeps {
-			run.Sweep(cmd.InOrStdin())
+		if *cleanup {
+			run.Cleanup(cmd.InOrStdin())
 			return nil
 		}
 		if *restarts < 0 {
@@ -57,7 +57,7 @@ var mpiFlags = map[string]string{
 	"-np": "--ranks", "--np": "--ranks", "-host": "--hosts", "--host": "--hosts", "-hosts": "--hosts", "-hostfile": "--hostfile",
 }
 
-// respell replaces mpiFlags, and leaves the program's own arguments alone.
+// respell replaces mpirun's names for flags with ours, and leaves the program's own arguments alone.
 func respell(args []string) []string {
 	args = slices.Clone(args)
 	for i := 1; i < len(args) && args[i] != "--"; i++ {

@@ -26,7 +26,7 @@ type handshake struct {
 	socket     sys.FD
 	own        endpoint
 	unsent     []byte
-	heard      []byte // the peer's endpoint and byte, up to its capacity
+	received   []byte // the peer's endpoint and byte, up to its capacity
 	maxMessage uint32
 	connected  bool
 }
@@ -42,7 +42,7 @@ func (t *Transport) link(peer int) (*link, error) {
 	}
 	l.own = endpoint{t.device.Port(), l.queue.Number(), rand.Uint32N(1 << 24), t.lane.Port.gid, t.lane.Port.isRoCE()}
 	l.socket, l.unsent = sys.NoFD, raw.Bytes([]endpoint{l.own})
-	l.heard = make([]byte, 0, len(l.unsent)+1)
+	l.received = make([]byte, 0, len(l.unsent)+1)
 	t.group.RequestSocket(peer, t.lane.socketName())
 	t.links[peer] = l
 	return l, nil
@@ -69,19 +69,19 @@ func (l *link) connect(w *wait.Waiter) {
 	}
 	for n := 0; l.socket != sys.NoFD && l.err == nil; {
 		awaited := sys.Writable
-		switch rest := l.heard[len(l.heard):cap(l.heard)]; {
+		switch rest := l.received[len(l.received):cap(l.received)]; {
 		case len(l.unsent) > 0:
 			n, l.err = l.socket.Send(l.unsent)
 			l.unsent = l.unsent[n:]
 		case len(rest) > 0:
 			n, l.err = l.socket.Recv(rest[:max(1, len(rest)-1)]) // the endpoint first, then the byte
-			l.heard, awaited = l.heard[:len(l.heard)+n], sys.Readable
+			l.received, awaited = l.received[:len(l.received)+n], sys.Readable
 			if n > 0 && len(rest)-n == 1 {
-				l.unsent, l.err = []byte{1}, l.dial(raw.As[endpoint](l.heard)[0])
+				l.unsent, l.err = []byte{1}, l.dial(raw.As[endpoint](l.received)[0])
 			}
 		default:
 			l.connected = true
-			w.Bell.Ring(wait.Anyone) // the other direction may have had its last look
+			w.Bell.Ring(wait.Anyone) // the caller may have polled the other direction already, and must not sleep
 			return
 		}
 		if n == 0 {

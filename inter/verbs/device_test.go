@@ -16,7 +16,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// realPort returns the guest's port. .ci/suites/verbs runs these tests there.
+// realPort returns the Soft-RoCE port of the virtual machine in which .ci/suites/verbs runs these tests.
 func realPort(t *testing.T) Port {
 	if os.Getenv("RDMA_VM") == "" {
 		t.Skip("it runs under scripts/rdma-vm: see .ci/suites/verbs")

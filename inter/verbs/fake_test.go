@@ -73,7 +73,7 @@ func (d *fakeDevice) NewQueue(sendDepth, recvDepth int) (ibv.Queue, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	event, err := sys.NewEvent()
-	q := &fakeQueue{device: d, number: uint32(len(d.queues)), room: sendDepth, recvDepth: recvDepth, event: event, posted: make(chan ibv.Request, sendDepth)}
+	q := &fakeQueue{device: d, number: uint32(len(d.queues)), sendFree: sendDepth, recvDepth: recvDepth, event: event, posted: make(chan ibv.Request, sendDepth)}
 	d.queues, d.owned = append(d.queues, q), append(d.owned, q)
 	d.running.Go(q.work)
 	return q, err
@@ -99,15 +99,15 @@ type fakeReceive struct {
 }
 
 type fakeQueue struct {
-	device          *fakeDevice
-	number          uint32
-	peer            *fakeQueue
-	room, recvDepth int
-	posted          chan ibv.Request
-	receives        []fakeReceive
-	done            []ibv.Completion
-	event           sys.FD
-	armed, stopped  bool
+	device              *fakeDevice
+	number              uint32
+	peer                *fakeQueue
+	sendFree, recvDepth int
+	posted              chan ibv.Request
+	receives            []fakeReceive
+	done                []ibv.Completion
+	event               sys.FD
+	armed, stopped      bool
 }
 
 func (q *fakeQueue) lock() func() {
@@ -126,9 +126,9 @@ func (q *fakeQueue) Connect(r ibv.Route) error {
 
 func (q *fakeQueue) Post(r ibv.Request) error {
 	defer q.lock()()
-	q.room--
-	if q.room < 0 || r.Inline && len(r.Data) > q.Inline() || len(r.Data) > int(q.device.Port().MaxMessage) {
-		q.device.t.Errorf("a request of %d bytes does not fit a queue with room for %d", len(r.Data), q.room+1)
+	q.sendFree--
+	if q.sendFree < 0 || r.Inline && len(r.Data) > q.Inline() || len(r.Data) > int(q.device.Port().MaxMessage) {
+		q.device.t.Errorf("a request of %d bytes does not fit a queue with room for %d", len(r.Data), q.sendFree+1)
 		return syscall.EINVAL
 	}
 	if r.Inline {
@@ -167,7 +167,7 @@ func (q *fakeQueue) deliver(r ibv.Request) {
 		return
 	}
 	if peer.peer != q || r.Op != ibv.Write && len(peer.receives) == 0 {
-		q.device.t.Errorf("request %#x found its peer not ready", r.Note)
+		q.device.t.Errorf("request %#x found its peer not ready", r.Imm)
 		return
 	}
 	if r.Op != ibv.Send {
@@ -176,7 +176,7 @@ func (q *fakeQueue) deliver(r ibv.Request) {
 		copy(peer.receives[0].memory[:len(r.Data)], r.Data)
 	}
 	if r.Op != ibv.Write {
-		peer.complete(ibv.Completion{ID: uint64(peer.receives[0].slot), Length: len(r.Data), Note: r.Note})
+		peer.complete(ibv.Completion{ID: uint64(peer.receives[0].slot), Length: len(r.Data), Imm: r.Imm})
 		peer.receives = peer.receives[1:]
 	}
 	if !q.device.dropAck {
@@ -204,7 +204,7 @@ func (q *fakeQueue) Poll() (done []ibv.Completion) {
 	done, q.done = q.done, nil
 	for _, c := range done {
 		if c.ID >= linkSlots {
-			q.room++
+			q.sendFree++
 		}
 	}
 	return done

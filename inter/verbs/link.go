@@ -20,11 +20,11 @@ import (
 //	sender                 receiver
 //	  -- data (the head) ->
 //	  <------- grant ------   address, key and length
-//	  ---- RDMA write ---->   the last write to a grant tells that it is filled
+//	  ---- RDMA write ---->   the last write's immediate data says that the grant is filled
 //
-// Grants, their filling and bare credits take a slot too, but need no credit.
-// Each can recur only after a message from this side, and every message is
-// preceded by posting the spent slots again. So spareSlots are enough for them.
+// Control messages (a grant, the notice that one is filled, and credits alone) take
+// a slot too, but need no credit. The peer can repeat one only after a message from
+// this side, which first posts its spent slots again. So spareSlots are enough for them.
 const (
 	slotBytes  = 4 << 10
 	shortBytes = 4 * slotBytes
@@ -36,16 +36,16 @@ const (
 	linkBytes  = linkSlots * slotBytes
 	sendDepth  = 32
 
-	// lastWords is how long completions may lag behind the end of the peer's socket.
-	lastWords = 10 * time.Millisecond
+	// completionGrace is how long completions may lag behind the end of the peer's socket.
+	completionGrace = 10 * time.Millisecond
 )
 
-// A message's note is its kind, and below that the credits that it returns.
+// A message's immediate data is its kind and, in the low byte, the credits that it returns.
 const (
-	dataNote uint32 = iota << 8
-	grantNote
-	filledNote
-	creditNote
+	immData uint32 = iota << 8
+	immGrant
+	immFilled
+	immCredit
 
 	creditBits = 0xFF
 )
@@ -82,18 +82,18 @@ type link struct {
 	hungUp   error // how the socket ended
 	endedAt  time.Time
 	err      error // the link is broken: nothing more is posted or polled
-	peerLeft bool  // that is why
+	peerLeft bool  // err is only that the peer has closed its socket
 }
 
-// look takes in the link's news. If the rank is about to sleep, it first sees to it that later news wakes it.
-func (l *link) look(w *wait.Waiter) {
+// poll handles the link's completions. If the rank is about to sleep, it first arms the link so that later ones wake it.
+func (l *link) poll(w *wait.Waiter) {
 	if l.err != nil {
 		return
 	}
 	if w.Bell.Word.Load() != 0 {
-		l.watch(w)
+		l.arm(w)
 	}
-	peerIsGone := l.hungUp != nil && time.Since(l.endedAt) > lastWords
+	peerIsGone := l.hungUp != nil && time.Since(l.endedAt) > completionGrace
 	completions := l.queue.Poll()
 	if len(completions) == 0 {
 		l.counts.idleCalls++
@@ -116,7 +116,7 @@ func (l *link) look(w *wait.Waiter) {
 	}
 }
 
-func (l *link) watch(w *wait.Waiter) {
+func (l *link) arm(w *wait.Waiter) {
 	l.counts.idleCalls++
 	channel, err := l.queue.Arm()
 	if err != nil {
@@ -124,9 +124,9 @@ func (l *link) watch(w *wait.Waiter) {
 		return
 	}
 	w.OnSocket(channel, sys.Readable)
-	w.OnSocket(l.socket, sys.Readable) // once it has ended, this keeps the rank awake for the last words
+	w.OnSocket(l.socket, sys.Readable) // once it has ended, this keeps the rank awake until completionGrace is over
 	if l.hungUp == nil {
-		_, l.hungUp = l.socket.Recv(l.heard[:1])
+		_, l.hungUp = l.socket.Recv(l.received[:1])
 		l.endedAt = time.Now()
 	}
 }
@@ -139,14 +139,14 @@ func (l *link) complete(c ibv.Completion) {
 	}
 	slot := uint32(c.ID)
 	content := l.slots.Memory[slot*slotBytes:][:slotBytes]
-	l.credits += int(c.Note & creditBits)
-	switch c.Note &^ creditBits {
-	case dataNote:
+	l.credits += int(c.Imm & creditBits)
+	switch c.Imm &^ creditBits {
+	case immData:
 		l.in.arrived = append(l.in.arrived, arrival{slot, content[:c.Length]})
 		return
-	case grantNote:
+	case immGrant:
 		l.out.grants = append(l.out.grants, raw.As[grant](content)[0])
-	case filledNote:
+	case immFilled:
 		l.in.filled++
 	}
 	l.spent = append(l.spent, slot)
@@ -158,7 +158,7 @@ func (l *link) canPost() bool { return l.err == nil && l.pending < sendDepth }
 func (l *link) post(r ibv.Request) {
 	err := l.repost()
 	if r.Op != ibv.Write {
-		r.Note, l.owed = r.Note|uint32(l.owed), 0
+		r.Imm, l.owed = r.Imm|uint32(l.owed), 0
 	}
 	if err == nil {
 		err = l.queue.Post(r)

@@ -16,12 +16,12 @@ import (
 
 const (
 	inboxBytes = config.MaxChunk
-	// A long message in Go's memory passes through two stages, in turn, so that
-	// copying one piece overlaps sending the other.
+	// The device cannot use Go's memory. So a long message there passes through two bounce
+	// buffers, the stages, in turn: copying one piece overlaps sending the other.
 	stages     = 2
 	stageBytes = 128 << 10
-	// Slots are registered for so many links at a time. That is all that the
-	// algorithms use on hundreds of nodes, so a limit is met at the start or never.
+	// Slots are registered for so many links at a time. That is all that the algorithms use on
+	// hundreds of nodes, so a job hits the limit on locked memory at start-up or not at all.
 	linksPerBlock = 32
 	// queueBytes is a generous guess at what a provider pins for a link's queues.
 	queueBytes = 32 << 10
@@ -118,7 +118,7 @@ func (m *memory) regionOf(b []byte) *ibv.Region {
 	return nil
 }
 
-// stage is where the piece-th piece of a message passes through a region. The stages end it.
+// stage is the bounce buffer for the piece-th piece of a message. The stages lie at the end of their region.
 func stage(region *ibv.Region, piece int) []byte {
 	return region.Memory[len(region.Memory)-(1+piece%stages)*stageBytes:][:stageBytes]
 }

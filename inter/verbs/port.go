@@ -147,7 +147,7 @@ func (f finder) address(candidate topo.Port) (port Port, fault string) {
 		}
 		ip := gid.Unmap()
 		chosen := f.choice != "" && (strings.EqualFold(read("gid_attrs/ndevs", index), f.choice) || ip.String() == f.choice || subnet.Contains(ip))
-		if score := weigh(chosen, ip.IsGlobalUnicast(), slices.Contains(f.own, ip), ip.Is4()); score > best {
+		if score := priority(chosen, ip.IsGlobalUnicast(), slices.Contains(f.own, ip), ip.Is4()); score > best {
 			best, port.gidIndex, port.gid, port.chosen = score, index, gid.As16(), chosen
 		}
 	}
@@ -157,11 +157,11 @@ func (f finder) address(candidate topo.Port) (port Port, fault string) {
 	return port, ""
 }
 
-// weigh scores merits, of which each outweighs all later ones.
-func weigh(merits ...bool) (score int) {
-	for _, merit := range merits {
+// priority turns criteria into a score, in which each counts for more than all later ones together.
+func priority(criteria ...bool) (score int) {
+	for _, met := range criteria {
 		score *= 2
-		if merit {
+		if met {
 			score++
 		}
 	}

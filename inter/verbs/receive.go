@@ -11,7 +11,7 @@ import (
 type incoming struct {
 	arrived []arrival // oldest first
 	filled  int       // grants that the peer has filled, and that are not yet delivered
-	offer   [1]grant  // the one being posted, kept here to save allocating
+	posting [1]grant  // the one being posted, kept here to save allocating
 
 	// The message under way, if its length is not 0.
 	length    int
@@ -44,9 +44,9 @@ func (l *link) receive(into []byte) int {
 		in.delivered += piece
 	}
 	l.grantPlaces(into[n:])
-	// Credits mostly ride on other messages. Half a window is worth one of its own.
+	// Credits are mostly piggybacked on other messages. Half a window is worth a message of its own.
 	if l.owed >= window/2 && l.canPost() {
-		l.post(ibv.Request{ID: controlID, Op: ibv.Send, Note: creditNote})
+		l.post(ibv.Request{ID: controlID, Op: ibv.Send, Imm: immCredit})
 	}
 	l.counts.received += int64(n)
 	if n == len(into) {
@@ -79,9 +79,9 @@ func (l *link) grantPlaces(rest []byte) {
 			}
 			place, region = l.stageAt(in.granted)[:min(len(place), stageBytes)], &l.memory.arriving
 		}
-		in.offer[0] = grant{uint64(raw.Address(place)), region.RemoteKey, uint32(len(place))}
+		in.posting[0] = grant{uint64(raw.Address(place)), region.RemoteKey, uint32(len(place))}
 		in.granted += len(place)
-		l.post(ibv.Request{ID: controlID, Op: ibv.Send, Note: grantNote, Data: raw.Bytes(in.offer[:]), Inline: true})
+		l.post(ibv.Request{ID: controlID, Op: ibv.Send, Imm: immGrant, Data: raw.Bytes(in.posting[:]), Inline: true})
 	}
 }
 

@@ -60,7 +60,7 @@ func (l *link) nextSend(data []byte) (r ibv.Request, ready bool) {
 	}
 	l.credits--
 	from := l.out.posted
-	r = ibv.Request{ID: dataID, Op: ibv.Send, Note: dataNote, Data: data[from:min(from+slotBytes, slotted(len(data)))]}
+	r = ibv.Request{ID: dataID, Op: ibv.Send, Imm: immData, Data: data[from:min(from+slotBytes, slotted(len(data)))]}
 	r.Inline = len(r.Data) <= l.queue.Inline()
 	if r.Inline {
 		l.counts.copied += int64(len(r.Data)) // by the provider
@@ -75,7 +75,7 @@ func (l *link) nextSend(data []byte) (r ibv.Request, ready bool) {
 // nextWrite writes to the oldest grant, if there is one.
 func (l *link) nextWrite(data []byte) (r ibv.Request, ready bool) {
 	o, rest := &l.out, data[l.out.posted:]
-	// A peer that grants too much is in another call, as the head is about to show it.
+	// A peer that grants too much is in a different call. It finds that out from the signature in the head.
 	if len(o.grants) == 0 || int(o.grants[0].length) > len(rest) {
 		return r, false
 	}
@@ -94,7 +94,7 @@ func (l *link) nextWrite(data []byte) (r ibv.Request, ready bool) {
 	g.address += uint64(len(r.Data))
 	g.length -= uint32(len(r.Data))
 	if g.length == 0 {
-		r.Op, r.Note, o.grants = ibv.WriteAndTell, filledNote, slices.Delete(o.grants, 0, 1)
+		r.Op, r.Imm, o.grants = ibv.WriteWithImm, immFilled, slices.Delete(o.grants, 0, 1)
 	}
 	return r, true
 }

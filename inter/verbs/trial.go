@@ -12,7 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// trialBytes takes a send, a grant and a write of several full packets, which a path with too low an MTU drops.
+// trialBytes is long enough to need a send, a grant and a write of several full packets. So
+// the trial fails on a path whose MTU is too low, which drops those.
 const trialBytes = 2 * shortBytes
 
 // Probe checks that this process could lead a lane of a large job on a port.
@@ -29,7 +30,8 @@ func Probe(port Port) error {
 	return errors.Join(err, chunks.Unmap())
 }
 
-// Trial passes a long message round a ring of the lane's leaders, who all call it. The Monitor must bound it.
+// Trial passes a long message round a ring of the lane's leaders, who all call it.
+// It has no timeout of its own: w's Monitor must end it if a peer never answers.
 func (t *Transport) Trial(w *wait.Waiter, to, from int) error {
 	defer func() { t.counts = counts{} }()
 	defer w.Moved()
@@ -39,16 +41,16 @@ func (t *Transport) Trial(w *wait.Waiter, to, from int) error {
 	}
 	var err error
 	for out, in := sent, received; len(out)+len(in) > 0 && err == nil; {
-		var gave, got int
+		var nSent, nReceived int
 		if len(out) > 0 {
-			gave, err = t.Send(w, to, out)
+			nSent, err = t.Send(w, to, out)
 		}
 		if len(in) > 0 && err == nil {
-			got, err = t.Recv(w, from, in)
+			nReceived, err = t.Recv(w, from, in)
 		}
-		out, in = out[gave:], in[got:]
+		out, in = out[nSent:], in[nReceived:]
 		if err == nil {
-			err = w.Turn(gave+got > 0)
+			err = w.Turn(nSent+nReceived > 0)
 		}
 	}
 	if err == nil && !bytes.Equal(sent, received) {

@@ -104,7 +104,7 @@ func (t *Transport) transfer(w *wait.Waiter, peer int, b []byte, move func(*link
 		l.connect(w)
 	}
 	if l.connected {
-		l.look(w)
+		l.poll(w)
 		n = move(l, b)
 	}
 	// What arrived before a link broke is still delivered.

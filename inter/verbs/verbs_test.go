@@ -122,8 +122,8 @@ func TestAPeerMayLeaveBeforeItsAcknowledgementArrives(t *testing.T) {
 	wantLinkError(t, ranks[0].Send(1, []byte("more")), "EOF")
 }
 
-// Both directions share a completion queue, so a Recv can take the news that a Send is about to sleep for.
-func TestNewsForTheOtherDirectionRingsTheBell(t *testing.T) {
+// Both directions share a completion queue, so a Recv can take the completion that a Send is about to sleep for.
+func TestACompletionForTheOtherDirectionWakesTheRank(t *testing.T) {
 	newFabric(t)
 	r := pair(t, Port{})[0]
 	l := transportOf(r).links[1]

@@ -16,7 +16,7 @@ import (
 type Options struct {
 	Given  Given
 	Logger *zap.Logger
-	// Err says which options name nothing.
+	// Err holds the errors of options that name no known setting or collective.
 	Err error
 
 	// The rest is for hiercoll's own tools and tests.

@@ -14,7 +14,7 @@ type Meter struct {
 	BytesSent   int64 // over the network
 	Messages    int64 // sent over the network
 
-	climber climber
+	tree treeReducer
 }
 
 // Apply is r.Apply, counted.
@@ -33,7 +33,7 @@ func (m *Meter) Apply(r *Reducer, dsts, srcs [][]byte) {
 	case r.shape.isFold(len(srcs)):
 		r.Apply(dsts, srcs)
 	default:
-		m.climber.apply(&r.shape, dsts, srcs)
+		m.tree.apply(&r.shape, dsts, srcs)
 	}
 }
 

@@ -4,7 +4,7 @@
 // registers and writes the result to any number of destinations, in one pass.
 // Half floats are folded as float32 and rounded once. Every NaN that a kernel
 // writes is the same quiet NaN, because processors disagree on which payload
-// and sign survive. So the vector kernels and their pure-Go twins give the same
+// and sign survive. So the vector kernels and the pure-Go ones give the same
 // bits on every machine.
 package kernel
 

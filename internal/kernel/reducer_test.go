@@ -42,8 +42,8 @@ func awkward(random *rand.Rand, size int) []byte {
 	return b[1 : 1+size]
 }
 
-func TestVectorKernelsMatchTheirGoTwins(t *testing.T) {
-	twins := new(kernelTable)
+func TestVectorKernelsMatchPureGo(t *testing.T) {
+	pureGo := new(kernelTable)
 	for _, set := range available {
 		t.Run(set.name, func(t *testing.T) {
 			random, table := rand.New(rand.NewPCG(1, 2)), set.table()
@@ -55,8 +55,8 @@ func TestVectorKernelsMatchTheirGoTwins(t *testing.T) {
 					}
 					size := count * v.out.Size()
 					want := make([]byte, size)
-					twin, kernel := twins.reducer(v.op, v.in, v.out, 3), table.reducer(v.op, v.in, v.out, 3)
-					twin.Apply([][]byte{want}, srcs)
+					reference, kernel := pureGo.reducer(v.op, v.in, v.out, 3), table.reducer(v.op, v.in, v.out, 3)
+					reference.Apply([][]byte{want}, srcs)
 
 					fenced := bytes.Repeat([]byte{0xA5}, size+128)
 					dsts := [][]byte{fenced[64 : 64+size]}

@@ -46,8 +46,8 @@ func (s *shape) split(lo, hi int) int {
 	return mid
 }
 
-// A climber takes blocks of elements up a tree.
-type climber struct {
+// A treeReducer reduces sources in the order of a shape, one block of elements at a time.
+type treeReducer struct {
 	*shape
 	leaves, inner, top Reducer
 	srcs               [][]byte
@@ -56,50 +56,50 @@ type climber struct {
 	arguments          [][]byte
 }
 
-func (c *climber) apply(s *shape, dsts, srcs [][]byte) {
+func (r *treeReducer) apply(s *shape, dsts, srcs [][]byte) {
 	partial := s.in
 	if partial.IsHalf() {
 		partial = Float32
 	}
-	c.shape, c.srcs = s, srcs
-	c.leaves, c.inner, c.top = New(s.op, s.in, partial, 1), New(s.op, partial, partial, 1), New(s.op, partial, s.out, s.divisor)
+	r.shape, r.srcs = s, srcs
+	r.leaves, r.inner, r.top = New(s.op, s.in, partial, 1), New(s.op, partial, partial, 1), New(s.op, partial, s.out, s.divisor)
 	count, mid := s.in.Count(len(srcs[0])), s.split(0, len(srcs))
-	for c.at = 0; c.at < count; c.at += treeBlock {
-		c.length = min(treeBlock, count-c.at)
-		left, right := c.subtree(0, mid, 0), c.subtree(mid, len(srcs), 1)
-		c.arguments = append(c.arguments[:0], left, right)
+	for r.at = 0; r.at < count; r.at += treeBlock {
+		r.length = min(treeBlock, count-r.at)
+		left, right := r.subtree(0, mid, 0), r.subtree(mid, len(srcs), 1)
+		r.arguments = append(r.arguments[:0], left, right)
 		for _, dst := range dsts {
-			c.arguments = append(c.arguments, c.block(dst, s.out))
+			r.arguments = append(r.arguments, r.block(dst, s.out))
 		}
-		c.top.Apply(c.arguments[2:], c.arguments[:2])
+		r.top.Apply(r.arguments[2:], r.arguments[:2])
 	}
-	c.srcs = nil
-	clear(c.arguments[:cap(c.arguments)])
+	r.srcs = nil
+	clear(r.arguments[:cap(r.arguments)])
 }
 
-func (c *climber) block(buffer []byte, t Type) []byte {
-	return buffer[c.at*t.Size():][:c.length*t.Size()]
+func (r *treeReducer) block(buffer []byte, t Type) []byte {
+	return buffer[r.at*t.Size():][:r.length*t.Size()]
 }
 
 // subtree returns the partial result of the sources lo..hi. It may use the buffers from depth on.
-func (c *climber) subtree(lo, hi, depth int) []byte {
-	if hi-lo == 1 && !c.in.IsHalf() {
-		return c.block(c.srcs[lo], c.in)
+func (r *treeReducer) subtree(lo, hi, depth int) []byte {
+	if hi-lo == 1 && !r.in.IsHalf() {
+		return r.block(r.srcs[lo], r.in)
 	}
-	for len(c.partials) <= depth {
-		c.partials = append(c.partials, make([]byte, treeBlock*Complex128.Size()))
+	for len(r.partials) <= depth {
+		r.partials = append(r.partials, make([]byte, treeBlock*Complex128.Size()))
 	}
-	result, reducer := c.partials[depth][:c.length*c.inner.InSize], &c.leaves
+	result, reducer := r.partials[depth][:r.length*r.inner.InSize], &r.leaves
 	if hi-lo > 2 {
-		mid := c.split(lo, hi)
-		left, right := c.subtree(lo, mid, depth), c.subtree(mid, hi, depth+1)
-		c.arguments, reducer = append(c.arguments[:0], result, left, right), &c.inner
+		mid := r.split(lo, hi)
+		left, right := r.subtree(lo, mid, depth), r.subtree(mid, hi, depth+1)
+		r.arguments, reducer = append(r.arguments[:0], result, left, right), &r.inner
 	} else {
-		c.arguments = append(c.arguments[:0], result)
-		for _, src := range c.srcs[lo:hi] {
-			c.arguments = append(c.arguments, c.block(src, c.in))
+		r.arguments = append(r.arguments[:0], result)
+		for _, src := range r.srcs[lo:hi] {
+			r.arguments = append(r.arguments, r.block(src, r.in))
 		}
 	}
-	reducer.Apply(c.arguments[:1], c.arguments[1:])
+	reducer.Apply(r.arguments[:1], r.arguments[1:])
 	return result
 }

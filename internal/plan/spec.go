@@ -14,10 +14,10 @@ import (
 //	4           one node of four ranks
 //	2x4         two nodes of four ranks
 //	3,1,2       three nodes of unequal size
-//	2x4:cyclic  ranks are dealt to the nodes in turn
+//	2x4:cyclic  ranks are assigned to the nodes round-robin
 func ParseSpec(spec string) (nodeOf []int, err error) {
 	bad := fmt.Errorf("%.64q is not a layout: write NODESxRANKS such as 2x4, or each node's ranks such as 3,1,2; "+
-		"add :cyclic to deal ranks to the nodes in turn", spec)
+		"add :cyclic to assign ranks to the nodes round-robin", spec)
 	text, cyclic := strings.CutSuffix(strings.ToLower(strings.Trim(spec, `"' `)), ":cyclic")
 	var sizes []int
 	total := 0

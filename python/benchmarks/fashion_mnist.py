@@ -36,7 +36,7 @@ def do_nothing(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]
     return future
 
 
-def only_meet(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def barrier_only(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Costs what no backend can save: the wait for the slowest rank."""
     if bucket.is_last():
         dist.barrier()
@@ -79,7 +79,7 @@ def main() -> None:
     dist.init_process_group("hier")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     contenders = {"hier": Contender(None), "Gloo": Contender(dist.new_group(backend="gloo"))}
-    for name, hook in ("barrier", only_meet), ("none", do_nothing):
+    for name, hook in ("barrier", barrier_only), ("none", do_nothing):
         contenders[name] = Contender(None)
         contenders[name].model.register_comm_hook(None, hook)
 

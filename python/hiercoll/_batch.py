@@ -10,6 +10,7 @@ from hiercoll._library import Call, Exchange
 
 
 # The numbers here are those of Go's packages internal/call and internal/kernel.
+# internal/call/numbers_test.go pins them.
 class Kind(IntEnum):
     ALLREDUCE = 0
     REDUCE = 1
@@ -103,7 +104,7 @@ class Batch:
         return staged
 
     def output(self, tensor: Tensor) -> Tensor:
-        """Is input, for a tensor that is to get what the calls write."""
+        """Like input, for a tensor that the calls write: if it is staged, finish copies the result back."""
         staged = self.input(tensor)
         if staged is not tensor:
             self.copies.append((tensor, staged))
@@ -127,7 +128,7 @@ class Batch:
         _is_plain(tensor)
         self.copies.append((tensor, block))
 
-    def deal(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
+    def all_to_all(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
         self.tensors += dst, src
         self.exchange = dst_bytes + src_bytes, *describe(dst), *_extent(src)
 

@@ -26,17 +26,17 @@ def _check_list(name: str, tensors: list[Tensor], own: Tensor, rank: int, size: 
     _check_block(name, tensors[rank], own, 1)
 
 
-def _clash(whole: Tensor, block: Tensor, index: int) -> bool:
-    """Reports whether two plain tensors overlap in any way but the library's: as a whole and its block."""
+def _overlaps_badly(whole: Tensor, block: Tensor, index: int) -> bool:
+    """Reports whether two plain tensors overlap, other than in place: with block as the index-th block of whole."""
     return overlap(whole, block) and block.data_ptr() != whole.data_ptr() + index * block.nbytes
 
 
 def _gathering(batch: Batch, whole: Tensor, block: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     dst, src = batch.output(whole), batch.input(block)
-    return dst, batch.stage(src) if _clash(dst, src, rank) else src
+    return dst, batch.stage(src) if _overlaps_badly(dst, src, rank) else src
 
 
-def _detour(batch: Batch, output: Tensor) -> Tensor:
+def _temporary_for(batch: Batch, output: Tensor) -> Tensor:
     """Returns a tensor that finish copies to output."""
     buffer = blank(output, output.numel())
     batch.unpack(output, buffer)
@@ -104,7 +104,9 @@ def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: Reduc
     for block, whole in zip(blocks, wholes, strict=True):
         _check_block("reduce_scatter_tensor", whole, block, size)
         dst, src = batch.output(block), batch.input(whole)
-        batch.reduce(Kind.REDUCE_SCATTER, _detour(batch, block) if _clash(src, dst, rank) else dst, src, op)
+        batch.reduce(
+            Kind.REDUCE_SCATTER, _temporary_for(batch, block) if _overlaps_badly(src, dst, rank) else dst, src, op
+        )
     return batch
 
 
@@ -128,8 +130,10 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     if _packs(inputs):
         batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack(batch, "reduce_scatter", inputs, output), op)
         return batch
-    if _clash(inputs[rank], buffer, 0) or any(overlap(buffer, other) for other in inputs[:rank] + inputs[rank + 1 :]):
-        buffer = _detour(batch, output)
+    if _overlaps_badly(inputs[rank], buffer, 0) or any(
+        overlap(buffer, other) for other in inputs[:rank] + inputs[rank + 1 :]
+    ):
+        buffer = _temporary_for(batch, output)
     for root, tensor in enumerate(inputs):
         batch.reduce(Kind.REDUCE, buffer, tensor, op, root)
     return batch
@@ -177,7 +181,7 @@ def all_to_all_single(output: Tensor, input: Tensor, got: Sequence[int], given: 
     dst, src = batch.output(output), batch.input(input)
     if overlap(dst, src):
         src = batch.stage(src)
-    batch.deal(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
+    batch.all_to_all(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
     return batch
 
 

@@ -11,7 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from hiercoll import _collectives as collectives
 from hiercoll import _library
 from hiercoll._batch import Batch
-from hiercoll._message import Post
+from hiercoll._message import Endpoint
 from hiercoll._work import Runner
 
 Tensors = list[Tensor]
@@ -30,7 +30,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._rank, self._size = rank, size
         self._name = self._description = ""
         self._runner = Runner(_library.Communicator(store, rank, size, timeout))
-        self._post = Post(self._runner.communicator, self._runner.watcher, size)
+        self._endpoint = Endpoint(self._runner.communicator, self._runner.watcher, size)
         atexit.register(self._close)  # before Python frees tensors that a call still uses
 
     def _submit(self, batch: Batch, opts: object) -> dist.Work:
@@ -96,10 +96,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._submit(collectives.all_to_all_single(output, input, output_splits, input_splits, self._size), opts)
 
     def send(self, tensors: Tensors, to: int, tag: int = 0) -> dist.Work:
-        return self._post.start(True, _one(tensors), to, tag)
+        return self._endpoint.start(True, _one(tensors), to, tag)
 
     def recv(self, tensors: Tensors, source: int, tag: int = 0) -> dist.Work:
-        return self._post.start(False, _one(tensors), source, tag)
+        return self._endpoint.start(False, _one(tensors), source, tag)
 
     # The names that PyTorch 2.10 uses.
     alltoall_base = all_to_all_single
@@ -151,4 +151,4 @@ class ProcessGroup(dist.ProcessGroup):
         atexit.unregister(self._close)
         if not _library.forked:
             self._runner.close()
-            self._post.sweep()
+            self._endpoint.reap()

@@ -51,8 +51,8 @@ def _load() -> ctypes.CDLL:
     signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.hierOpen, number, [number, number, text]),
         (library.hierJoined, flag, [number, number]),
-        (library.hierInvitation, number, [number, address, number]),
-        (library.hierInvite, None, [number, text]),
+        (library.hierGetRootInfo, number, [number, address, number]),
+        (library.hierSetRootInfo, None, [number, text]),
         (library.hierFailure, number, [number, address, number]),
         (library.hierRun, flag, call),
         (library.hierRunAll, flag, [number, address, number]),
@@ -102,22 +102,22 @@ class Communicator:
         self._awaited: dict[int, int] = {}  # the message that each thread waits for
         self._number = self._go.hierOpen(rank, size, _timeout_setting(timeout).encode())
         try:
-            self._meet(store, rank)
+            self._rendezvous(store, rank)
             self._raise_failure()
         except BaseException:
             self.close()
             raise
 
-    def _meet(self, store: dist.Store, rank: int) -> None:
-        """Carries rank 0's invitation. The others keep reading, as the store may still hold an earlier group's."""
+    def _rendezvous(self, store: dist.Store, rank: int) -> None:
+        """Passes on where rank 0 listens. The others keep reading, as the store may still hold an old value."""
         pause, published = 1, False
         while not self._go.hierJoined(self._number, pause):
             pause = min(pause + 1, _MAX_POLL_MILLISECONDS)
             if rank != 0:
                 if store.check([_STORE_KEY]):
-                    self._go.hierInvite(self._number, store.get(_STORE_KEY))
-            elif not published and (invitation := self._read(self._go.hierInvitation)):
-                store.set(_STORE_KEY, invitation)
+                    self._go.hierSetRootInfo(self._number, store.get(_STORE_KEY))
+            elif not published and (info := self._read(self._go.hierGetRootInfo)):
+                store.set(_STORE_KEY, info)
                 published = True
 
     def _read(self, source: Callable[..., int]) -> str:

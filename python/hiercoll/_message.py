@@ -1,4 +1,7 @@
-"""Messages. As on Gloo they begin at once: behind a queued collective, one could wait for a rank that waits for it."""
+"""Sends and receives.
+
+As on Gloo they begin at once. Queued behind a collective, a message could deadlock with a rank that waits for it.
+"""
 
 import operator
 import threading
@@ -18,13 +21,13 @@ _MAX_TAG = 2**31 - 1
 _AT_ONCE = timedelta(0)
 
 
-class Post:
+class Endpoint:
     """Holds a group's messages, and so their memory, until each is seen to have ended."""
 
     def __init__(self, communicator: Communicator, watcher: InterruptWatcher, size: int) -> None:
         self.communicator, self.watcher, self._size = communicator, watcher, size
         self.pending: set[Message] = set()
-        self._swept = 0  # how many the last sweep left
+        self._left = 0  # how many the last reap left
 
     def start(self, sends: bool, tensor: Tensor, peer: int, tag: int) -> "Message":
         _library.refuse_fork()
@@ -33,10 +36,10 @@ class Post:
             raise ValueError(f"hier: {peer} is not a rank of this group: use 0 to {self._size - 1}")
         if not 0 <= tag <= _MAX_TAG:
             raise ValueError(f"hier: {tag} is not a tag: use 0 to {_MAX_TAG}")
-        # A program may never wait for a message. Sweeping at each doubling costs little for each one.
-        self._swept = min(self._swept, len(self.pending))
-        if len(self.pending) > 2 * self._swept:
-            self.sweep()
+        # A program may never wait for a message. Reaping only when their number doubles keeps the cost low.
+        self._left = min(self._left, len(self.pending))
+        if len(self.pending) > 2 * self._left:
+            self.reap()
         batch = Batch([tensor])
         buffer = batch.input(tensor) if sends else batch.output(tensor)
         description = describe(buffer)
@@ -49,20 +52,20 @@ class Post:
         message.number = self.communicator.start_message(sends, peer, tag, *description)
         return message
 
-    def sweep(self) -> None:
+    def reap(self) -> None:
         for message in self.pending.copy():
             if message.number:
                 message.is_completed()
-        self._swept = len(self.pending)
+        self._left = len(self.pending)
 
 
 class Message(Finished):
     """The Work of a send or a receive. Any number of threads may wait for it."""
 
-    def __init__(self, post: Post, batch: Batch, peer: int) -> None:
+    def __init__(self, endpoint: Endpoint, batch: Batch, peer: int) -> None:
         super().__init__(batch.results)
         self.number = 0  # until it has begun
-        self._post, self._peer = post, peer
+        self._endpoint, self._peer = endpoint, peer
         self._batch: Batch | None = batch  # until it has ended
         self._settling = threading.RLock()  # a signal handler may destroy the group during the copy
         self._error: Exception | None = None
@@ -72,7 +75,7 @@ class Message(Finished):
             return True
         _library.refuse_fork()
         try:
-            if not self._post.communicator.await_message(self.number, timeout):
+            if not self._endpoint.communicator.await_message(self.number, timeout):
                 return False
         except dist.DistBackendError as error:
             self._settle(error)
@@ -86,14 +89,14 @@ class Message(Finished):
                 if error is None:
                     try:
                         self._batch.finish()
-                    except RuntimeError as failure:  # it is for this message's wait, and a sweep is another's call
+                    except RuntimeError as failure:  # this message's wait must raise it, not a call that reaps
                         error = failure
                 self._error, self._batch = error, None
-                self._post.communicator.forget_message(self.number)
-                self._post.pending.discard(self)
+                self._endpoint.communicator.forget_message(self.number)
+                self._endpoint.pending.discard(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._post.watcher.note_call()
+        self._endpoint.watcher.note_call()
         if not self._ends_within(timeout or None):
             raise dist.DistBackendError(f"hier: timed out: the message has not ended after {timeout}, and goes on")
         if self._error is not None:

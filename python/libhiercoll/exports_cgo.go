@@ -40,13 +40,13 @@ func hierJoined(number int64, milliseconds int) bool {
 	}
 }
 
-//export hierInvitation
-func hierInvitation(number int64, into unsafe.Pointer, limit int) int {
-	return copy(view(into, limit), find(number).board.read())
+//export hierGetRootInfo
+func hierGetRootInfo(number int64, into unsafe.Pointer, limit int) int {
+	return copy(view(into, limit), find(number).store.get())
 }
 
-//export hierInvite
-func hierInvite(number int64, invitation *C.char) { find(number).board.post(C.GoString(invitation)) }
+//export hierSetRootInfo
+func hierSetRootInfo(number int64, info *C.char) { find(number).store.set(C.GoString(info)) }
 
 //export hierFailure
 func hierFailure(number int64, into unsafe.Pointer, limit int) int {

@@ -22,16 +22,16 @@ func main() {}
 
 // A group is one of PyTorch's process groups.
 type group struct {
-	board  board
+	store  relayStore
 	cancel context.CancelFunc
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[error]
-	// turn is held for a collective. A lock in Python would still be held when a signal handler makes a call.
-	turn  sync.Mutex
-	calls int64
+	// calling is held for a collective. A lock in Python would still be held when a signal handler makes a call.
+	calling sync.Mutex
+	calls   int64
 	// current numbers the collective in progress, from 1. Between two it is 0.
 	current atomic.Int64
 }
@@ -67,15 +67,15 @@ func refreshSettings(environ []string) {
 	}
 }
 
-// open starts Init, which runs while Python carries the invitation through its store.
+// open starts Init, which runs while Python passes rank 0's address through PyTorch's store.
 func open(rank, size int, timeout string) (number int64) {
 	ctx, cancel := context.WithCancel(context.Background())
-	g := &group{board: board{publishes: rank == 0, posted: make(chan struct{})}, cancel: cancel, joined: make(chan struct{})}
+	g := &group{store: relayStore{publishes: rank == 0, isSet: make(chan struct{})}, cancel: cancel, joined: make(chan struct{})}
 	go func() {
 		defer close(g.joined)
 		var err error
 		g.comm, err = comm.Init(ctx, config.Collect([]func(*config.Options){
-			func(o *config.Options) { o.Store = &g.board }, config.Set(config.Timeout, timeout),
+			func(o *config.Options) { o.Store = &g.store }, config.Set(config.Timeout, timeout),
 			config.Set(config.Rank, strconv.Itoa(rank)), config.Set(config.Size, strconv.Itoa(size)),
 		}))
 		g.note(err)
@@ -95,14 +95,14 @@ func closeGroup(number int64) {
 }
 
 func (g *group) begin() {
-	g.turn.Lock()
+	g.calling.Lock()
 	g.calls++
 	g.current.Store(g.calls)
 }
 
 func (g *group) end() {
 	g.current.Store(0)
-	g.turn.Unlock()
+	g.calling.Unlock()
 }
 
 func (g *group) note(err error) (ok bool) {
@@ -113,33 +113,33 @@ func (g *group) note(err error) (ok bool) {
 	return err == nil
 }
 
-// A board is where Go and Python leave rank 0's invitation for each other.
-type board struct {
+// A relayStore is the config.Store through which Go and Python hand each other rank 0's address and secret.
+type relayStore struct {
 	publishes bool
 	value     atomic.Value
-	posted    chan struct{}
+	isSet     chan struct{}
 }
 
-func (b *board) post(value string) {
-	if b.value.Swap(value) == nil {
-		close(b.posted)
+func (s *relayStore) set(value string) {
+	if s.value.Swap(value) == nil {
+		close(s.isSet)
 	}
 }
 
-func (b *board) read() string {
-	value, _ := b.value.Load().(string)
+func (s *relayStore) get() string {
+	value, _ := s.value.Load().(string)
 	return value
 }
 
-func (b *board) Shared() string { return "" }
+func (s *relayStore) Shared() string { return "" }
 
-func (b *board) Share(ctx context.Context, value string) (string, error) {
-	if b.publishes {
-		b.post(value)
+func (s *relayStore) Share(ctx context.Context, value string) (string, error) {
+	if s.publishes {
+		s.set(value)
 	}
 	select {
-	case <-b.posted:
-		return b.read(), nil
+	case <-s.isSet:
+		return s.get(), nil
 	case <-ctx.Done():
 		return "", ctx.Err()
 	}

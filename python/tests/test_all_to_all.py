@@ -11,9 +11,9 @@ from torch import Tensor
 
 @pytest.mark.parametrize("nodes", ["aaa", "aba"])
 def test_blocks_may_have_any_size(ranks: Ranks, nodes: str) -> None:
-    def block(giver: int, getter: int, scale: int) -> Tensor:
-        rows = (giver + 2 * getter) % 4 * scale
-        return torch.arange(2 * rows).reshape(rows, 2) * 100 + 10 * giver + getter
+    def block(sender: int, receiver: int, scale: int) -> Tensor:
+        rows = (sender + 2 * receiver) % 4 * scale
+        return torch.arange(2 * rows).reshape(rows, 2) * 100 + 10 * sender + receiver
 
     def body(rank: int) -> None:
         for members in [0, 1, 2], [0, 2]:

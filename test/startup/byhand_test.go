@@ -133,8 +133,8 @@ func TestARankOfAnotherJobIsTurnedAway(t *testing.T) {
 	wantSums(t, finish(t, 0, append(root, startAll(t, addr, 2, []int{1})...)...), 2, 2)
 }
 
-// pester calls addr as health checks do, and returns a connection that stays silent.
-func pester(t *testing.T, addr string) net.Conn {
+// sendHealthChecks calls addr as health checks do, and returns a connection that stays silent.
+func sendHealthChecks(t *testing.T, addr string) net.Conn {
 	_ = dialRoot(t, addr).Close()
 	_, _ = io.WriteString(dialRoot(t, addr), "hello")
 	web := dialRoot(t, addr)
@@ -149,7 +149,7 @@ func TestHealthChecksDoNotDisturbStartUp(t *testing.T) {
 	t.Parallel()
 	addr := freeAddr(t)
 	root := testkit.Start(t, byHand(0, 2, addr), limitFiles(64)...)
-	silent := pester(t, addr)
+	silent := sendHealthChecks(t, addr)
 	for range 100 { // more than it has descriptors
 		dialRoot(t, addr)
 	}

@@ -91,15 +91,15 @@ func TestStrangersDoNotDisturbARunningJob(t *testing.T) {
 		t.Fatalf("the listeners are %q", listeners)
 	}
 	for _, addr := range listeners {
-		pester(t, addr)
+		sendHealthChecks(t, addr)
 	}
 	ranks[3].Signal(syscall.SIGKILL) // so that the others say what first went wrong
 	allFail(t, ranks[:3], "rank 3: peer failed")
 }
 
-// disguise gives two hosts what misleads ranks elsewhere: each resolves its own
+// addMisleadingAddresses gives two hosts what misleads ranks elsewhere: each resolves its own
 // name to loopback, and has a docker0 with the same address as the other's.
-func disguise(t *testing.T) {
+func addMisleadingAddresses(t *testing.T) {
 	for host := range 2 {
 		file := write(t, t.TempDir()+"/hosts", fmt.Sprintf("127.0.0.1 localhost\n127.0.1.1 node%d\n198.18.0.%d node%d\n", host, 2-host, 1-host))
 		on(t, host, "mount --bind "+file+" /etc/hosts; ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0")
@@ -110,7 +110,7 @@ func TestLoopbackNamesAndDockerBridges(t *testing.T) {
 	if !testkit.InNetlab(t, 2, "none") {
 		return
 	}
-	disguise(t)
+	addMisleadingAddresses(t)
 	wantSums(t, finish(t, 0, startOn(t, twoByTwo, "node0:29400", nil, sum...)...), 2, 2, 2, 2)
 	wantSums(t, testkit.MustRun(t, nil, with(mpich(t), hydraOn, "-hosts", "node0:2,node1:2", "-n", 4, sum)...), 2, 2, 2, 2)
 	allFail(t, startOn(t, []int{0, 1}, "node0:29400", with("HIER_IFACE=docker0"), sum...), "cannot reach it", "HIER_IFACE")

@@ -169,14 +169,14 @@ func TestAKilledLauncherLeavesNoBuiltProgram(t *testing.T) {
 	write(t, source+"/main.go", "package main\nimport \"syscall\"\nfunc main() { println(\"; pid\", syscall.Getpid()); for { syscall.Pause() } }")
 	job := testkit.Start(t, with("TMPDIR="+temp), run(t, "-n", 2, source)...)
 	pids := pidsOf(t, job, 2)
-	// A scheduler first signals every process of the job, and so the sweeper.
-	_ = sweeperOf(t, job).Signal(syscall.SIGTERM)
+	// A scheduler first signals every process of the job, and so the cleanup process too.
+	_ = cleanerOf(t, job).Signal(syscall.SIGTERM)
 	job.Kill()
 	wantGone(t, pids)
 	wantEmpty(t, temp)
 }
 
-func sweeperOf(t *testing.T, job *testkit.Process) *os.Process {
+func cleanerOf(t *testing.T, job *testkit.Process) *os.Process {
 	t.Helper()
 	paths, _ := filepath.Glob("/proc/[0-9]*")
 	for _, path := range paths {
@@ -190,7 +190,7 @@ func sweeperOf(t *testing.T, job *testkit.Process) *os.Process {
 			return process
 		}
 	}
-	t.Fatal("the launcher has no sweeper")
+	t.Fatal("the launcher has no cleanup process")
 	return nil
 }
 

@@ -14,8 +14,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-// census prints how long Init took from the last rank's call, and the ranks' descriptors after two Allreduces.
-var census = testkit.Register("census", func(ctx context.Context, _ []string) error {
+// measureInit prints how long Init took from the last rank's call, and the ranks' descriptors after two Allreduces.
+var measureInit = testkit.Register("measure-init", func(ctx context.Context, _ []string) error {
 	called := time.Now().UnixMicro()
 	c, err := hier.Init(ctx)
 	if err != nil {
@@ -48,7 +48,7 @@ func TestManyRanks(t *testing.T) {
 			list = append(list, fmt.Sprintf("%s:%d", node(host), each))
 		}
 		began := time.Now()
-		output := testkit.MustRun(t, nil, run(t, "--ssh", "on", "-H", strings.Join(list, ","), census)...)
+		output := testkit.MustRun(t, nil, run(t, "--ssh", "on", "-H", strings.Join(list, ","), measureInit)...)
 		t.Logf("%dx%d, whole job %v: %s", hosts, each, time.Since(began).Round(10*time.Millisecond), output)
 		if _, err := fmt.Sscanf(output, "Init took %d ms; descriptors: %d on average, %d at most", new(int), new(int), &most); err != nil {
 			t.Fatal(err)

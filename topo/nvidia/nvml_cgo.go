@@ -71,7 +71,7 @@ func read(lib nvml.Interface, sysfs string) (*System, error) {
 	return s, nil
 }
 
-// check words a failure at once, since the words come from the library.
+// check turns a code into an error at once, since its text comes from the library, which Shutdown unloads.
 func check(doing string, code nvml.Return) error {
 	if code == nvml.SUCCESS {
 		return nil

@@ -14,13 +14,14 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml/mock/dgxa100"
 )
 
-// dgx completes the mock: each half of the GPUs is on a NUMA node, and each pair
-// on a PCIe switch. Link says where a GPU's link ends: at a GPU, or at these.
+// Where a mock GPU's NVLink may end, apart from at another GPU.
 const (
 	atSwitch = -1
 	nowhere  = -2
 )
 
+// dgx completes the mock: each half of the GPUs is on a NUMA node, and each pair on a
+// PCIe switch. link says where a GPU's link ends: at a GPU, atSwitch or nowhere.
 func dgx(t *testing.T, link func(gpu, link int) int) (*dgxa100.Server, string) {
 	server, sysfs := dgxa100.New(), t.TempDir()
 	pciOf := func(gpu int) nvml.PciInfo { return nvml.PciInfo{Bus: uint32(0xA0 + gpu)} }

@@ -45,7 +45,7 @@ func (r Request) checkOnGPU(s call.Signature) error {
 	return gpukernel.Check(s)
 }
 
-// onGPU is the twin of the measurer's memory, and what it takes to use it.
+// onGPU is the GPU's copy of the measurer's memory, and what it takes to use it.
 type onGPU struct {
 	*gpuipc.Comm
 	core   *gpucomm.Comm
@@ -117,17 +117,17 @@ func (g *onGPU) copyRate() (float64, error) {
 	return float64(g.input.Len()) / float64(max(1, times[len(times)/2].Nanoseconds())), nil
 }
 
-// measureOnGPU makes the call on the twins of dst and src. Its time runs until the stream is done.
+// measureOnGPU makes the call on the GPU's copies of dst and src. Its time runs until the stream is done.
 func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []byte) (*Result, error) {
 	g := m.gpu
-	twin := func(b []byte) gpuipc.Buffer[byte] {
+	onDevice := func(b []byte) gpuipc.Buffer[byte] {
 		if len(b) == 0 {
 			return gpuipc.Buffer[byte]{}
 		}
 		at := int(raw.Address(b) - raw.Address(m.memory))
 		return g.memory.Slice(at, at+len(b))
 	}
-	gpuDst, gpuSrc, input := twin(dst), twin(src), g.input.Slice(0, len(src))
+	gpuDst, gpuSrc, input := onDevice(dst), onDevice(src), g.input.Slice(0, len(src))
 	span := func(b gpuipc.Buffer[byte]) gpucomm.Span {
 		return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
 	}

@@ -58,7 +58,7 @@ type measurer struct {
 	comm, withoutSHM *hier.Comm
 	gpu              *onGPU // nil on the host
 	memory           []byte
-	whole, apart     []byte // apart is the input of calls that are not in place
+	whole, separate  []byte // separate is the input of calls that are not in place
 }
 
 func (m *measurer) prepare(ctx context.Context) (err error) {
@@ -87,7 +87,7 @@ func (m *measurer) prepare(ctx context.Context) (err error) {
 	} else if m.memory, err = hier.Alloc[byte](ctx, m.comm, bytes); err != nil {
 		return err
 	}
-	m.whole, m.apart = m.memory[:longest], m.memory[longest:]
+	m.whole, m.separate = m.memory[:longest], m.memory[longest:]
 	return nil
 }
 
@@ -120,7 +120,7 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 	dstLength, srcLength := k.Lengths()
 	dst, src := s.InPlace(c.Rank(), m.whole[:s.Bytes(c.Size())])
 	if !inPlace && s.Kind != call.Bcast && s.Kind != call.Multicast || needsTwoBuffers(s.Kind) {
-		dst, src = m.whole[:dstLength], m.apart[:srcLength]
+		dst, src = m.whole[:dstLength], m.separate[:srcLength]
 	}
 	clear(dst) // or an earlier result could pass the check
 	if m.OnGPU {

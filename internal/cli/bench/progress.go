@@ -14,7 +14,7 @@ func NewProgress(terminal io.Writer, steps int) Progress {
 	if terminal == nil {
 		return Progress{progressbar.DefaultSilent(int64(steps))}
 	}
-	return Progress{progressbar.NewOptions(steps, progressbar.OptionSetWriter(returning{terminal}), progressbar.OptionShowCount(),
+	return Progress{progressbar.NewOptions(steps, progressbar.OptionSetWriter(flushingWriter{terminal}), progressbar.OptionShowCount(),
 		progressbar.OptionSetPredictTime(false), progressbar.OptionSetRenderBlankState(true), progressbar.OptionClearOnFinish())}
 }
 
@@ -24,10 +24,10 @@ func (p Progress) Step() { _ = p.bar.Add(1) }
 // Hide makes room for other output.
 func (p Progress) Hide() { _ = p.bar.Clear() }
 
-// returning ends each write with a carriage return, so that a launcher passes it on at once.
-type returning struct{ io.Writer }
+// A flushingWriter ends each write with a carriage return, so that a launcher passes it on at once.
+type flushingWriter struct{ io.Writer }
 
-func (r returning) Write(b []byte) (int, error) {
-	_, err := r.Writer.Write(append(b[:len(b):len(b)], '\r'))
+func (w flushingWriter) Write(b []byte) (int, error) {
+	_, err := w.Writer.Write(append(b[:len(b):len(b)], '\r'))
 	return len(b), err
 }

@@ -121,8 +121,8 @@ func (r *Report) wrong() (count int) {
 	return count
 }
 
-// Verdict is an error if any result was wrong.
-func (r *Report) Verdict() error {
+// Err returns an error if any result was wrong.
+func (r *Report) Err() error {
 	if wrong := r.wrong(); wrong > 0 {
 		return fmt.Errorf("%d elements were wrong: please report this, with the command and the table", wrong)
 	}

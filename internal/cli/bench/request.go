@@ -60,15 +60,15 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 	if !kind.Reduces() {
 		ops = []kernel.Op{kernel.Sum}
 	}
-	var unfit error
+	var unsupported error
 	for _, t := range types {
 		for _, op := range ops {
 			s := call.Signature{Kind: kind, Type: t, Op: op}
 			if kind.Rooted() {
 				s.Root = int32(r.Root)
 			}
-			unfit = cmp.Or(s.CheckOp(), r.checkOnGPU(s))
-			if unfit != nil {
+			unsupported = cmp.Or(s.CheckOp(), r.checkOnGPU(s))
+			if unsupported != nil {
 				continue
 			}
 			for _, size := range sizes {
@@ -79,7 +79,7 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 	}
 	p.calls = slices.Compact(p.calls)
 	if len(p.calls) == 0 {
-		return nil, unfit
+		return nil, unsupported
 	}
 	return p, nil
 }

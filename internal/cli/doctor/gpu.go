@@ -31,7 +31,7 @@ func checkGPUs(settings *config.Config) Finding {
 	case nvmlErr != nil:
 		system = new(nvidia.System) // the paths are then unknown
 	}
-	f := judgeGPUs(visible, system, settings)
+	f := checkVisibleGPUs(visible, system, settings)
 	f.Text = "CUDA " + cuda.VersionName(driver.Version()) + ": " + f.Text
 	if f.Verdict != OK {
 		return f
@@ -46,7 +46,7 @@ func checkGPUs(settings *config.Config) Finding {
 	return f
 }
 
-func judgeGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Config) Finding {
+func checkVisibleGPUs(visible []cuda.Device, system *nvidia.System, settings *config.Config) Finding {
 	byUUID, ordinalOf := map[string]nvidia.GPU{}, map[int]int{}
 	for _, gpu := range system.GPUs {
 		byUUID[gpu.UUID] = gpu

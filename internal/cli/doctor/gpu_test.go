@@ -18,10 +18,10 @@ func TestGPUsAreMatchedByUUID(t *testing.T) {
 	}}
 	visible := []cuda.Device{{Name: "C", UUID: "c", Major: 8}, {Name: "B", UUID: "b", Major: 8}, {Name: "A", UUID: "a", Major: 8}}
 	want := Finding{gpuCheck, OK, "GPU 0 is C on NUMA node 1; GPU 1 is B on NUMA node 1; 1 pair(s), such as 0-1, have 4 NVLink(s)", ""}
-	if got := judgeGPUs(visible[:2], system, config.Defaults()); got != want {
+	if got := checkVisibleGPUs(visible[:2], system, config.Defaults()); got != want {
 		t.Errorf("got %+v", got)
 	}
-	if got := judgeGPUs(visible, system, config.Defaults()); got.Verdict != Warn {
+	if got := checkVisibleGPUs(visible, system, config.Defaults()); got.Verdict != Warn {
 		t.Errorf("a pair has no peer access, but got %+v", got)
 	}
 }

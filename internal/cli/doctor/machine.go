@@ -1,4 +1,4 @@
-// Package doctor checks what a job needs of its machines, and says how to mend what is amiss.
+// Package doctor checks what a job needs of its machines, and says how to fix what is wrong.
 package doctor
 
 import (
@@ -46,7 +46,7 @@ func Machine(settings *config.Config, settingsErr error, size, local int) []Find
 		return []Finding{{"system", Fail, err.Error(), "run the job on Linux"}}
 	}
 	return []Finding{
-		checkSettings(settings, settingsErr), checkSharedMemory(settings, local), checkDeathNotice(),
+		checkSettings(settings, settingsErr), checkSharedMemory(settings, local), checkPidfd(),
 		checkFiles(size), checkCPUs(local), checkInterfaces(settings), checkRDMA(settings), checkGPUs(settings),
 	}
 }
@@ -83,7 +83,7 @@ func checkSharedMemory(settings *config.Config, local int) Finding {
 	return Finding{check, OK, fmt.Sprintf("a sealed memfd can be mapped, with %d MiB available; /dev/shm is not used", available>>20), ""}
 }
 
-func checkDeathNotice() Finding {
+func checkPidfd() Finding {
 	pidfd, err := sys.OwnPidfd()
 	if err != nil {
 		return Finding{"liveness", Warn, err.Error() + ": the death of a rank that has forked is seen only at the timeout",

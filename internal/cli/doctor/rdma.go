@@ -11,7 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/topo"
 )
 
-// checkRDMA lists the ports, and registers on each that would be used what a leader does.
+// checkRDMA lists the ports. On each one that a job would use, it registers as much memory as a leader does.
 func checkRDMA(settings *config.Config) Finding {
 	const check = "RDMA"
 	var all []string
@@ -37,7 +37,7 @@ func checkRDMA(settings *config.Config) Finding {
 	return Finding{check, Warn, seen("nodes will talk over TCP: " + err.Error()), "do that, or set " + config.Net + "=tcp"}
 }
 
-// checkTransport warns of a job that passes this machine's active ports by, though nobody told it to.
+// checkTransport warns if a job uses TCP although this machine has an active RDMA port and HIER_NET is auto.
 func checkTransport(used hier.Choice, settings *config.Config) Finding {
 	found := Finding{"transport", OK, used.Name + ": " + used.Why, ""}
 	machine, err := topo.Read("/")

@@ -18,20 +18,20 @@ func Agent(in io.Reader, out io.Writer) error {
 		text, _ := json.Marshal(e)                         // plain data cannot fail
 		_, _ = fmt.Fprintf(out, "%s%s\n", eventMark, text) // if the launcher is gone, the input ends too
 	}
-	sweeper, err := startSweeper()
+	cleaner, err := startCleaner()
 	if err != nil {
 		return err
 	}
-	if err := runShare(in, report, sweeper); err != nil {
+	if err := runShare(in, report, cleaner); err != nil {
 		host, _ := os.Hostname() // it is only shown
-		report(event{Rank: noRank, Exit: &ending{Status: 1, Text: fmt.Sprintf("on %s: %v", host, err)}})
+		report(event{Rank: noRank, Exit: &exitInfo{Status: 1, Text: fmt.Sprintf("on %s: %v", host, err)}})
 	}
-	sweeper.finish()
+	cleaner.finish()
 	report(event{Done: true})
 	return nil
 }
 
-func runShare(in io.Reader, report func(event), sweeper *sweeper) error {
+func runShare(in io.Reader, report func(event), cleaner *cleaner) error {
 	signals := make(chan os.Signal, 1)
 	notifyStop(signals)
 	port, err := freePort("")
@@ -50,11 +50,11 @@ func runShare(in io.Reader, report func(event), sweeper *sweeper) error {
 	if first.Start == nil {
 		return nil
 	}
-	if err := first.Start.settle(sweeper); err != nil {
+	if err := first.Start.prepare(cleaner); err != nil {
 		return err
 	}
 	events := make(chan event)
-	ranks := &localSite{events: events, sweeper: sweeper}
+	ranks := &localHost{events: events, cleaner: cleaner}
 	ranks.start(*first.Start)
 	for {
 		select {
@@ -107,18 +107,18 @@ func loginIP() string {
 	return fields[2]
 }
 
-// settle goes to the order's folder, and unpacks its program.
-func (o *order) settle(sweeper *sweeper) error {
-	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
+// prepare changes to the job's folder, and writes out the program if its binary was sent along.
+func (spec *hostSpec) prepare(cleaner *cleaner) error {
+	if err := os.Chdir(spec.Dir); spec.Dir != "" && err != nil {
 		return fmt.Errorf("%w; start the job from a folder that every host has", err)
 	}
-	if o.Binary == nil {
+	if spec.Binary == nil {
 		return nil
 	}
-	dir, err := sweeper.tempDir()
+	dir, err := cleaner.tempDir()
 	if err != nil {
 		return err
 	}
-	o.Program = filepath.Join(dir, filepath.Base(o.Program))
-	return os.WriteFile(o.Program, o.Binary, 0o700)
+	spec.Program = filepath.Join(dir, filepath.Base(spec.Program))
+	return os.WriteFile(spec.Program, spec.Binary, 0o700)
 }

@@ -27,43 +27,43 @@ const (
 // noRank is the Rank of an event that is about a whole host.
 const noRank = -1
 
-// An event is news from the ranks of one host.
+// An event is a report from one host to the launcher: output, an exit, or the host's own state.
 type event struct {
 	Rank   int
-	Lines  []byte  `json:",omitempty"`
-	Stderr bool    `json:",omitempty"`
-	Exit   *ending `json:",omitempty"`
-	// An agent's first news is a free port on its host, and the address at which ssh reached it, if known.
+	Lines  []byte    `json:",omitempty"`
+	Stderr bool      `json:",omitempty"`
+	Exit   *exitInfo `json:",omitempty"`
+	// An agent's first event has a free port on its host, and the address at which ssh reached it, if known.
 	Port int    `json:",omitempty"`
 	IP   string `json:",omitempty"`
-	// Done is a host's last news.
+	// Done marks a host's last event.
 	Done bool `json:",omitempty"`
 
 	host int
 }
 
-// An ending is how a rank, or the way to a host, ended.
-type ending struct {
+// An exitInfo says how a rank, or the connection to a host, ended.
+type exitInfo struct {
 	Status int
 	Signal bool
 	Text   string
 }
 
-// A site is the ranks of one host.
-type site interface {
-	start(order)
+// A hostRunner starts and signals the ranks of one host.
+type hostRunner interface {
+	start(hostSpec)
 	signal(syscall.Signal)
 }
 
 // An attempt is one run of a job.
 type attempt struct {
 	*Job
-	sweeper *sweeper
+	cleaner *cleaner
 	signals <-chan os.Signal
 	events  chan event
-	sites   []site
+	runners []hostRunner
 
-	failures   []ending // of ranks that were not told to stop
+	failures   []exitInfo // of ranks that were not told to stop
 	lostOutput bool
 	interrupt  syscall.Signal
 	sent       syscall.Signal
@@ -72,14 +72,14 @@ type attempt struct {
 
 func (a *attempt) run(program program) (status int) {
 	if len(a.Hosts) == 0 {
-		a.sites = []site{&localSite{events: a.events, sweeper: a.sweeper, stdin: a.Stdin}}
-		a.sites[0].start(a.orders(program, localAddress())[0])
+		a.runners = []hostRunner{&localHost{events: a.events, cleaner: a.cleaner, stdin: a.Stdin}}
+		a.runners[0].start(a.hostSpecs(program, localAddress())[0])
 	}
 	for index := range a.Hosts {
-		a.sites = append(a.sites, dial(a, index))
+		a.runners = append(a.runners, dial(a, index))
 	}
 	var first event
-	for running, ready := len(a.sites), 0; running > 0; {
+	for running, ready := len(a.runners), 0; running > 0; {
 		select {
 		case e := <-a.events:
 			switch {
@@ -94,7 +94,7 @@ func (a *attempt) run(program program) (status int) {
 					first = e
 				}
 				ready++
-				if ready == len(a.sites) && a.next == nil {
+				if ready == len(a.runners) && a.next == nil {
 					a.startRemote(program, first)
 				}
 			}
@@ -115,8 +115,8 @@ func (a *attempt) startRemote(program program, first event) {
 	if len(a.Hosts) > 1 { // the first one's name may be an alias that only this machine's ssh knows
 		addr = net.JoinHostPort(cmp.Or(first.IP, reachableName(a.Hosts[0])), strconv.Itoa(first.Port))
 	}
-	for index, o := range a.orders(program, cmp.Or(a.Addr, addr)) {
-		a.sites[index].start(o)
+	for index, spec := range a.hostSpecs(program, cmp.Or(a.Addr, addr)) {
+		a.runners[index].start(spec)
 	}
 }
 
@@ -165,8 +165,8 @@ func (a *attempt) stop(signal syscall.Signal) {
 		signal = syscall.SIGKILL
 	}
 	a.sent, a.next = signal, time.After(stopTime)
-	for _, s := range a.sites {
-		s.signal(signal)
+	for _, runner := range a.runners {
+		runner.signal(signal)
 	}
 }
 
@@ -180,7 +180,7 @@ func (a *attempt) status() int {
 	if len(a.failures) == 0 {
 		return 0
 	}
-	ordinary := func(e ending) int {
+	ordinary := func(e exitInfo) int {
 		switch {
 		case e.Signal:
 			return 0
@@ -189,7 +189,7 @@ func (a *attempt) status() int {
 		}
 		return 2
 	}
-	first := slices.MinFunc(a.failures, func(x, y ending) int { return ordinary(x) - ordinary(y) })
+	first := slices.MinFunc(a.failures, func(x, y exitInfo) int { return ordinary(x) - ordinary(y) })
 	if earliest := a.failures[0]; earliest.Status != first.Status {
 		first.Text += "; before that, " + earliest.Text
 	}

@@ -12,10 +12,11 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// foregroundPoll is how often a job in the background looks whether it has its terminal back.
+// foregroundPoll is how often a job in the background checks whether it has its terminal back.
 const foregroundPoll = 200 * time.Millisecond
 
-// relayTerminal returns rank 0's input. A terminal serves only this process's group, so it gets a pipe between.
+// relayTerminal returns rank 0's input. Only the foreground process group may read a
+// terminal, and each rank has a group of its own, so a terminal is relayed through a pipe.
 func relayTerminal(in *os.File) (*os.File, error) {
 	sys.IgnoreTerminalStops()
 	if in == nil || !term.IsTerminal(int(in.Fd())) {

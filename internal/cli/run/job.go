@@ -49,8 +49,8 @@ type Job struct {
 	Stdout, Stderr io.Writer
 }
 
-// An order is one host's share of a job.
-type order struct {
+// A hostSpec is what one host needs to start its share of a job.
+type hostSpec struct {
 	Program string
 	Binary  []byte // the program itself, if it was built for this run
 	Args    []string
@@ -71,11 +71,11 @@ func (j *Job) Run(ctx context.Context) (status int, err error) {
 		notifyStop(channel)
 		defer signal.Stop(channel)
 	}
-	sweeper, err := startSweeper()
+	cleaner, err := startCleaner()
 	if err != nil {
 		return 1, err
 	}
-	defer sweeper.finish()
+	defer cleaner.finish()
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -85,7 +85,7 @@ func (j *Job) Run(ctx context.Context) (status int, err error) {
 	}
 	ended := make(chan outcome, 1)
 	go func() {
-		status, err := j.attempts(ctx, sweeper, signals)
+		status, err := j.attempts(ctx, cleaner, signals)
 		ended <- outcome{status, err}
 	}()
 	select {
@@ -95,7 +95,7 @@ func (j *Job) Run(ctx context.Context) (status int, err error) {
 		cancel()
 		select {
 		case <-ended:
-		case <-time.After(2*stopTime + 2*lingerTime): // nobody reads the output; the sweeper ends the ranks
+		case <-time.After(2*stopTime + 2*lingerTime): // nobody reads the output; the cleaner ends the ranks
 		}
 		return statusSignal + int(received.(syscall.Signal)), nil
 	}
@@ -113,8 +113,8 @@ func notifyStop(channel chan<- os.Signal) {
 
 var ignoresHangUp = signal.Ignored(syscall.SIGHUP)
 
-func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.Signal) (status int, err error) {
-	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, sweeper, j.Stderr)
+func (j *Job) attempts(ctx context.Context, cleaner *cleaner, signals <-chan os.Signal) (status int, err error) {
+	program, err := resolve(ctx, j.Program, len(j.Hosts) > 0, cleaner, j.Stderr)
 	if err != nil {
 		return statusNotFound, err
 	}
@@ -124,7 +124,7 @@ func (j *Job) attempts(ctx context.Context, sweeper *sweeper, signals <-chan os.
 		}
 	}
 	for restarts := 0; ; restarts++ {
-		a := &attempt{Job: j, sweeper: sweeper, signals: signals, events: make(chan event)}
+		a := &attempt{Job: j, cleaner: cleaner, signals: signals, events: make(chan event)}
 		status = a.run(program)
 		switch {
 		case status == 0 && a.lostOutput:
@@ -140,13 +140,13 @@ func (j *Job) say(format string, args ...any) {
 	_, _ = fmt.Fprintf(j.Stderr, "hiercoll: "+format+"\n", args...)
 }
 
-// orders divides the job among its hosts. The token is new, so no rank of an earlier attempt can join.
-func (j *Job) orders(program program, addr string) []order {
+// hostSpecs divides the job among its hosts. The token is new, so no rank of an earlier attempt can join.
+func (j *Job) hostSpecs(program program, addr string) []hostSpec {
 	dir, _ := os.Getwd() // without it, remote ranks start at home
-	common := order{Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: slices.Concat(j.Env, []string{
+	common := hostSpec{Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: slices.Concat(j.Env, []string{
 		config.Size + "=" + strconv.Itoa(len(j.NodeOf)), config.Addr + "=" + addr, config.Token + "=" + rand.Text(),
 	})}
-	orders := slices.Repeat([]order{common}, max(1, len(j.Hosts)))
+	specs := slices.Repeat([]hostSpec{common}, max(1, len(j.Hosts)))
 	simulated := len(j.Hosts) == 0 && slices.Max(j.NodeOf) > 0
 	// Node by node, so that the ranks of a simulated node get neighbouring cores.
 	ranks := make([]int, len(j.NodeOf))
@@ -155,11 +155,11 @@ func (j *Job) orders(program program, addr string) []order {
 	}
 	slices.SortStableFunc(ranks, func(a, b int) int { return j.NodeOf[a] - j.NodeOf[b] })
 	for _, rank := range ranks {
-		o := &orders[min(j.NodeOf[rank], len(orders)-1)]
-		o.Ranks = append(o.Ranks, rank)
+		spec := &specs[min(j.NodeOf[rank], len(specs)-1)]
+		spec.Ranks = append(spec.Ranks, rank)
 		if simulated {
-			o.Labels = append(o.Labels, "node"+strconv.Itoa(j.NodeOf[rank]))
+			spec.Labels = append(spec.Labels, "node"+strconv.Itoa(j.NodeOf[rank]))
 		}
 	}
-	return orders
+	return specs
 }

@@ -19,10 +19,10 @@ import (
 	"github.com/hiercoll/hiercoll/topo"
 )
 
-// A localSite is ranks that are children of this process. Each leads a process group.
-type localSite struct {
+// A localHost is ranks that are children of this process. Each leads a process group.
+type localHost struct {
 	events  chan<- event
-	sweeper *sweeper
+	cleaner *cleaner
 	stdin   *os.File // for rank 0
 
 	mu      sync.Mutex
@@ -30,20 +30,20 @@ type localSite struct {
 	stopped bool
 }
 
-func (s *localSite) start(o order) {
-	s.leaders = map[int]bool{}
+func (h *localHost) start(spec hostSpec) {
+	h.leaders = map[int]bool{}
 	debug.SetMaxThreads(2 * config.MaxRanks) // each rank keeps one
 	go func() {
 		var ranks sync.WaitGroup
-		shares, err := coreShares(o.Bind, len(o.Ranks))
+		shares, err := coreShares(spec.Bind, len(spec.Ranks))
 		if err != nil {
-			s.events <- event{Rank: noRank, Exit: &ending{Status: 1, Text: err.Error()}}
+			h.events <- event{Rank: noRank, Exit: &exitInfo{Status: 1, Text: err.Error()}}
 		}
 		for i, cpus := range shares {
-			ranks.Go(func() { s.runRank(o, i, cpus) })
+			ranks.Go(func() { h.runRank(spec, i, cpus) })
 		}
 		ranks.Wait()
-		s.events <- event{Done: true}
+		h.events <- event{Done: true}
 	}()
 }
 
@@ -59,45 +59,46 @@ func coreShares(bind string, ranks int) ([][]int, error) {
 	return host.Shares(machine, ranks), nil
 }
 
-func (s *localSite) runRank(o order, index int, cpus []int) {
+func (h *localHost) runRank(spec hostSpec, index int, cpus []int) {
 	// The child inherits this thread's CPUs, and dies with it. Staying locked ends the thread with the goroutine.
 	runtime.LockOSThread()
-	rank := o.Ranks[index]
-	cmd := exec.Command(o.Program, o.Args...)
+	rank := spec.Ranks[index]
+	cmd := exec.Command(spec.Program, spec.Args...)
 	cmd.SysProcAttr = sys.ChildAttributes()
-	cmd.Env = slices.Concat(os.Environ(), o.Env, []string{config.Rank + "=" + strconv.Itoa(rank)})
-	if o.Labels != nil {
-		cmd.Env = append(cmd.Env, config.Node+"="+o.Labels[index])
+	cmd.Env = slices.Concat(os.Environ(), spec.Env, []string{config.Rank + "=" + strconv.Itoa(rank)})
+	if spec.Labels != nil {
+		cmd.Env = append(cmd.Env, config.Node+"="+spec.Labels[index])
 	}
-	if rank == 0 && s.stdin != nil {
-		cmd.Stdin = s.stdin
+	if rank == 0 && h.stdin != nil {
+		cmd.Stdin = h.stdin
 	}
-	out, err := capture(cmd, func(lines []byte, stderr bool) { s.events <- event{Rank: rank, Lines: lines, Stderr: stderr} })
+	out, err := capture(cmd, func(lines []byte, stderr bool) { h.events <- event{Rank: rank, Lines: lines, Stderr: stderr} })
 	if err == nil {
-		err = s.spawn(cmd, cpus)
+		err = h.spawn(cmd, cpus)
 		out.started()
 		defer out.wait()
 	}
 	if err != nil {
-		s.events <- event{Rank: noRank, Exit: &ending{Status: statusNotFound, Text: fmt.Sprintf("cannot start rank %d: %v%s", rank, err, mend(err))}}
+		h.events <- event{Rank: noRank, Exit: &exitInfo{Status: statusNotFound, Text: fmt.Sprintf("cannot start rank %d: %v%s", rank, err, fixFor(err))}}
 		return
 	}
 	_ = cmd.Wait() // the state says it all
-	s.events <- event{Rank: rank, Exit: endingOf(cmd.ProcessState)}
+	h.events <- event{Rank: rank, Exit: exitInfoOf(cmd.ProcessState)}
 
 	// What the rank left behind may finish its output, and then ends too.
 	select {
 	case <-out.drained:
 	case <-time.After(lingerTime):
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	sys.SignalGroup(cmd.Process.Pid, syscall.SIGKILL)
-	delete(s.leaders, cmd.Process.Pid)
-	s.sweeper.note(chore{Group: cmd.Process.Pid})
+	delete(h.leaders, cmd.Process.Pid)
+	h.cleaner.record(cleanupTask{Group: cmd.Process.Pid})
 }
 
-func mend(err error) string {
+// fixFor returns advice to append to an error from starting a process, or "" if there is none.
+func fixFor(err error) string {
 	switch {
 	case errors.Is(err, syscall.EMFILE):
 		return fmt.Sprintf("; the limit is %d open files and each rank takes 5 here: raise it with `ulimit -n`", sys.OpenFileLimit())
@@ -109,37 +110,37 @@ func mend(err error) string {
 	return ""
 }
 
-func (s *localSite) spawn(cmd *exec.Cmd, cpus []int) error {
+func (h *localHost) spawn(cmd *exec.Cmd, cpus []int) error {
 	if len(cpus) > 0 {
 		if err := sys.SetAffinity(cpus); err != nil {
 			return err
 		}
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopped {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.stopped {
 		return errors.New("the job is stopping")
 	}
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	s.leaders[cmd.Process.Pid] = true
-	s.sweeper.note(chore{Group: cmd.Process.Pid, Alive: true})
+	h.leaders[cmd.Process.Pid] = true
+	h.cleaner.record(cleanupTask{Group: cmd.Process.Pid, Alive: true})
 	return nil
 }
 
-func (s *localSite) signal(signal syscall.Signal) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.stopped = true
-	for pid := range s.leaders {
+func (h *localHost) signal(signal syscall.Signal) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stopped = true
+	for pid := range h.leaders {
 		sys.SignalGroup(pid, signal)
 	}
 }
 
-func endingOf(state *os.ProcessState) *ending {
+func exitInfoOf(state *os.ProcessState) *exitInfo {
 	if status, ok := state.Sys().(syscall.WaitStatus); ok && status.Signaled() {
-		return &ending{statusSignal + int(status.Signal()), true, fmt.Sprintf("was ended by signal %d (%v)", status.Signal(), status.Signal())}
+		return &exitInfo{statusSignal + int(status.Signal()), true, fmt.Sprintf("was ended by signal %d (%v)", status.Signal(), status.Signal())}
 	}
-	return &ending{Status: state.ExitCode(), Text: fmt.Sprintf("exited with status %d", state.ExitCode())}
+	return &exitInfo{Status: state.ExitCode(), Text: fmt.Sprintf("exited with status %d", state.ExitCode())}
 }

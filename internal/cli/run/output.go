@@ -40,7 +40,7 @@ func capture(cmd *exec.Cmd, emit func(lines []byte, stderr bool)) (o *output, er
 		for i, pipe := range o.pipes {
 			readers.Go(func() {
 				defer pipe.Close()
-				eachLines(&patientReader{pipe: pipe, exited: &o.exited}, func(lines []byte) { emit(lines, i == 1) })
+				eachLines(&lingerReader{pipe: pipe, exited: &o.exited}, func(lines []byte) { emit(lines, i == 1) })
 			})
 		}
 		readers.Wait()
@@ -61,15 +61,15 @@ func (o *output) wait() {
 	<-o.drained
 }
 
-// A patientReader ends lingerTime after its process. Only time spent reading
+// A lingerReader ends lingerTime after its process. Only time spent reading
 // counts, so a slow terminal loses nothing.
-type patientReader struct {
+type lingerReader struct {
 	pipe   *os.File
 	exited *atomic.Bool
 	spent  time.Duration
 }
 
-func (r *patientReader) Read(b []byte) (int, error) {
+func (r *lingerReader) Read(b []byte) (int, error) {
 	if r.exited.Load() {
 		began := time.Now()
 		_ = r.pipe.SetReadDeadline(began.Add(lingerTime - r.spent))

@@ -19,7 +19,7 @@ type program struct {
 }
 
 // resolve finds a program, or builds it if it is a Go package.
-func resolve(ctx context.Context, name string, remote bool, sweeper *sweeper, stderr io.Writer) (program, error) {
+func resolve(ctx context.Context, name string, remote bool, cleaner *cleaner, stderr io.Writer) (program, error) {
 	_, lookErr := exec.LookPath(name)
 	info, statErr := os.Stat(name)
 	first, _, isPath := strings.Cut(name, "/")
@@ -27,9 +27,9 @@ func resolve(ctx context.Context, name string, remote bool, sweeper *sweeper, st
 	case lookErr == nil:
 		return program{path: name}, nil
 	case statErr == nil && info.IsDir():
-		return build(ctx, name, ".", remote, sweeper, stderr)
+		return build(ctx, name, ".", remote, cleaner, stderr)
 	case statErr == nil && strings.HasSuffix(name, ".go"), statErr != nil && isPath && strings.Contains(strings.Trim(first, "."), "."):
-		return build(ctx, ".", name, remote, sweeper, stderr)
+		return build(ctx, ".", name, remote, cleaner, stderr)
 	case remote && statErr != nil:
 		return program{path: name}, nil // the hosts may have it
 	case statErr == nil && !isPath:
@@ -40,8 +40,8 @@ func resolve(ctx context.Context, name string, remote bool, sweeper *sweeper, st
 	return program{}, fmt.Errorf("there is no program %q: give an executable's name or path, or the folder of a Go package", name)
 }
 
-func build(ctx context.Context, dir, target string, remote bool, sweeper *sweeper, stderr io.Writer) (p program, err error) {
-	temp, err := sweeper.tempDir()
+func build(ctx context.Context, dir, target string, remote bool, cleaner *cleaner, stderr io.Writer) (p program, err error) {
+	temp, err := cleaner.tempDir()
 	if err != nil {
 		return p, err
 	}

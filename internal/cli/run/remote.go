@@ -33,16 +33,16 @@ const eventMark = "hiercoll-event-1 "
 const openSSHOptions = " -T -x -o ServerAliveInterval=10"
 
 type command struct {
-	Start  *order
+	Start  *hostSpec
 	Signal syscall.Signal
 }
 
-// A remoteSite is ranks under an agent.
-type remoteSite struct {
+// A remoteHost is ranks under an agent.
+type remoteHost struct {
 	index    int
 	events   chan<- event
 	commands chan command
-	// answered gets a value at the agent's first news, and finished is set at its last.
+	// answered gets a value at the agent's first event, and finished is set at its last.
 	answered chan struct{}
 	finished bool
 	partial  []byte
@@ -51,20 +51,20 @@ type remoteSite struct {
 	abandon   context.CancelFunc
 }
 
-func dial(a *attempt, index int) site {
+func dial(a *attempt, index int) hostRunner {
 	j, events := a.Job, a.events
-	s := &remoteSite{index: index, events: events, commands: make(chan command, 3), answered: make(chan struct{}, 1)}
-	s.abandoned, s.abandon = context.WithCancel(context.Background())
+	h := &remoteHost{index: index, events: events, commands: make(chan command, 3), answered: make(chan struct{}, 1)}
+	h.abandoned, h.abandon = context.WithCancel(context.Background())
 	host := j.Hosts[index]
 	go func() {
-		if err := s.serve(a, host); err != nil {
-			events <- event{Rank: noRank, Exit: &ending{Status: 1, Signal: true, Text: fmt.Sprintf(
+		if err := h.serve(a, host); err != nil {
+			events <- event{Rank: noRank, Exit: &exitInfo{Status: 1, Signal: true, Text: fmt.Sprintf(
 				"lost or could not reach host %s: %v; check that `%s %s` logs in without a prompt, "+
 					"and that this version of hiercoll is at %s there (see --agent)", host, err, j.SSH, host, j.Agent)}}
 		}
 		events <- event{Done: true}
 	}()
-	return s
+	return h
 }
 
 func (j *Job) agentOn(host string) *exec.Cmd {
@@ -78,10 +78,10 @@ func (j *Job) agentOn(host string) *exec.Cmd {
 	return exec.Command("sh", "-c", "exec "+ssh+` "$@"`, "--ssh", host, shellQuote(j.Agent)+" "+AgentCommand)
 }
 
-func (s *remoteSite) serve(a *attempt, host string) error {
+func (h *remoteHost) serve(a *attempt, host string) error {
 	cmd := a.agentOn(host)
 	cmd.SysProcAttr = sys.DetachedAttributes() // so that ssh fails where it would prompt
-	out, err := capture(cmd, s.receive)
+	out, err := capture(cmd, h.receive)
 	if err != nil {
 		return err
 	}
@@ -91,24 +91,24 @@ func (s *remoteSite) serve(a *attempt, host string) error {
 	}
 	out.started()
 	if err == nil {
-		go s.send(input)
-		a.sweeper.note(chore{Group: cmd.Process.Pid, Alive: true})
-		err = s.await(cmd, host, a.LoginTimeout)
-		a.sweeper.note(chore{Group: cmd.Process.Pid})
+		go h.send(input)
+		a.cleaner.record(cleanupTask{Group: cmd.Process.Pid, Alive: true})
+		err = h.await(cmd, host, a.LoginTimeout)
+		a.cleaner.record(cleanupTask{Group: cmd.Process.Pid})
 	}
-	s.abandon()
+	h.abandon()
 	out.wait()
-	if err == nil && !s.finished {
+	if err == nil && !h.finished {
 		return errors.New("what ran there is not hiercoll's agent")
 	}
 	return err
 }
 
 // await waits for ssh to end, and ends it if the host takes too long to answer or to stop.
-func (s *remoteSite) await(cmd *exec.Cmd, host string, timeout time.Duration) (err error) {
+func (h *remoteHost) await(cmd *exec.Cmd, host string, timeout time.Duration) (err error) {
 	ended := make(chan error, 1)
 	go func() { ended <- cmd.Wait() }()
-	answered, warning := s.answered, time.After(config.WarnAfter(timeout))
+	answered, warning := h.answered, time.After(config.WarnAfter(timeout))
 	var expired <-chan time.Time
 	if timeout > 0 {
 		expired = time.After(timeout)
@@ -120,10 +120,10 @@ func (s *remoteSite) await(cmd *exec.Cmd, host string, timeout time.Duration) (e
 		case <-answered:
 			answered, warning, expired = nil, nil, nil
 		case <-warning:
-			s.events <- event{Rank: noRank, Stderr: true, Lines: fmt.Appendf(nil, "hiercoll: still waiting for host %s\n", host)}
+			h.events <- event{Rank: noRank, Stderr: true, Lines: fmt.Appendf(nil, "hiercoll: still waiting for host %s\n", host)}
 		case <-expired:
 			err = fmt.Errorf("no answer within %v", timeout)
-		case <-s.abandoned.Done():
+		case <-h.abandoned.Done():
 			err = errors.New("it did not stop")
 		}
 	}
@@ -132,38 +132,38 @@ func (s *remoteSite) await(cmd *exec.Cmd, host string, timeout time.Duration) (e
 	return err
 }
 
-func (s *remoteSite) send(input io.Writer) {
+func (h *remoteHost) send(input io.Writer) {
 	for encoder := gob.NewEncoder(input); ; {
 		select {
-		case c := <-s.commands:
+		case c := <-h.commands:
 			_ = encoder.Encode(c) // if the agent is gone, ssh ends and says so
-		case <-s.abandoned.Done():
+		case <-h.abandoned.Done():
 			return
 		}
 	}
 }
 
 // receive takes ssh's output.
-func (s *remoteSite) receive(lines []byte, stderr bool) {
+func (h *remoteHost) receive(lines []byte, stderr bool) {
 	if stderr {
-		s.events <- event{Rank: noRank, Lines: lines, Stderr: true}
+		h.events <- event{Rank: noRank, Lines: lines, Stderr: true}
 		return
 	}
 	for line := range bytes.Lines(lines) {
-		s.partial = append(s.partial, line...)
+		h.partial = append(h.partial, line...)
 		if !bytes.HasSuffix(line, []byte("\n")) {
 			continue
 		}
-		e := parseEvent(s.partial, s.index)
-		s.partial = nil
+		e := parseEvent(h.partial, h.index)
+		h.partial = nil
 		if e.Done {
-			s.finished = true
+			h.finished = true
 			continue
 		}
-		if e.Port != 0 && len(s.answered) == 0 {
-			s.answered <- struct{}{}
+		if e.Port != 0 && len(h.answered) == 0 {
+			h.answered <- struct{}{}
 		}
-		s.events <- e
+		h.events <- e
 	}
 }
 
@@ -177,15 +177,15 @@ func parseEvent(line []byte, host int) event {
 	return e
 }
 
-func (s *remoteSite) start(o order) { s.commands <- command{Start: &o} }
+func (h *remoteHost) start(spec hostSpec) { h.commands <- command{Start: &spec} }
 
-func (s *remoteSite) signal(signal syscall.Signal) {
+func (h *remoteHost) signal(signal syscall.Signal) {
 	select {
-	case s.commands <- command{Signal: signal}:
-	default: // the host takes none
+	case h.commands <- command{Signal: signal}:
+	default: // the host has stopped reading commands
 	}
 	if signal == syscall.SIGKILL {
-		time.AfterFunc(lingerTime, s.abandon)
+		time.AfterFunc(lingerTime, h.abandon)
 	}
 }
 

@@ -34,7 +34,7 @@ func (t trial) decide(times [rounds][][]float64) (value string, gain float64) {
 		winner, gain := best(times, 0, len(t.sizes))
 		return t.candidates[winner], gain
 	}
-	// A size stands for those from half of it to twice it, and the last for all above.
+	// A measured size stands for those from half of it to twice it, and the last for all above.
 	var ranges []string
 	for from := 0; from < len(t.sizes); {
 		winner, to := -1, from

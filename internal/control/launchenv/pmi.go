@@ -162,7 +162,7 @@ func (p *pmi) Share(ctx context.Context, value string) (string, error) {
 	return p.shared, pmiError(err)
 }
 
-// forgo ends a session through which nothing is to be shared.
+// forgo finalizes a session that is not needed, since a launcher that was dialled counts it as open.
 func (p *pmi) forgo(ctx context.Context) error {
 	if !p.dialled {
 		return nil

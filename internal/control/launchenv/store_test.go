@@ -62,7 +62,7 @@ var badPMIReplies = map[string]string{
 	pmiStart + "cmd=get_result value=?z\n": "invalid byte",
 }
 
-func guestOf(replies string) *pmi {
+func nonRootPMI(replies string) *pmi {
 	p := newPMI(script{strings.NewReader(replies), io.Discard})
 	p.rank = 1
 	return p
@@ -70,7 +70,7 @@ func guestOf(replies string) *pmi {
 
 func TestBadPMIRepliesAreErrors(t *testing.T) {
 	for replies, want := range badPMIReplies {
-		if _, err := guestOf(replies).Share(t.Context(), ""); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := nonRootPMI(replies).Share(t.Context(), ""); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.40q: got %v, want %q", replies, err, want)
 		}
 	}
@@ -83,11 +83,11 @@ func FuzzPMIReplies(f *testing.F) {
 		f.Add(replies)
 	}
 	f.Fuzz(func(t *testing.T, replies string) {
-		p := guestOf(replies)
+		p := nonRootPMI(replies)
 		if err := p.identify(0); err == nil && (p.rank < 0 || p.size < 0) {
 			t.Errorf("rank %d of %d", p.rank, p.size)
 		}
-		if _, err := guestOf(replies).Share(t.Context(), ""); err == nil && !strings.Contains(replies, "cmd=finalize_ack") {
+		if _, err := nonRootPMI(replies).Share(t.Context(), ""); err == nil && !strings.Contains(replies, "cmd=finalize_ack") {
 			t.Error("it did not finalize")
 		}
 	})

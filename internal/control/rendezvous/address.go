@@ -108,8 +108,8 @@ func listenAddress(addr string) (address string, exposed bool) {
 	return ":" + port, true
 }
 
-// An invitation is what rank 0 passes through a launcher's store.
-type invitation struct {
+// A rootInfo is what rank 0 passes through a launcher's store: where it listens, and the secret for connecting.
+type rootInfo struct {
 	IPs    []string
 	Port   string
 	Secret string
@@ -117,16 +117,16 @@ type invitation struct {
 
 // addresses lists where to look for rank 0. An address that this host has too,
 // as every host has docker0's, leads there only if this is rank 0's host.
-func (i invitation) addresses() []string {
+func (r rootInfo) addresses() []string {
 	own := interfaces()
-	ips := slices.DeleteFunc(slices.Clone(i.IPs), func(ip string) bool {
+	ips := slices.DeleteFunc(slices.Clone(r.IPs), func(ip string) bool {
 		return slices.ContainsFunc(own, func(iface Interface) bool { return iface.IP.String() == ip })
 	})
 	if len(ips) == 0 {
-		ips = slices.Clone(i.IPs)
+		ips = slices.Clone(r.IPs)
 	}
 	for n, ip := range ips {
-		ips[n] = net.JoinHostPort(ip, i.Port)
+		ips[n] = net.JoinHostPort(ip, r.Port)
 	}
 	return ips
 }

@@ -18,34 +18,34 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// A board is a store that outlives a job, as torchrun's does.
-type board struct {
+// A lastingStore is a store that outlives a job, as torchrun's does.
+type lastingStore struct {
 	mu    sync.Mutex
 	value string
 }
 
-type boardOf struct {
-	*board
+type rankStore struct {
+	*lastingStore
 	rank int
 }
 
-func (boardOf) Shared() string { return "" }
+func (rankStore) Shared() string { return "" }
 
-func (b boardOf) Share(_ context.Context, value string) (string, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.rank == 0 {
-		b.value = value
+func (s rankStore) Share(_ context.Context, value string) (string, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rank == 0 {
+		s.value = value
 	}
-	return b.value, nil
+	return s.value, nil
 }
 
-func TestAnOldInvitationIsReadAgain(t *testing.T) {
+func TestAStaleStoreIsReadAgain(t *testing.T) {
 	if err := sys.Supported(); err != nil {
 		t.Skip(err)
 	}
-	old, _ := json.Marshal(invitation{IPs: []string{"127.0.0.1"}, Port: "0", Secret: "old"})
-	store, ids := &board{value: string(old)}, map[string]int{}
+	old, _ := json.Marshal(rootInfo{IPs: []string{"127.0.0.1"}, Port: "0", Secret: "old"})
+	store, ids := &lastingStore{value: string(old)}, map[string]int{}
 	for range 2 {
 		worlds, errs := make([]*World, 3), make([]error, 3)
 		var ranks sync.WaitGroup
@@ -55,7 +55,7 @@ func TestAnOldInvitationIsReadAgain(t *testing.T) {
 					time.Sleep(50 * time.Millisecond)
 				}
 				c, err := config.Load(nil, []string{"HIER_SIZE=3", "HIER_TIMEOUT=1m", "HIER_RANK=" + strconv.Itoa(rank)})
-				worlds[rank], errs[rank] = Join(t.Context(), c, &config.Options{Store: boardOf{store, rank}}, err, zap.NewNop())
+				worlds[rank], errs[rank] = Join(t.Context(), c, &config.Options{Store: rankStore{store, rank}}, err, zap.NewNop())
 			})
 		}
 		ranks.Wait()
@@ -74,10 +74,10 @@ func TestAnOldInvitationIsReadAgain(t *testing.T) {
 
 func TestAnAddressThatThisHostHasTooIsLeftOut(t *testing.T) {
 	own := loopbackIP()
-	if got := (invitation{IPs: []string{own, "192.0.2.1"}, Port: "1"}).addresses(); !slices.Equal(got, []string{"192.0.2.1:1"}) {
+	if got := (rootInfo{IPs: []string{own, "192.0.2.1"}, Port: "1"}).addresses(); !slices.Equal(got, []string{"192.0.2.1:1"}) {
 		t.Error(got)
 	}
-	if got := (invitation{IPs: []string{own}, Port: "1"}).addresses(); len(got) != 1 {
+	if got := (rootInfo{IPs: []string{own}, Port: "1"}).addresses(); len(got) != 1 {
 		t.Error(got)
 	}
 }
@@ -90,7 +90,7 @@ func TestOnlyLoopbackKeepsRankZeroPrivate(t *testing.T) {
 	}
 }
 
-func TestCrowdingCountsAMachinesCPUsOnce(t *testing.T) {
+func TestOversubscriptionCountsAMachinesCPUsOnce(t *testing.T) {
 	on := func(machine, cpus string) card { return card{Peer: control.Peer{Machine: machine}, CPUs: cpus} }
 	peers := tabulate([]card{on("a", "0"), on("a", "1"), on("b", "0-1"), on("b", "0-1"), on("b", "0-1")}).Peers
 	for rank, peer := range peers {

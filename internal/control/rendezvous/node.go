@@ -20,40 +20,40 @@ import (
 // maxSocketPath is Linux's limit on the path of a Unix socket.
 const maxSocketPath = 107
 
-// findNode returns a number that the ranks of this node share. They race for one
-// Unix socket; the winner lends its rank to all to whom it can really pass a
-// descriptor. Host names play no part. leave gives the socket up.
-func (a *attendee) findNode(ctx context.Context, job control.Job) (node int, leave func(), err error) {
-	address := job.Socket("node", a.config.Node, host.BootID(), strconv.Itoa(os.Geteuid()))
-	key := job.Key.Derive("node", a.config.Node)
+// findNode returns a number that the ranks of this node share. They race to listen on one
+// Unix socket. The winner's rank is that number, for every rank to which it can really
+// pass a descriptor. Host names play no part. leave closes the socket.
+func (p *participant) findNode(ctx context.Context, job control.Job) (node int, leave func(), err error) {
+	address := job.Socket("node", p.config.Node, host.BootID(), strconv.Itoa(os.Geteuid()))
+	key := job.Key.Derive("node", p.config.Node)
 	server, err := wire.Listen(address)
 	if err == nil {
 		wire.Serve(server, key, func(_ context.Context, conn net.Conn, _ struct{}) {
 			defer conn.Close()
 			if proof, err := sys.NewEvent(); err == nil {
 				defer proof.Close()
-				_ = errors.Join(sys.SendFDs(conn.(*net.UnixConn), proof), wire.Write(conn, a.Rank)) // the caller reports it
+				_ = errors.Join(sys.SendFDs(conn.(*net.UnixConn), proof), wire.Write(conn, p.Rank)) // the caller reports it
 			}
 		}, func(error) {})
-		return a.Rank, server.Close, nil
+		return p.Rank, server.Close, nil
 	}
 	if errors.Is(err, syscall.EADDRINUSE) {
-		node, err = visitNode(ctx, address, key)
+		node, err = dialNode(ctx, address, key)
 	}
 	if err != nil && !control.IsOwnFailure(err) {
 		if ctx.Err() == nil {
-			a.log.Warn("this rank cannot pass descriptors to the others of its node, so it counts as a node of its own "+
+			p.log.Warn("this rank cannot pass descriptors to the others of its node, so it counts as a node of its own "+
 				"and uses the network", zap.Error(err))
 		}
-		node, err = a.Rank, nil
+		node, err = p.Rank, nil
 	}
 	return node, func() {}, err
 }
 
-func visitNode(ctx context.Context, address string, key wire.Key) (node int, err error) {
+func dialNode(ctx context.Context, address string, key wire.Key) (node int, err error) {
 	conn, err := wire.Dial(ctx, address, key, struct{}{})
 	// The winner may be between its bind and its listen.
-	for pause := time.Millisecond; errors.Is(err, syscall.ECONNREFUSED) && pause < courtesy; pause *= 2 {
+	for pause := time.Millisecond; errors.Is(err, syscall.ECONNREFUSED) && pause < failureGrace; pause *= 2 {
 		if err = wire.Sleep(ctx, pause); err == nil {
 			conn, err = wire.Dial(ctx, address, key, struct{}{})
 		}

@@ -18,35 +18,36 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
-// A visit is one rank's connection to rank 0.
-type visit struct {
+// A session is one rank's connection to rank 0.
+type session struct {
 	conn  net.Conn
 	hello hello
 	card  *card
 }
 
-// news is the next thing that a visit sent: its hello, its card, or an error.
-type news struct {
-	*visit
+// An event is the next thing read from a session: its hello, its card, or an error.
+// One with no session is an error of the listener.
+type event struct {
+	*session
 	card *card
 	err  error
 }
 
-// A root is the side of rank 0.
+// A root is the role of rank 0.
 type root struct {
-	*attendee
-	server *wire.Server
-	news   chan news
-	visits []*visit // by rank; rank 0 has no conn
-	// callers is all who have said hello, fit or not, and await an answer.
-	callers []*visit
+	*participant
+	server   *wire.Server
+	events   chan event
+	sessions []*session // by rank; rank 0 has no conn
+	// waiting is all who have sent a hello, valid or not, and await an answer.
+	waiting []*session
 	// expected is the largest size that any rank has claimed.
 	expected int
 	welcomed bool
 }
 
-func (a *attendee) becomeRoot(ctx context.Context, iface *Interface) (meeting, error) {
-	r := &root{attendee: a, news: make(chan news), visits: make([]*visit, a.Size), expected: a.Size}
+func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, error) {
+	r := &root{participant: p, events: make(chan event), sessions: make([]*session, p.Size), expected: p.Size}
 	key, err := r.listen(ctx, iface)
 	if err != nil {
 		if r.server != nil {
@@ -54,10 +55,10 @@ func (a *attendee) becomeRoot(ctx context.Context, iface *Interface) (meeting, e
 		}
 		return nil, err
 	}
-	r.door = key
+	r.rootKey = key
 	wire.Serve(r.server, key, r.receive, func(err error) {
 		select {
-		case r.news <- news{err: err}:
+		case r.events <- event{err: err}:
 		default: // it will fail again
 		}
 	})
@@ -77,10 +78,10 @@ func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Key, err 
 			r.log.Warn("anyone who can reach this port during Init can join the job: set the same secret in "+
 				config.Token+" on every rank", zap.String("address", r.Addr))
 		}
-		return r.doorKey(""), nil
+		return r.startupKey(""), nil
 	}
 
-	mine := invitation{Port: "0", Secret: rand.Text()}
+	mine := rootInfo{Port: "0", Secret: rand.Text()}
 	if earlier := r.Store.Shared(); earlier != "" {
 		_ = json.Unmarshal([]byte(earlier), &mine) // this process wrote it
 	}
@@ -95,31 +96,31 @@ func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Key, err 
 		}
 	}
 	mine, err = r.share(ctx, mine)
-	return r.doorKey(mine.Secret), err
+	return r.startupKey(mine.Secret), err
 }
 
 // receive reads one rank's messages, and then goes on reading to see if it leaves.
 func (r *root) receive(ctx context.Context, conn net.Conn, _ struct{}) {
 	defer conn.Close()
-	v := &visit{conn: conn}
+	s := &session{conn: conn}
 	_ = wire.Within(ctx, conn, func() error {
-		if err := r.vet(conn); err != nil {
+		if err := r.checkUser(conn); err != nil {
 			return err
 		}
-		if err := wire.Read(conn, wire.MaxFrame, &v.hello); err != nil {
+		if err := wire.Read(conn, wire.MaxFrame, &s.hello); err != nil {
 			return err // it reached this rank at another address too
 		}
-		for n := (news{visit: v}); ; {
+		for e := (event{session: s}); ; {
 			select {
-			case r.news <- n:
+			case r.events <- e:
 			case <-ctx.Done():
 				return nil
 			}
-			if n.err != nil {
+			if e.err != nil {
 				return nil
 			}
-			n.card = new(card)
-			n.err = wire.Read(conn, wire.MaxFrame, n.card)
+			e.card = new(card)
+			e.err = wire.Read(conn, wire.MaxFrame, e.card)
 		}
 	})
 }
@@ -127,11 +128,11 @@ func (r *root) receive(ctx context.Context, conn net.Conn, _ struct{}) {
 func (r *root) ownIP() string { return "" }
 func (r *root) close()        { r.server.Close() }
 
-func (r *root) greet(ctx context.Context, h hello) (w welcome, err error) {
-	r.visits[0] = &visit{hello: h}
+func (r *root) exchangeHello(ctx context.Context, h hello) (w welcome, err error) {
+	r.sessions[0] = &session{hello: h}
 	failure := h.Fault
 	if failure == nil {
-		failure = r.gather(ctx, func(v *visit) bool { return v != nil })
+		failure = r.gather(ctx, func(s *session) bool { return s != nil })
 	}
 	if failure == nil {
 		w, failure = r.welcome()
@@ -141,17 +142,17 @@ func (r *root) greet(ctx context.Context, h hello) (w welcome, err error) {
 		return w, failure
 	}
 	r.welcomed = true
-	r.tellAll(w)
+	r.replyAll(w)
 	return w, nil
 }
 
 func (r *root) welcome() (welcome, *fault.Fault) {
 	w := welcome{Secret: rand.Text()}
 	settings := make([]config.Given, r.Size)
-	for rank, v := range r.visits {
-		settings[rank] = v.hello.Settings
-		if v.conn != nil {
-			w.RootIP = cmp.Or(w.RootIP, localIP(v.conn))
+	for rank, s := range r.sessions {
+		settings[rank] = s.hello.Settings
+		if s.conn != nil {
+			w.RootIP = cmp.Or(w.RootIP, localIP(s.conn))
 		}
 	}
 	w.RootIP = cmp.Or(w.RootIP, loopbackIP())
@@ -162,35 +163,35 @@ func (r *root) welcome() (welcome, *fault.Fault) {
 	return w, nil
 }
 
-func (r *root) exchange(ctx context.Context, c card) (table, error) {
-	r.visits[0].card = &c
+func (r *root) exchangeCards(ctx context.Context, c card) (table, error) {
+	r.sessions[0].card = &c
 	failure := c.Fault
 	if failure == nil {
-		failure = r.gather(ctx, func(v *visit) bool { return v.card != nil })
+		failure = r.gather(ctx, func(s *session) bool { return s.card != nil })
 	}
 	// A rank that is done may call Init again, and must not find this listener.
 	r.server.StopListening()
 	if failure != nil {
-		r.tellAll(table{Fault: failure.Remote()})
+		r.replyAll(table{Fault: failure.Remote()})
 		return table{}, failure
 	}
 	cards := make([]card, r.Size)
-	for rank, v := range r.visits {
-		cards[rank] = *v.card
+	for rank, s := range r.sessions {
+		cards[rank] = *s.card
 	}
 	t := tabulate(cards)
-	r.tellAll(t)
+	r.replyAll(t)
 	if why := whyApart(cards); why != "" {
 		r.log.Info(why)
 	}
 	return t, nil
 }
 
-// gather takes news until every rank's visit is done.
-func (r *root) gather(ctx context.Context, done func(*visit) bool) *fault.Fault {
+// gather handles events until done holds for every rank's session.
+func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Fault {
 	missing := func() (ranks []int) {
-		for rank, v := range r.visits {
-			if !done(v) {
+		for rank, s := range r.sessions {
+			if !done(s) {
 				ranks = append(ranks, rank)
 			}
 		}
@@ -203,8 +204,8 @@ func (r *root) gather(ctx context.Context, done func(*visit) bool) *fault.Fault 
 			expired = time.After(time.Until(r.deadline))
 		}
 		select {
-		case n := <-r.news:
-			if failure := r.take(n); failure != nil {
+		case e := <-r.events:
+			if failure := r.handle(e); failure != nil {
 				return failure
 			}
 			left--
@@ -221,37 +222,37 @@ func (r *root) gather(ctx context.Context, done func(*visit) bool) *fault.Fault 
 	return nil
 }
 
-func (r *root) take(n news) *fault.Fault {
+func (r *root) handle(e event) *fault.Fault {
 	switch {
-	case n.visit == nil:
-		return fault.From(n.err, 0)
-	case n.err != nil:
-		return fault.New(fault.Died, n.hello.Rank, "its process (%s) left during Init; see its output", n.hello.Who)
-	case n.card == nil:
-		return r.admit(n.visit)
-	case n.card.Fault != nil:
-		return n.card.Fault.Remote()
-	case n.visit.card != nil || !r.welcomed:
-		return fault.New(fault.System, n.hello.Rank, "it described itself out of turn")
+	case e.session == nil:
+		return fault.From(e.err, 0)
+	case e.err != nil:
+		return fault.New(fault.Died, e.hello.Rank, "its process (%s) left during Init; see its output", e.hello.Who)
+	case e.card == nil:
+		return r.admit(e.session)
+	case e.card.Fault != nil:
+		return e.card.Fault.Remote()
+	case e.session.card != nil || !r.welcomed:
+		return fault.New(fault.System, e.hello.Rank, "it described itself out of turn")
 	}
-	n.visit.card = n.card
+	e.session.card = e.card
 	return nil
 }
 
-func (r *root) admit(v *visit) *fault.Fault {
-	h := v.hello
-	r.note(v)
+func (r *root) admit(s *session) *fault.Fault {
+	h := s.hello
+	r.addWaiting(s)
 	switch {
 	case h.Fault != nil:
 		return h.Fault.Remote()
 	case h.Size != r.Size || h.Rank < 0 || h.Rank >= r.Size:
 		return fault.New(fault.Mismatch, h.Rank, "rank 0 is in a job of %d ranks but rank %d (%s) in one of %d; "+
 			"give all the same %s, and each job its own %s", r.Size, h.Rank, h.Who, h.Size, config.Size, config.Addr)
-	case r.visits[h.Rank] != nil:
+	case r.sessions[h.Rank] != nil:
 		return fault.New(fault.Mismatch, h.Rank, "both %s and %s claim to be rank %d; give each process its own %s",
-			r.visits[h.Rank].hello.Who, h.Who, h.Rank, config.Rank)
+			r.sessions[h.Rank].hello.Who, h.Who, h.Rank, config.Rank)
 	}
-	r.visits[h.Rank] = v
+	r.sessions[h.Rank] = s
 	if theirs := time.Now().Add(h.Patience); h.Patience > 0 && (r.deadline.IsZero() || theirs.Before(r.deadline)) {
 		r.deadline = theirs
 	}

@@ -18,26 +18,26 @@ import (
 // process tells this process from all others.
 var process = rand.Text()[:10]
 
-func (a *attendee) describe(addr, nic string) card {
-	c := card{Label: a.config.Node, Peer: control.Peer{Addr: addr, Host: a.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID()}}
+func (p *participant) describe(addr, nic string) card {
+	c := card{Label: p.config.Node, Peer: control.Peer{Addr: addr, Host: p.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID()}}
 	c.Peer.Place = host.Unpinned
 	if machine, err := topo.Read("/"); err != nil {
-		a.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
+		p.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))
 	} else {
 		c.Peer.Place, c.CPUs = host.PlaceOf(machine, machine.Allowed, nic), cpulist.Format(machine.Allowed)
-		active := slices.DeleteFunc(machine.Ports, func(p topo.Port) bool { return !p.IsActive() })
+		active := slices.DeleteFunc(machine.Ports, func(port topo.Port) bool { return !port.IsActive() })
 		c.Peer.RDMA = len(active) > 0
-		if c.Peer.RDMA && a.config.Net != "tcp" {
-			c.Peer.NearNIC = slices.ContainsFunc(active, func(p topo.Port) bool { return p.NUMA == c.Peer.NUMA && p.NUMA != topo.None })
+		if c.Peer.RDMA && p.config.Net != "tcp" {
+			c.Peer.NearNIC = slices.ContainsFunc(active, func(port topo.Port) bool { return port.NUMA == c.Peer.NUMA && port.NUMA != topo.None })
 		}
 	}
-	if a.options.Places != nil {
-		c.Peer.Place = a.options.Places[a.Rank]
+	if p.options.Places != nil {
+		c.Peer.Place = p.options.Places[p.Rank]
 	}
 	return c
 }
 
-// tabulate makes the table, in which a rank is crowded if its machine has more ranks than they have CPUs.
+// tabulate makes the table, in which a rank is oversubscribed if its machine has more ranks than they have CPUs.
 func tabulate(cards []card) table {
 	ranks, cpus := map[string]int{}, map[string]map[int]bool{}
 	for _, c := range cards {

@@ -54,7 +54,7 @@ func load() (Driver, error) {
 // cString returns text with a NUL at its end, for the length of one call.
 func cString(text string) *C.char { return (*C.char)(unsafe.Pointer(&append([]byte(text), 0)[0])) }
 
-var mends = map[C.CUresult]string{
+var fixes = map[C.CUresult]string{
 	C.CUDA_ERROR_OUT_OF_MEMORY:          "free some memory, or run fewer ranks on each GPU",
 	C.CUDA_ERROR_STUB_LIBRARY:           "this is the toolkit's stub and not the driver: take its stubs folder out of LD_LIBRARY_PATH",
 	C.CUDA_ERROR_DEVICE_UNAVAILABLE:     "the GPU may be in an exclusive compute mode: give each rank its own, or run MPS",
@@ -74,8 +74,8 @@ func check(call string, code C.CUresult) error {
 	if C.cuGetErrorName(code, &name) == C.CUDA_SUCCESS { // the stub knows no names
 		text += " (" + C.GoString(name) + ")"
 	}
-	if mend, known := mends[code]; known {
-		return fmt.Errorf("%s; %s", text, mend)
+	if fix, known := fixes[code]; known {
+		return fmt.Errorf("%s; %s", text, fix)
 	}
 	return fmt.Errorf("%s", text)
 }

@@ -85,19 +85,19 @@ func (library) Zero(dst Ptr, bytes int, s Stream) error {
 }
 
 func (l library) Upload(dst Ptr, src []byte, s Stream) error {
-	return l.lend(src, s, func(host *C.char) error {
+	return l.withPinned(src, s, func(host *C.char) error {
 		return check("cuMemcpyHtoDAsync", C.upload(C.CUdeviceptr(dst), host, C.size_t(len(src)), C.CUstream(s)))
 	})
 }
 
 func (l library) Download(dst []byte, src Ptr, s Stream) error {
-	return l.lend(dst, s, func(host *C.char) error {
+	return l.withPinned(dst, s, func(host *C.char) error {
 		return check("cuMemcpyDtoHAsync", C.download(host, C.CUdeviceptr(src), C.size_t(len(dst)), C.CUstream(s)))
 	})
 }
 
-// lend lets the driver use Go's memory until the stream is done.
-func (l library) lend(memory []byte, s Stream, queue func(*C.char) error) error {
+// withPinned lets the driver use Go's memory until the stream is done.
+func (l library) withPinned(memory []byte, s Stream, queue func(*C.char) error) error {
 	if len(memory) == 0 {
 		return l.Synchronize(s)
 	}

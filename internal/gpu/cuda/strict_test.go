@@ -22,8 +22,8 @@ func TestMain(m *testing.M) { testkit.Main(m) }
 
 const size = 2 << 20
 
-// A scene is a context with some memory, two streams and an event.
-type scene struct {
+// A fixture is a context with some memory, two streams and an event.
+type fixture struct {
 	cuda.Driver
 	memory        cuda.Ptr
 	stream, other cuda.Stream
@@ -37,16 +37,16 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func (s scene) sum(dst cuda.Ptr) error {
-	k := must(gpukernel.Load(s, cuda.Device{}))
+func (f fixture) sum(dst cuda.Ptr) error {
+	k := must(gpukernel.Load(f, cuda.Device{}))
 	fold := gpukernel.Fold{In: kernel.Int32, Out: kernel.Int32}
-	return cmp.Or(k.Combine(fold, []cuda.Ptr{dst}, []cuda.Ptr{s.memory, s.memory}, 2, s.stream), s.Synchronize(s.stream))
+	return cmp.Or(k.Combine(fold, []cuda.Ptr{dst}, []cuda.Ptr{f.memory, f.memory}, 2, f.stream), f.Synchronize(f.stream))
 }
 
 // firstByte reports what the other stream sees.
-func (s scene) firstByte() error {
+func (f fixture) firstByte() error {
 	b := []byte{0}
-	err := s.Download(b, s.memory, s.other)
+	err := f.Download(b, f.memory, f.other)
 	return cmp.Or(err, fmt.Errorf("the byte is %#x", b[0]))
 }
 
@@ -55,43 +55,43 @@ func importElsewhere(h cuda.Handle) error {
 	return exec.Command(os.Args[0], os.Args[1], os.Args[2], "import", hex.EncodeToString(h[:])).Run()
 }
 
-// rules each break one of the driver's, and say how the stand-in must answer.
+// rules are programs that each break one of the driver's rules, with what the stand-in must answer.
 var rules = map[string]struct {
-	answer string
-	breach func(scene) error
+	answer  string
+	violate func(fixture) error
 }{
-	"the host reads device memory": {"the permissions are ---p", func(s scene) error {
+	"the host reads device memory": {"the permissions are ---p", func(f fixture) error {
 		maps := string(must(os.ReadFile("/proc/self/maps")))
-		return protection(maps, s.memory)
+		return protection(maps, f.memory)
 	}},
-	"no wait": {"the byte is 0xa5", func(s scene) error { return cmp.Or(s.Zero(s.memory, 1, s.stream), s.firstByte()) }},
-	"a wait before the record": {"the byte is 0xa5", func(s scene) error {
-		return cmp.Or(s.Zero(s.memory, 1, s.stream), s.WaitFor(s.other, s.event), s.Record(s.event, s.stream), s.firstByte())
+	"no wait": {"the byte is 0xa5", func(f fixture) error { return cmp.Or(f.Zero(f.memory, 1, f.stream), f.firstByte()) }},
+	"a wait before the record": {"the byte is 0xa5", func(f fixture) error {
+		return cmp.Or(f.Zero(f.memory, 1, f.stream), f.WaitFor(f.other, f.event), f.Record(f.event, f.stream), f.firstByte())
 	}},
-	"none: a wait after the record": {"the byte is 0x0", func(s scene) error {
-		return cmp.Or(s.Zero(s.memory, 1, s.stream), s.Record(s.event, s.stream), s.WaitFor(s.other, s.event), s.firstByte())
+	"none: a wait after the record": {"the byte is 0x0", func(f fixture) error {
+		return cmp.Or(f.Zero(f.memory, 1, f.stream), f.Record(f.event, f.stream), f.WaitFor(f.other, f.event), f.firstByte())
 	}},
-	"another thread": {"INVALID_CONTEXT", func(s scene) error {
+	"another thread": {"INVALID_CONTEXT", func(f fixture) error {
 		result := make(chan error)
-		go func() { runtime.LockOSThread(); result <- s.Zero(s.memory, 1, s.stream) }()
+		go func() { runtime.LockOSThread(); result <- f.Zero(f.memory, 1, f.stream) }()
 		return <-result
 	}},
-	"another context's stream": {"INVALID_HANDLE", func(s scene) error {
-		return cuda.Within(s, must(s.PrimaryContext(1)), func() error { return s.Record(must(s.NewEvent(false)), s.stream) })
+	"another context's stream": {"INVALID_HANDLE", func(f fixture) error {
+		return cuda.Within(f, must(f.PrimaryContext(1)), func() error { return f.Record(must(f.NewEvent(false)), f.stream) })
 	}},
-	"a kernel past the end": {"ILLEGAL_ADDRESS", func(s scene) error { return s.sum(s.memory + size - 4) }},
-	"a misaligned kernel":   {"MISALIGNED_ADDRESS", func(s scene) error { return s.sum(s.memory + 66) }},
-	"freed while in use": {"ILLEGAL_ADDRESS", func(s scene) error {
-		return cmp.Or(s.Zero(s.memory, 1, s.stream), s.Free(s.memory), s.Synchronize(s.stream))
+	"a kernel past the end": {"ILLEGAL_ADDRESS", func(f fixture) error { return f.sum(f.memory + size - 4) }},
+	"a misaligned kernel":   {"MISALIGNED_ADDRESS", func(f fixture) error { return f.sum(f.memory + 66) }},
+	"freed while in use": {"ILLEGAL_ADDRESS", func(f fixture) error {
+		return cmp.Or(f.Zero(f.memory, 1, f.stream), f.Free(f.memory), f.Synchronize(f.stream))
 	}},
-	"its own handle":           {"INVALID_CONTEXT", func(s scene) error { return second(s.ImportMemory(must(s.ExportMemory(s.memory)))) }},
-	"exporting the middle":     {"not an allocation's base", func(s scene) error { return second(s.ExportMemory(s.memory + 256)) }},
-	"exporting managed memory": {"INVALID_VALUE", func(s scene) error { return second(s.ExportMemory(must(s.AllocManaged(size)))) }},
-	"exporting a plain event":  {"INVALID_HANDLE", func(s scene) error { return second(s.ExportEvent(s.event)) }},
-	"freed while imported": {"memory that another process has open", func(s scene) error {
-		return cmp.Or(importElsewhere(must(s.ExportMemory(s.memory))), s.Free(s.memory))
+	"its own handle":           {"INVALID_CONTEXT", func(f fixture) error { return second(f.ImportMemory(must(f.ExportMemory(f.memory)))) }},
+	"exporting the middle":     {"not an allocation's base", func(f fixture) error { return second(f.ExportMemory(f.memory + 256)) }},
+	"exporting managed memory": {"INVALID_VALUE", func(f fixture) error { return second(f.ExportMemory(must(f.AllocManaged(size)))) }},
+	"exporting a plain event":  {"INVALID_HANDLE", func(f fixture) error { return second(f.ExportEvent(f.event)) }},
+	"freed while imported": {"memory that another process has open", func(f fixture) error {
+		return cmp.Or(importElsewhere(must(f.ExportMemory(f.memory))), f.Free(f.memory))
 	}},
-	"a destroyed event": {"event that does not exist", func(s scene) error { return cmp.Or(s.DestroyEvent(s.event), s.Record(s.event, s.stream)) }},
+	"a destroyed event": {"event that does not exist", func(f fixture) error { return cmp.Or(f.DestroyEvent(f.event), f.Record(f.event, f.stream)) }},
 }
 
 func second[T any](_ T, err error) error { return err }
@@ -117,7 +117,7 @@ var breakRule = testkit.Register("break-rule", func(_ context.Context, args []st
 		if args[0] == "import" {
 			return second(d.ImportMemory(cuda.Handle(must(hex.DecodeString(args[1])))))
 		}
-		return rules[args[0]].breach(scene{d, must(d.Alloc(size)), must(d.NewStream()), must(d.NewStream()), must(d.NewEvent(false))})
+		return rules[args[0]].violate(fixture{d, must(d.Alloc(size)), must(d.NewStream()), must(d.NewStream()), must(d.NewEvent(false))})
 	})
 })
 

@@ -23,20 +23,20 @@ type ownedObjects struct {
 	releases map[any]func() error
 }
 
-func (b *ownedObjects) add(object any, release func() error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.releases == nil {
-		b.releases = map[any]func() error{}
+func (o *ownedObjects) add(object any, release func() error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.releases == nil {
+		o.releases = map[any]func() error{}
 	}
-	b.releases[object] = release
+	o.releases[object] = release
 }
 
-func (b *ownedObjects) release(object any) error {
-	b.mu.Lock()
-	release := b.releases[object]
-	delete(b.releases, object)
-	b.mu.Unlock()
+func (o *ownedObjects) release(object any) error {
+	o.mu.Lock()
+	release := o.releases[object]
+	delete(o.releases, object)
+	o.mu.Unlock()
 	return release()
 }
 
@@ -65,8 +65,8 @@ func (c *Comm) Close() error {
 	if alreadyClosed := c.closing.Swap(true); alreadyClosed {
 		return nil
 	}
-	// A call in progress may be waiting in any team. Without one, the world stays
-	// open a little longer, to bring news of a rank that the GPU waits for.
+	// A call in progress may be waiting in any sub-communicator, so all are closed to end it. With no
+	// such call the world stays open a little longer, to report the failure of a rank that the GPU waits for.
 	for !c.life.TryLock() {
 		if c.world.InCall() {
 			c.closeSubComms()
@@ -91,8 +91,8 @@ func (c *Comm) Close() error {
 }
 
 func (c *Comm) closeSubComms() {
-	for _, t := range []subComm{c.domain, c.lane, {Comm: c.world}} {
-		_ = t.Close() // it fails only if a segment cannot be unmapped
+	for _, sub := range []subComm{c.domain, c.lane, {Comm: c.world}} {
+		_ = sub.Close() // it fails only if a segment cannot be unmapped
 	}
 }
 

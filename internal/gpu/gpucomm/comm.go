@@ -27,13 +27,13 @@ type Comm struct {
 	rank int
 
 	world  *comm.Comm
-	domain subComm // the node's ranks; unused if they are apart
+	domain subComm // the node's ranks; unused if they cannot use IPC
 	lane   subComm // empty unless this rank leads one
 
 	// main is the stream of all collectives, which keeps them in order.
 	main     cuda.Stream
 	link     cuda.Event
-	peers    *peers    // nil on an island of one
+	peers    *peers    // nil in an IPC domain of one rank
 	pipeline *pipeline // nil unless this rank leads a lane
 
 	regions       map[uint64]*region // by the allocation's ID
@@ -97,12 +97,12 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	apart, err := c.agreeOnDomains(ctx, why)
+	whyNoIPC, err := c.agreeOnDomains(ctx, why)
 	if err != nil {
 		return err
 	}
-	c.layout = newLayout(nodeOf, apart, &c.world.Settings().Values)
-	if why := apart[nodeOf[c.rank]]; why != "" {
+	c.layout = newLayout(nodeOf, whyNoIPC, &c.world.Settings().Values)
+	if why := whyNoIPC[nodeOf[c.rank]]; why != "" {
 		if err := c.giveUpIPC(ctx, why); err != nil {
 			return err
 		}
@@ -118,17 +118,17 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 // agreeOnDomains returns, for each node on which some rank cannot use IPC, the first such rank's reason.
 func (c *Comm) agreeOnDomains(ctx context.Context, own string) (map[int]string, error) {
 	reasons, err := gather(ctx, call.New, c.world, own)
-	apart := map[int]string{}
+	whyNoIPC := map[int]string{}
 	for rank, why := range reasons {
 		node := c.world.Members()[rank].Node
-		apart[node] = cmp.Or(apart[node], why)
+		whyNoIPC[node] = cmp.Or(whyNoIPC[node], why)
 	}
-	return apart, err
+	return whyNoIPC, err
 }
 
 func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
 	level, tried := zap.InfoLevel, c.peers
-	if tried != nil { // nobody asked for this
+	if tried != nil { // IPC failed, rather than being turned off
 		level = zap.WarnLevel
 	}
 	if c.domain.Rank() == 0 {

@@ -8,7 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 )
 
-// countLocal fills in the cost of a call on one island.
+// countLocal fills in the cost of a call within one IPC domain.
 func (l *layout) countLocal(e *hier.Explanation, p *plan, mapped bool) {
 	total, window := int(p.Count), p.window
 	if mapped {

@@ -20,7 +20,7 @@ type device struct {
 	kernels *gpukernel.Kernels
 }
 
-// LoadDriver is a variable so that tests can take calls away.
+// LoadDriver is a variable so that tests can wrap the driver, and make it skip some calls.
 var LoadDriver = cuda.Load
 
 var devices = struct {

@@ -42,17 +42,17 @@ func Predict(layout string, what hier.Call, options *config.Options) (*hier.Expl
 		return nil, callError("Predict", unexplainable(err))
 	}
 	var nodeOf []int
-	ranks, apart := map[int]int{}, map[int]string{}
+	ranks, whyNoIPC := map[int]int{}, map[int]string{}
 	for _, member := range cluster.Members {
 		nodeOf = append(nodeOf, member.Node)
 		ranks[member.Node]++
-		apart[member.Node] = forbidden(ranks[member.Node], cluster.Settings)
+		whyNoIPC[member.Node] = forbidden(ranks[member.Node], cluster.Settings)
 	}
 	var given []hier.Option
 	for name, entry := range options.Given {
 		given = append(given, hier.WithSetting(name, entry.Text))
 	}
-	e, err := newLayout(nodeOf, apart, cluster.Settings).explain(what, given)
+	e, err := newLayout(nodeOf, whyNoIPC, cluster.Settings).explain(what, given)
 	return e, callError("Predict", err)
 }
 
@@ -108,8 +108,8 @@ func (l *layout) levels() hier.Choice {
 	if l.distributed() {
 		names, reasons = append(names, "host"), append(reasons, fmt.Sprintf("%d groups of ranks meet through pinned host memory", len(l.domains)))
 	}
-	for _, node := range slices.Sorted(maps.Keys(l.apart)) {
-		if why := l.apart[node]; why != "" && !slices.Contains(reasons, "no IPC: "+why) {
+	for _, node := range slices.Sorted(maps.Keys(l.whyNoIPC)) {
+		if why := l.whyNoIPC[node]; why != "" && !slices.Contains(reasons, "no IPC: "+why) {
 			reasons = append(reasons, "no IPC: "+why)
 		}
 	}

@@ -14,32 +14,32 @@ import (
 const (
 	// defaultChunk takes PCIe about 100 µs, which hides the few driver calls that a chunk costs.
 	defaultChunk = 2 << 20
-	// With HIER_CHUNK, a chunk here is so many of the host's, as by default.
+	// With HIER_CHUNK set, a GPU chunk is hostChunks times that size. The defaults have the same ratio.
 	hostChunks = 4
-	// stagingChunks is the size of the staging buffer. It gives each of the most lanes two chunks.
+	// stagingChunks is the size of the staging buffer, in chunks: two for each lane, with as many lanes as there can be.
 	stagingChunks = 2 * config.MaxLeaders
 )
 
 // A layout says how the ranks work together. All ranks compute the same one.
 //
-// An island is ranks that map each other's GPU memory: a whole node, or one rank
-// where IPC cannot work. Between islands, chunks are dealt to lanes. Lane j is a
-// hier.Comm of the ranks in seat j of each island.
+// An IPC domain is ranks that map each other's GPU memory: a whole node, or one rank
+// where IPC cannot work. Between domains, chunks are assigned round-robin to lanes.
+// Lane j is a host communicator of the rank with local index j in each domain.
 type layout struct {
 	nodeOf                 []int
 	domains                [][]int
 	domainOf, localIndexOf []int // by rank
 	widest, lanes          int
 	chunkBytes             int
-	apart                  map[int]string // by node: why its ranks are islands of their own
+	whyNoIPC               map[int]string // by node: why each of its ranks is a domain of its own
 }
 
-func newLayout(nodeOf []int, apart map[int]string, settings *config.Values) *layout {
-	l := &layout{nodeOf: nodeOf, apart: apart, chunkBytes: chunkBytes(nodeOf, settings), lanes: config.MaxLeaders}
+func newLayout(nodeOf []int, whyNoIPC map[int]string, settings *config.Values) *layout {
+	l := &layout{nodeOf: nodeOf, whyNoIPC: whyNoIPC, chunkBytes: chunkBytes(nodeOf, settings), lanes: config.MaxLeaders}
 	domainOn := map[int]int{}
 	for rank, node := range nodeOf {
 		domain, exists := domainOn[node]
-		if !exists || apart[node] != "" {
+		if !exists || whyNoIPC[node] != "" {
 			domain = len(l.domains)
 			domainOn[node], l.domains = domain, append(l.domains, nil)
 		}
@@ -55,7 +55,8 @@ func newLayout(nodeOf []int, apart map[int]string, settings *config.Values) *lay
 	return l
 }
 
-// chunkBytes has room for a word, widened, from every block, however the nodes fall into islands.
+// chunkBytes is at least enough for one gpukernel.Word of every block, with half floats
+// widened to float32, however the nodes divide into IPC domains.
 func chunkBytes(nodeOf []int, settings *config.Values) int {
 	bytes, widest, ranks := defaultChunk, 0, map[int]int{}
 	if settings.Chunk != config.Auto {
@@ -102,8 +103,8 @@ type plan struct {
 	blocks int
 	// A piece of every block makes a chunk. A window of every block fills the staging buffer.
 	piece, window int
-	// gather makes an island's part of a chunk, and deliver makes outputs of the
-	// finished chunk. On one island, local does both at once.
+	// gather makes an IPC domain's part of a chunk, and deliver makes outputs of the
+	// finished chunk. On one domain, local does both at once.
 	local, gather, deliver gpukernel.Fold
 }
 
@@ -122,7 +123,7 @@ func (l *layout) planFor(s call.Signature) plan {
 	p.gather = gpukernel.Fold{Op: s.Op, In: s.Type, Out: wire}
 	p.deliver = gpukernel.Fold{Op: s.Op, In: wire, Out: s.Type, Divisor: divisor}
 
-	// A window ends where a round of lanes does. So the chunks are the same whether or not an island stages.
+	// A window ends where a round of lanes does. So the chunks are the same whether or not an IPC domain stages.
 	p.piece = roundDown(l.chunkBytes/(l.wireBlocks(s.Kind)*wire.Size()), s.Type.Count(gpukernel.Word))
 	p.window = roundDown(stagingChunks*l.chunkBytes/(p.blocks*s.Type.Size()), p.piece*l.lanes)
 	return p
@@ -130,7 +131,7 @@ func (l *layout) planFor(s call.Signature) plan {
 
 func roundDown(n, multiple int) int { return n - n%multiple }
 
-// wireBlocks is the number of blocks in a chunk. Small islands leave gaps, so that all have equal parts.
+// wireBlocks is the number of blocks in a chunk. Small domains leave gaps, so that all have equal parts.
 func (l *layout) wireBlocks(kind call.Kind) int { return kind.Blocks(len(l.domains) * l.widest) }
 
 // wireBlock is where a block of the caller's vector lies in a chunk.
@@ -154,7 +155,7 @@ func (l *layout) laneCall(p *plan, count int) call.Signature {
 	return s
 }
 
-// share is the part of a window that a rank combines, on one island: that of its
+// share is the part of a window that a rank combines, on one domain: that of its
 // own block, or else a slice of the only one.
 func (p *plan) share(rank, ranks, start, end int) (block, from, to int) {
 	if p.blocks > 1 {

@@ -14,12 +14,12 @@ import (
 // It is known by the allocation's ID, since its address may be used again.
 type region struct {
 	cuda.Allocation
-	registration uint64 // staging, if the island cannot map it
+	registration uint64 // staging, if the domain cannot map it
 	registered   int    // the calls of Register that are not yet undone
 	fromAlloc    bool
 }
 
-// A place is where a buffer lies, in terms that the other ranks of the island know.
+// A place is where a buffer lies, in terms that the other ranks of the domain know.
 type place struct {
 	registration uint64
 	offset       cuda.Ptr
@@ -134,13 +134,13 @@ func (c *Comm) Unregister(ctx context.Context, buf Span) error {
 	})
 }
 
-// An export is a region for the island to map. With the number of the staging buffer, it is none.
+// An export is a region for the domain's ranks to map. If its registration is staging, there is nothing to map.
 type export struct {
 	registration uint64
 	handle       cuda.Handle
 }
 
-// share has the island map each rank's region, which may be nil.
+// share has the domain map each rank's region, which may be nil.
 func (c *Comm) share(ctx context.Context, r *region) error {
 	if p := c.peers; p != nil {
 		all, err := gatherFixed(ctx, c.domain, c.exportRegion(r))
@@ -161,28 +161,28 @@ func (c *Comm) share(ctx context.Context, r *region) error {
 	return c.world.Barrier() // so that the call fails on all ranks or none
 }
 
-func (c *Comm) exportRegion(r *region) (o export) {
+func (c *Comm) exportRegion(r *region) (e export) {
 	var err error
 	switch {
 	case r == nil:
-		return o
+		return e
 	case !r.Exportable || r.Managed:
 		err = errors.New("managed, pool and VMM memory has no IPC handle")
 	case r.Bytes < granule:
 		err = errors.New("an allocation under 2 MiB would expose its neighbours")
 	default:
-		o.handle, err = c.driver.ExportMemory(r.Base)
+		e.handle, err = c.driver.ExportMemory(r.Base)
 	}
 	if err != nil {
 		c.world.Log().Info(fmt.Sprintf("the %d bytes at %#x go through the staging buffer: %v", r.Bytes, r.Base, err))
-		return o
+		return e
 	}
 	c.registrations++
-	r.registration, o.registration = c.registrations, c.registrations
-	return o
+	r.registration, e.registration = c.registrations, c.registrations
+	return e
 }
 
-// withdraw has the island unmap each rank's region, which may be nil, and forgets it.
+// withdraw has the domain unmap each rank's region, which may be nil, and forgets it.
 func (c *Comm) withdraw(ctx context.Context, r *region) error {
 	if err := c.world.Barrier(); err != nil {
 		return err

@@ -21,7 +21,7 @@ import (
 // allocation would expose its neighbours.
 const granule = 2 << 20
 
-// A phase is a point at which the streams of an island's ranks meet.
+// A phase is a point at which the streams of an IPC domain's ranks synchronize.
 type phase int
 
 const (
@@ -30,7 +30,7 @@ const (
 	numPhases
 )
 
-// peers is what the ranks of an island have of each other.
+// peers is what the ranks of an IPC domain have of each other.
 type peers struct {
 	driver     cuda.Driver
 	localIndex int
@@ -48,7 +48,7 @@ type peer struct {
 // staging is the number of a rank's staging buffer. Registrations count from 1.
 const staging = 0
 
-// An handles is what a rank tells its node at the start.
+// handles are the IPC handles that a rank sends to the others of its node, in New.
 type handles struct {
 	Process, UUID string
 	Staging       []byte
@@ -158,7 +158,7 @@ func (p *peers) open(other *peer, from handles) error {
 	return nil
 }
 
-// barrierOnStreams holds the main stream back until that of every rank of the island has
+// barrierOnStreams holds the main stream back until that of every rank of the domain has
 // reached a phase. The host waits only until they have queued so far.
 //
 // A wait counts the records made before it, so the barrier must lie between the two.

@@ -61,75 +61,75 @@ type chunk struct {
 	arriving, leaving []byte
 }
 
-// leadLane takes this rank's chunks of the window to the other islands and back.
-func (f *execution) leadLane(ctx context.Context) (err error) {
-	first, stride := f.start+f.localIndexOf[f.rank]*f.piece, f.lanes*f.piece
-	count := (f.end - first + stride - 1) / stride
-	nth := func(n int) chunk { return f.chunk(&f.pipeline[n%depth], first+n*stride) }
+// leadLane takes this rank's chunks of the window to the other domains and back.
+func (e *execution) leadLane(ctx context.Context) (err error) {
+	first, stride := e.start+e.localIndexOf[e.rank]*e.piece, e.lanes*e.piece
+	count := (e.end - first + stride - 1) / stride
+	nth := func(n int) chunk { return e.chunk(&e.pipeline[n%depth], first+n*stride) }
 
-	used := f.pipeline[:min(depth, count)]
+	used := e.pipeline[:min(depth, count)]
 	for n := 0; err == nil && n < len(used); n++ {
-		if err = f.follow(used[n].stream, f.main); err == nil {
-			err = f.send(nth(n))
+		if err = e.follow(used[n].stream, e.main); err == nil {
+			err = e.send(nth(n))
 		}
 	}
 	for n := 0; err == nil && n < count; n++ {
-		if err = f.cross(ctx, nth(n)); err == nil {
-			err = f.receive(nth(n))
+		if err = e.cross(ctx, nth(n)); err == nil {
+			err = e.receive(nth(n))
 		}
 		if err == nil && n+depth < count {
-			err = f.send(nth(n + depth))
+			err = e.send(nth(n + depth))
 		}
 	}
 	for _, s := range used {
-		err = cmp.Or(err, f.follow(f.main, s.stream))
+		err = cmp.Or(err, e.follow(e.main, s.stream))
 	}
 	return err
 }
 
-func (f *execution) chunk(s *slot, first int) chunk {
-	k := chunk{slot: s, first: first, count: min(f.piece, f.end-first)}
-	k.crossing = f.laneCall(&f.plan, k.count)
-	k.arriving, k.leaving = k.crossing.InPlace(f.lane.Rank(), s.pinned[:k.crossing.Bytes(f.lane.Size())])
+func (e *execution) chunk(s *slot, first int) chunk {
+	k := chunk{slot: s, first: first, count: min(e.piece, e.end-first)}
+	k.crossing = e.laneCall(&e.plan, k.count)
+	k.arriving, k.leaving = k.crossing.InPlace(e.lane.Rank(), s.pinned[:k.crossing.Bytes(e.lane.Size())])
 	return k
 }
 
-// send queues the making of the island's part of a chunk, in pinned memory.
-func (f *execution) send(k chunk) (err error) {
-	for block := 0; err == nil && block < f.blocks; block++ {
-		err = f.kernels.Combine(f.gather, f.inSlot(k, block), f.inputs(block, k.first), k.count, k.stream)
+// send queues the making of the domain's part of a chunk, in pinned memory.
+func (e *execution) send(k chunk) (err error) {
+	for block := 0; err == nil && block < e.blocks; block++ {
+		err = e.kernels.Combine(e.gather, e.inSlot(k, block), e.inputs(block, k.first), k.count, k.stream)
 	}
-	if err != nil || f.hostOnly() || !f.domainIsOf(f.Kind.Senders()) {
+	if err != nil || e.hostOnly() || !e.domainIsOf(e.Kind.Senders()) {
 		return err
 	}
-	return f.driver.Copy(addressOf(k.leaving), k.onDevice(k.leaving), len(k.leaving), k.stream)
+	return e.driver.Copy(addressOf(k.leaving), k.onDevice(k.leaving), len(k.leaving), k.stream)
 }
 
-// cross completes a chunk among the islands.
-func (f *execution) cross(ctx context.Context, k chunk) error {
-	if err := f.await(ctx, k.stream); err != nil {
+// cross completes a chunk among the domains.
+func (e *execution) cross(ctx context.Context, k chunk) error {
+	if err := e.await(ctx, k.stream); err != nil {
 		return err
 	}
-	return f.lane.run(ctx, k.crossing.Args(k.arriving, k.leaving))
+	return e.lane.run(ctx, k.crossing.Args(k.arriving, k.leaving))
 }
 
-// receive queues the delivery of a complete chunk to the island's outputs.
-func (f *execution) receive(k chunk) (err error) {
-	if !f.hostOnly() && f.domainIsOf(f.Kind.Receivers()) {
-		err = f.driver.Copy(k.onDevice(k.arriving), addressOf(k.arriving), len(k.arriving), k.stream)
+// receive queues the delivery of a complete chunk to the domain's outputs.
+func (e *execution) receive(k chunk) (err error) {
+	if !e.hostOnly() && e.domainIsOf(e.Kind.Receivers()) {
+		err = e.driver.Copy(k.onDevice(k.arriving), addressOf(k.arriving), len(k.arriving), k.stream)
 	}
-	for block := 0; err == nil && block < f.blocks; block++ {
-		err = f.kernels.Combine(f.deliver, f.outputs(block, k.first), f.inSlot(k, block), k.count, k.stream)
+	for block := 0; err == nil && block < e.blocks; block++ {
+		err = e.kernels.Combine(e.deliver, e.outputs(block, k.first), e.inSlot(k, block), k.count, k.stream)
 	}
 	return err
 }
 
-func (f *execution) domainIsOf(party call.Party) bool {
-	return party != call.Root || slices.Contains(f.domains[f.domainOf[f.rank]], int(f.Root))
+func (e *execution) domainIsOf(party call.Party) bool {
+	return party != call.Root || slices.Contains(e.domains[e.domainOf[e.rank]], int(e.Root))
 }
 
-func (f *execution) inSlot(k chunk, block int) []cuda.Ptr {
-	return []cuda.Ptr{k.device.Plus(f.wireBlock(&f.plan, block) * k.count * k.crossing.Type.Size())}
+func (e *execution) inSlot(k chunk, block int) []cuda.Ptr {
+	return []cuda.Ptr{k.device.Plus(e.wireBlock(&e.plan, block) * k.count * k.crossing.Type.Size())}
 }
 
 // onDevice is the address on the GPU of a part of the pinned memory.

@@ -86,14 +86,14 @@ func (c *Comm) checkStream(stream cuda.Stream) error {
 	return err
 }
 
-// follow holds back the work that later gets from now on, until the work that earlier has now is done.
+// follow makes work queued on the stream later from now on wait for the work queued on earlier so far.
 func (c *Comm) follow(later, earlier cuda.Stream) error {
 	return cmp.Or(c.driver.Record(c.link, earlier), c.driver.WaitFor(later, c.link))
 }
 
 // await polls a stream, since a wait inside the driver cannot be ended.
 func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
-	var doomed time.Time
+	var faultSeen time.Time
 	return c.poll(stream, func(waited time.Duration) error {
 		switch timeout := c.world.Settings().Timeout; {
 		case ctx.Err() != nil:
@@ -105,9 +105,9 @@ func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
 				"or by another of its node; look for a kernel that never ends (or raise %s)", timeout, c.ordinal, config.Timeout)
 		}
 		// The rank at fault may have done its part, so the stream gets a last chance.
-		if f := c.blockingFault(); f != nil && doomed.IsZero() {
-			doomed = time.Now()
-		} else if f != nil && time.Since(doomed) > control.NoticeGrace {
+		if f := c.blockingFault(); f != nil && faultSeen.IsZero() {
+			faultSeen = time.Now()
+		} else if f != nil && time.Since(faultSeen) > control.NoticeGrace {
 			return f
 		}
 		return nil
@@ -129,16 +129,16 @@ func (c *Comm) blockingFault() *fault.Fault {
 	return f
 }
 
-// harmless reports whether a fault leaves the streams alone. Close first does its
-// rank's part, and no stream waits for another node.
+// harmless reports whether the streams can still finish after a fault. They can if the rank
+// called Close, which first finishes its queued work, or is on another node, which no stream waits for.
 func (c *Comm) harmless(f *fault.Fault) bool {
 	members := c.world.Members()
 	return f.Kind == fault.Left ||
 		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && members[f.Rank].Node != members[c.rank].Node
 }
 
-// goneFromDomain blames a rank of the island that has gone without parting. The world
-// cannot show that: it keeps only its first fault, and closing it looks like Close.
+// goneFromDomain blames a rank of the IPC domain that has gone without calling Close. The world
+// cannot show that: it keeps only its first fault, and a rank that closed only its parent looks the same there.
 func (c *Comm) goneFromDomain() *fault.Fault {
 	if c.peers == nil {
 		return nil

@@ -4,7 +4,7 @@
 //
 //   // prefix      the struct goes on, but only the library ever allocates one
 //   // is a.b      the field has that name there
-//   _name          a field that only takes up room
+//   _name          a field that only takes up space
 #include <stddef.h>
 #include <stdint.h>
 

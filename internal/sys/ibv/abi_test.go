@@ -14,12 +14,12 @@ import (
 )
 
 var (
-	constant = regexp.MustCompile(`^\t(HC_\w+) = `)
-	opening  = regexp.MustCompile(`^struct hc_(\w+) \{( // prefix)?$`)
-	field    = regexp.MustCompile(`^\t[\w ]+? \**(\w+)(?:\[\d+\])?;(?: // is (\S+))?$`)
-	method   = regexp.MustCompile(`^\tint \(\*(\w+)\)(\(.*\)); // is (\S+)$`)
-	symbol   = regexp.MustCompile(`^\tX\((\w+), "([\d.]+)", ([^,]+), (.*)\)( \\)?$`)
-	nothing  = regexp.MustCompile(`^(//.*|#.*|enum \{|\};|struct hc_\w+;|)$`)
+	constant    = regexp.MustCompile(`^\t(HC_\w+) = `)
+	structStart = regexp.MustCompile(`^struct hc_(\w+) \{( // prefix)?$`)
+	field       = regexp.MustCompile(`^\t[\w ]+? \**(\w+)(?:\[\d+\])?;(?: // is (\S+))?$`)
+	method      = regexp.MustCompile(`^\tint \(\*(\w+)\)(\(.*\)); // is (\S+)$`)
+	symbol      = regexp.MustCompile(`^\tX\((\w+), "([\d.]+)", ([^,]+), (.*)\)( \\)?$`)
+	nothing     = regexp.MustCompile(`^(//.*|#.*|enum \{|\};|struct hc_\w+;|)$`)
 	// The exported ibv_query_port is declared with an older name for its struct.
 	realNames = strings.NewReplacer("hc_port_attr *", "_compat_ibv_port_attr *", "hc_", "ibv_", "HC_", "IBV_")
 )
@@ -39,7 +39,7 @@ func assertions(t *testing.T, header string) string {
 	for line := range strings.SplitSeq(header, "\n") {
 		if m := constant.FindStringSubmatch(line); m != nil {
 			assert("(int)%s == (int)%s", m[1], realNames.Replace(m[1]))
-		} else if m := opening.FindStringSubmatch(line); m != nil {
+		} else if m := structStart.FindStringSubmatch(line); m != nil {
 			ours, theirs = "struct hc_"+m[1], "struct ibv_"+m[1]
 			if m[1] == "port_attr" { // it grows from release to release
 				assert("sizeof(%s) >= sizeof(%s)", ours, theirs)

@@ -80,18 +80,18 @@ type Route struct {
 // An Op is what a Request does.
 type Op uint8
 
-// The operations. Send and WriteAndTell use up one of the peer's receives, and pass it Note.
+// The operations. Send and WriteWithImm use up one of the peer's receives, and pass it Imm, the immediate data.
 const (
 	Send Op = iota
 	Write
-	WriteAndTell
+	WriteWithImm
 )
 
 // A Request is work for a Queue. Every one gets a Completion, in order.
 type Request struct {
-	ID   uint64
-	Op   Op
-	Note uint32
+	ID  uint64
+	Op  Op
+	Imm uint32
 	// Data lies in the Region whose LocalKey is Key, unless it goes Inline.
 	Data   []byte
 	Key    uint32
@@ -106,5 +106,5 @@ type Completion struct {
 	ID     uint64
 	Err    error
 	Length int    // of a receive
-	Note   uint32 // of a receive
+	Imm    uint32 // of a receive
 }

@@ -39,14 +39,14 @@ func (d *device) NewQueue(sendDepth, recvDepth int) (Queue, error) {
 	q := &queue{handles: new(C.struct_shim_queue), port: d.port, raw: make([]C.struct_hc_wc, sendDepth+recvDepth)}
 	d.queues = append(d.queues, q)
 	handles := d.handles
-	room := C.struct_hc_qp_cap{
+	capacity := C.struct_hc_qp_cap{
 		max_send_wr: C.uint32_t(sendDepth), max_recv_wr: C.uint32_t(recvDepth),
 		max_send_sge: 1, max_recv_sge: 1, max_inline_data: MinInline,
 	}
-	if err := failure("ibv_create_qp", C.shim_create(q.handles, &handles, &room)); err != nil {
+	if err := failure("ibv_create_qp", C.shim_create(q.handles, &handles, &capacity)); err != nil {
 		return nil, err
 	}
-	q.inline = int(room.max_inline_data)
+	q.inline = int(capacity.max_inline_data)
 	return q, q.modify(&C.struct_hc_qp_attr{qp_state: C.HC_QPS_INIT, port_num: d.port, qp_access_flags: C.HC_ACCESS_REMOTE_WRITE},
 		C.HC_QP_PKEY_INDEX|C.HC_QP_PORT|C.HC_QP_ACCESS_FLAGS)
 }
@@ -77,14 +77,14 @@ func (q *queue) Connect(r Route) error {
 	}, C.HC_QP_SQ_PSN|C.HC_QP_MAX_QP_RD_ATOMIC|C.HC_QP_TIMEOUT|C.HC_QP_RETRY_CNT|C.HC_QP_RNR_RETRY)
 }
 
-var opcodes = [...]C.uint32_t{Send: C.HC_WR_SEND_WITH_IMM, Write: C.HC_WR_RDMA_WRITE, WriteAndTell: C.HC_WR_RDMA_WRITE_WITH_IMM}
+var opcodes = [...]C.uint32_t{Send: C.HC_WR_SEND_WITH_IMM, Write: C.HC_WR_RDMA_WRITE, WriteWithImm: C.HC_WR_RDMA_WRITE_WITH_IMM}
 
 func (q *queue) Post(r Request) error {
 	var flags C.uint32_t
 	if r.Inline {
 		flags = C.HC_SEND_INLINE
 	}
-	return failure("ibv_post_send", C.shim_post(q.handles.qp, C.uint64_t(r.ID), opcodes[r.Op], flags, C.uint32_t(r.Note),
+	return failure("ibv_post_send", C.shim_post(q.handles.qp, C.uint64_t(r.ID), opcodes[r.Op], flags, C.uint32_t(r.Imm),
 		start(r.Data), C.uint32_t(len(r.Data)), C.uint32_t(r.Key), C.uint64_t(r.Address), C.uint32_t(r.RemoteKey)))
 }
 
@@ -100,7 +100,7 @@ func (q *queue) Poll() []Completion {
 		return append(q.polled, Completion{Err: errors.New("ibv_poll_cq failed")})
 	}
 	for _, raw := range q.raw[:count] {
-		c := Completion{ID: uint64(raw.wr_id), Length: int(raw.byte_len), Note: uint32(raw.imm_data)}
+		c := Completion{ID: uint64(raw.wr_id), Length: int(raw.byte_len), Imm: uint32(raw.imm_data)}
 		if raw.status != C.HC_WC_SUCCESS {
 			c.Err = fmt.Errorf("%s (status %d, vendor code %#x)", C.GoString(C.shim_status(raw.status)), raw.status, raw.vendor_err)
 		}

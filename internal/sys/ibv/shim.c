@@ -97,12 +97,12 @@ void shim_destroy(struct shim_queue *q) {
 		ibv.destroy_comp_channel(q->channel);
 }
 
-int shim_post(struct hc_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, uint32_t note,
+int shim_post(struct hc_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, uint32_t imm,
 	char *data, uint32_t length, uint32_t key, uint64_t address, uint32_t remote_key) {
 	struct hc_sge piece = {(uintptr_t)data, length, key};
 	struct hc_send_wr *refused, request = {
 		.wr_id = id, .sg_list = &piece, .num_sge = length > 0, // to some devices a length of 0 means 2 GiB
-		.opcode = opcode, .send_flags = flags, .imm_data = htonl(note), .remote_addr = address, .rkey = remote_key,
+		.opcode = opcode, .send_flags = flags, .imm_data = htonl(imm), .remote_addr = address, .rkey = remote_key,
 	};
 	return qp->context->post_send(qp, &request, &refused);
 }
@@ -117,8 +117,8 @@ int shim_post_receives(struct hc_qp *qp, char *memory, uint32_t key, uint32_t sl
 	return qp->context->post_recv(qp, requests, &refused);
 }
 
-int shim_poll(struct hc_cq *cq, struct hc_wc *completions, int room) {
-	int count = cq->context->poll_cq(cq, room, completions);
+int shim_poll(struct hc_cq *cq, struct hc_wc *completions, int capacity) {
+	int count = cq->context->poll_cq(cq, capacity, completions);
 	for (int i = 0; i < count; i++)
 		completions[i].imm_data = ntohl(completions[i].imm_data);
 	return count;

@@ -27,9 +27,9 @@ int shim_create(struct shim_queue *q, struct shim_device *d, struct hc_qp_cap *c
 int shim_modify(struct shim_queue *q, struct hc_qp_attr *attr, int mask);
 void shim_destroy(struct shim_queue *q);
 
-int shim_post(struct hc_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, uint32_t note,
+int shim_post(struct hc_qp *qp, uint64_t id, uint32_t opcode, uint32_t flags, uint32_t imm,
 	char *data, uint32_t length, uint32_t key, uint64_t address, uint32_t remote_key);
 int shim_post_receives(struct hc_qp *qp, char *memory, uint32_t key, uint32_t slot_bytes, uint32_t *slots, int count);
 // shim_poll returns how many completions it wrote, or less than 0.
-int shim_poll(struct hc_cq *cq, struct hc_wc *completions, int room);
+int shim_poll(struct hc_cq *cq, struct hc_wc *completions, int capacity);
 int shim_arm(struct hc_comp_channel *channel, struct hc_cq *cq);

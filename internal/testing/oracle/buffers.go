@@ -34,12 +34,12 @@ func (c Case) Filler(rank int) func(src []byte) {
 
 // Wrong counts the elements of a rank's output that are not as they should be.
 func (c Case) Wrong(rank int, dst []byte) (wrong int) {
-	from := func(giver int, block []byte) int {
+	from := func(sender int, block []byte) int {
 		first := 0
 		if c.Kind.Receivers() == call.Owner {
 			first = rank * int(c.Count)
 		}
-		return c.differences(block, c.pattern(first, len(block), func(index int) value { return c.input(giver, index) }))
+		return c.differences(block, c.pattern(first, len(block), func(index int) value { return c.input(sender, index) }))
 	}
 	if c.Kind.Receivers() == call.Root && rank != int(c.Root) {
 		return 0
@@ -48,15 +48,15 @@ func (c Case) Wrong(rank int, dst []byte) (wrong int) {
 	case call.Bcast, call.Scatter, call.Multicast:
 		return from(int(c.Root), dst)
 	case call.PingPong, call.SendRecv:
-		giver, _ := c.Neighbours(rank, c.Size)
-		return from(giver, dst)
+		sender, _ := c.Neighbours(rank, c.Size)
+		return from(sender, dst)
 	case call.Scan:
 		return c.differences(dst, c.pattern(0, len(dst), c.reducedOver(rank+1)))
 	case call.Exscan:
 		return c.differences(dst, c.pattern(0, len(dst), c.reducedOver(rank)))
 	case call.Allgather, call.Gather, call.Alltoall:
-		for giver := range c.Size {
-			wrong += from(giver, dst[giver*len(dst)/c.Size:][:len(dst)/c.Size])
+		for sender := range c.Size {
+			wrong += from(sender, dst[sender*len(dst)/c.Size:][:len(dst)/c.Size])
 		}
 		return wrong
 	case call.ReduceScatter:

@@ -11,7 +11,7 @@ import (
 )
 
 // A Network joins any number of ranks in memory. Their Transports may each have
-// a goroutine, or all be driven by one, whose Waiter then needs no Bell.
+// a goroutine, or all be driven by one, whose Waiter then needs no Bell to wake it.
 //
 // The zero Network buffers nothing: a send finishes only once it has been
 // received, so an algorithm that counts on buffering deadlocks.
@@ -24,7 +24,8 @@ type Network struct {
 	ends  map[int]*end
 }
 
-// A pipe is one direction of a link. Its bytes are queued, and then offered.
+// A pipe is one direction of a link. Bytes that fit the Window are copied to queued.
+// The rest are offered: the receiver reads them from the sender's buffer.
 type pipe struct {
 	queued  []byte
 	offered []byte // the sender's own memory
@@ -99,9 +100,9 @@ func (e *end) Send(w *wait.Waiter, to int, data []byte) (int, error) {
 	if len(p.queued)+len(p.offered) == 0 {
 		defer peer.wake()
 	}
-	room := min(len(data)-n, e.network.Window-len(p.queued))
-	p.queued = append(p.queued, data[n:n+room]...)
-	n += room
+	space := min(len(data)-n, e.network.Window-len(p.queued))
+	p.queued = append(p.queued, data[n:n+space]...)
+	n += space
 	p.offered, p.taken = data[n:], 0
 	e.sent += int64(n)
 	return n, nil

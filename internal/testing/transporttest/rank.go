@@ -48,19 +48,19 @@ func Start(t testing.TB, size int, factory Factory) []*Rank {
 	for i := range ranks {
 		event, eventErr := sys.NewEvent()
 		memory, mapErr := mmap.MapRegion(nil, MemoryBytes, mmap.RDWR, mmap.ANON, 0)
-		m, group, addr, err := control.Listen(job, i, "127.0.0.1")
+		plane, group, addr, err := control.Listen(job, i, "127.0.0.1")
 		if err := errors.Join(eventErr, mapErr, err); err != nil {
 			t.Fatal(err)
 		}
 		r := &Rank{Index: i, Size: size, Group: group, Memory: memory}
 		r.waiter = wait.Waiter{Bell: wait.Bell{Word: new(atomic.Uint32), Event: event}, Monitor: owner{r}, Goroutines: true}
-		m.Peers, ranks[i], members[i], peers[i].Node, peers[i].Addr = peers, r, i, i, addr
+		plane.Peers, ranks[i], members[i], peers[i].Node, peers[i].Addr = peers, r, i, i, addr
 		t.Cleanup(func() {
 			if r.Transport != nil {
 				r.Transport.Close()
 			}
 			group.Leave()
-			m.Close()
+			plane.Close()
 			event.Close()
 			_ = memory.Unmap() // it was only scratch
 		})

@@ -30,7 +30,7 @@ func Run(t *testing.T, factory Factory) {
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, Start(t, test.ranks, factory)) })
 	}
-	t.Run("openings of different lengths", func(t *testing.T) { mismatch(t, factory) })
+	t.Run("signature exchanges of different lengths", func(t *testing.T) { mismatch(t, factory) })
 }
 
 // noise is what messages are cut from.
@@ -51,8 +51,8 @@ func (r *Rank) buffer(which, length int, mapped bool) []byte {
 	return make([]byte, length)
 }
 
-// trade sends message out and expects message in, and that nothing behind it is written.
-func (r *Rank) trade(to, out, from, in, length int, mappedOut, mappedIn bool) error {
+// exchangeAndCheck sends message out and expects message in, and that nothing behind it is written.
+func (r *Rank) exchangeAndCheck(to, out, from, in, length int, mappedOut, mappedIn bool) error {
 	data, into := r.buffer(0, length, mappedOut), r.buffer(1, length+1, mappedIn)
 	copy(data, Message(out, length))
 	into[length] = 0xA5
@@ -85,7 +85,7 @@ func everyLength(t *testing.T, ranks []*Rank) {
 		peer, n := 1-r.Index, 0
 		for _, length := range lengths {
 			for places := range 4 {
-				if err := r.trade(peer, n+r.Index, peer, n+peer, length, places&1 != 0, places&2 != 0); err != nil {
+				if err := r.exchangeAndCheck(peer, n+r.Index, peer, n+peer, length, places&1 != 0, places&2 != 0); err != nil {
 					return err
 				}
 				n += 2
@@ -101,7 +101,7 @@ func ring(t *testing.T, ranks []*Rank) {
 		for n := 0; n < 200*r.Size; n += r.Size {
 			length, turn := 1+agreed.IntN(1<<agreed.IntN(18)), 1+agreed.IntN(r.Size-1)
 			to, from := (r.Index+turn)%r.Size, (r.Index+r.Size-turn)%r.Size
-			if err := r.trade(to, n+r.Index, from, n+from, length, own.IntN(2) == 0, own.IntN(2) == 0); err != nil {
+			if err := r.exchangeAndCheck(to, n+r.Index, from, n+from, length, own.IntN(2) == 0, own.IntN(2) == 0); err != nil {
 				return err
 			}
 		}
@@ -149,7 +149,7 @@ func slowReceiver(t *testing.T, ranks []*Rank) {
 
 func sleeps(t *testing.T, ranks []*Rank) {
 	const pause = 200 * time.Millisecond
-	Each(t, ranks, func(r *Rank) error { return r.trade(1-r.Index, 0, 1-r.Index, 0, 8, false, false) })
+	Each(t, ranks, func(r *Rank) error { return r.exchangeAndCheck(1-r.Index, 0, 1-r.Index, 0, 8, false, false) })
 	ranks[0].Sleeps = 0
 	began := time.Now()
 	Each(t, ranks, func(r *Rank) error {
@@ -185,7 +185,7 @@ func outlivesClose(t *testing.T, ranks []*Rank) {
 }
 
 func sendToClosed(t *testing.T, ranks []*Rank) {
-	Each(t, ranks, func(r *Rank) error { return r.trade(1-r.Index, 0, 1-r.Index, 0, 8, false, false) })
+	Each(t, ranks, func(r *Rank) error { return r.exchangeAndCheck(1-r.Index, 0, 1-r.Index, 0, 8, false, false) })
 	ranks[1].Transport.Close()
 	Each(t, ranks[:1], func(r *Rank) (err error) {
 		for n := 0; n < 100 && err == nil; n++ {
@@ -202,7 +202,7 @@ func brokenLink(err error, rank int) error {
 	return nil
 }
 
-// Ranks that disagree on a call disagree on the length of its opening. The
+// Ranks that disagree on a call disagree on the length of its first message. The
 // receiver must get to see the signature, with no help from the other direction.
 func mismatch(t *testing.T, factory Factory) {
 	for _, lengths := range [][2]int{{0, 8}, {0, 100_000}, {100_000, 0}, {100_000, 50_000}, {50_000, 100_000}} {

@@ -5,7 +5,7 @@
 // late as the driver's rules allow. Each access of a kernel is checked, and what
 // NVIDIA's manual calls undefined ends the process with status 70.
 //
-// These variables change the machine that it plays:
+// These variables change the machine that it simulates:
 //
 //	STANDIN_GPUS         how many GPUs there are (4); CUDA_VISIBLE_DEVICES takes their numbers
 //	STANDIN_CAPABILITY   their major compute capability (7)

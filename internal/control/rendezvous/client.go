@@ -1,0 +1,196 @@
+package rendezvous
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/sys"
+)
+
+const (
+	// Rank 0's next address is tried when the last has not answered for stagger.
+	stagger      = 250 * time.Millisecond
+	maxRetryWait = 250 * time.Millisecond
+)
+
+// A client is the role of every rank other than 0.
+type client struct {
+	*participant
+	conn net.Conn
+}
+
+// startupKey authenticates the connection to rank 0. With no token and no store, anyone can derive it.
+func (p *participant) startupKey(secret string) wire.Key {
+	return wire.Key(p.config.Token).Derive("start-up", p.Job, secret)
+}
+
+// checkUser refuses another user's process when there is no token to keep it out. Only a Unix
+// socket can tell: passing descriptors over it checks the peer's user, even with none to pass.
+func (p *participant) checkUser(conn net.Conn) error {
+	local, isLocal := conn.(*net.UnixConn)
+	if !isLocal || p.config.Token != "" {
+		return nil
+	}
+	if err := sys.SendFDs(local); err != nil {
+		return err
+	}
+	fds, err := sys.RecvFDs(local)
+	sys.CloseAll(fds)
+	return err
+}
+
+// share passes rank 0's rootInfo through the launcher's store.
+func (p *participant) share(ctx context.Context, mine rootInfo) (roots rootInfo, err error) {
+	text, _ := json.Marshal(mine) // strings cannot fail
+	shared, err := p.Store.Share(ctx, string(text))
+	if err != nil && ctx.Err() != nil {
+		return roots, fault.New(fault.Timeout, fault.NoRank,
+			"after %v, not all ranks have called Init under %s; check that each does", p.config.Timeout, p.Launcher)
+	}
+	if err == nil {
+		err = json.Unmarshal([]byte(shared), &roots)
+	}
+	if err == nil && len(roots.IPs) == 0 {
+		err = errors.New("rank 0's host has no interface that is up: run `ip link set lo up` there")
+	}
+	return roots, err
+}
+
+// findRoot dials until rank 0 answers: it may start late, and its host's name may resolve late.
+// A store is read again each time, since it may still hold what an earlier Init left.
+func (p *participant) findRoot(ctx context.Context, _ *Interface) (role, error) {
+	var status atomic.Value
+	status.Store("it has not answered yet")
+	warning := time.AfterFunc(config.WarnAfter(p.config.Timeout), func() {
+		p.log.Warn("Init is still waiting for rank 0", zap.String("at", cmp.Or(p.Addr, p.Launcher)), zap.Any("cause", status.Load()))
+	})
+	defer warning.Stop()
+
+	addresses, key := []string{p.Addr}, p.startupKey("")
+	var trusted time.Time // before this time, a refusal may only mean that the store's value is stale
+	for pause := time.Millisecond; ; pause = min(2*pause, maxRetryWait) {
+		if p.Addr == "" {
+			info, err := p.share(ctx, rootInfo{})
+			if err != nil {
+				return nil, err
+			}
+			if next := p.startupKey(info.Secret); !bytes.Equal(next, key) {
+				addresses, key, trusted = info.addresses(), next, time.Now().Add(failureGrace)
+			}
+		}
+		where := strings.Join(addresses, " or ")
+		conn, err := dialAny(ctx, addresses, key)
+		switch {
+		case err == nil:
+			p.rootKey = key
+			return &client{p, conn}, nil
+		case control.IsOwnFailure(err):
+			return nil, err
+		case errors.Is(err, wire.ErrVersion):
+			return nil, fault.New(fault.Mismatch, 0, "%w", err)
+		case errors.Is(err, wire.ErrRefused) && time.Now().After(trusted), errors.Is(err, wire.ErrStranger) && p.Addr != "":
+			return nil, fault.New(fault.Invalid, p.Rank, "looking for rank 0 at %s: %s; give every rank the same %s, "+
+				"and each job its own port in %s", where, oneLine(err), config.Token, config.Addr)
+		case ctx.Err() == nil:
+			status.Store(oneLine(err))
+		}
+		expired := !p.deadline.IsZero() && time.Now().After(p.deadline)
+		if !expired {
+			expired = wire.Sleep(ctx, pause) != nil
+		}
+		if expired {
+			return nil, fault.New(fault.Timeout, 0, "rank 0 did not answer at %s within %v (%v); "+
+				"check that it runs, and that %s names its host", where, p.config.Timeout, status.Load(), config.Addr)
+		}
+	}
+}
+
+func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
+
+// dialAny returns the first connection that proves key, preferring earlier addresses.
+func dialAny(ctx context.Context, addresses []string, key wire.Key) (winner net.Conn, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type outcome struct {
+		conn net.Conn
+		err  error
+	}
+	outcomes := make(chan outcome)
+	for i, address := range addresses {
+		go func() {
+			o := outcome{err: wire.Sleep(ctx, time.Duration(i)*stagger)}
+			if o.err == nil {
+				o.conn, o.err = wire.Dial(ctx, address, key, struct{}{})
+			}
+			outcomes <- o
+		}()
+	}
+	for range addresses {
+		o := <-outcomes
+		switch {
+		case o.err != nil:
+			err = errors.Join(err, o.err)
+		case winner == nil:
+			winner = o.conn
+			cancel()
+		default:
+			_ = o.conn.Close()
+		}
+	}
+	if winner != nil {
+		return winner, nil
+	}
+	return nil, err
+}
+
+func (c *client) ownIP() string { return localIP(c.conn) }
+func (c *client) close()        { _ = c.conn.Close() }
+
+func (c *client) exchangeHello(ctx context.Context, h hello) (w welcome, err error) {
+	if err := wire.Within(ctx, c.conn, func() error { return c.checkUser(c.conn) }); err != nil {
+		return w, fmt.Errorf("meeting rank 0 at %s: %w; ranks of different users need the same %s", c.Addr, err, config.Token)
+	}
+	if !c.deadline.IsZero() {
+		h.Patience = max(time.Millisecond, time.Until(c.deadline))
+	}
+	err = c.roundTrip(ctx, h, &w, &w.Fault)
+	return w, err
+}
+
+func (c *client) exchangeCards(ctx context.Context, own card) (t table, err error) {
+	if err = c.roundTrip(ctx, own, &t, &t.Fault); err == nil && len(t.Peers) != c.Size {
+		err = fmt.Errorf("rank 0 described %d ranks, not %d", len(t.Peers), c.Size)
+	}
+	return t, err
+}
+
+// roundTrip sends a message to rank 0 and reads the reply, whose Fault field refusal points to.
+func (c *client) roundTrip(ctx context.Context, message, reply any, refusal **fault.Fault) error {
+	err := wire.Within(ctx, c.conn, func() error {
+		_ = wire.Write(c.conn, message) // if rank 0 has hung up, it may have said why first
+		return wire.Read(c.conn, wire.MaxTable, reply)
+	})
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return fault.New(fault.Timeout, 0, "rank 0 stopped answering during Init, for %v; check its process", c.config.Timeout)
+	case err != nil:
+		return fault.New(fault.Died, 0, "it left during Init (%v); see its output", err)
+	case *refusal != nil:
+		return (*refusal).Remote()
+	}
+	return nil
+}

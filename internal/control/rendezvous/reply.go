@@ -1,0 +1,51 @@
+package rendezvous
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// replyTimeout bounds a write to a stopped rank, which blocks if the table exceeds the socket's buffer.
+const replyTimeout = 30 * time.Second
+
+func (r *root) addWaiting(s *session) {
+	r.waiting, r.expected = append(r.waiting, s), max(r.expected, s.hello.Size)
+}
+
+func (r *root) replyAll(message any) {
+	frame, _ := wire.Encode(message) // once for all; plain data cannot fail
+	var writers sync.WaitGroup
+	for _, s := range r.waiting {
+		writers.Go(func() {
+			_ = s.conn.SetWriteDeadline(time.Now().Add(replyTimeout))
+			_, _ = s.conn.Write(frame) // a rank that is gone is noticed by the next read
+		})
+	}
+	writers.Wait()
+}
+
+// refuseAll stays a moment for the ranks that are still on their way, and only
+// then tells all: a rank that calls Init again at once must not find this listener.
+func (r *root) refuseAll(ctx context.Context, failure *fault.Fault) {
+	refusal := welcome{Fault: failure.Remote()}
+	ctx, cancel := context.WithTimeout(ctx, failureGrace)
+	defer cancel()
+	for answered := 0; 1+answered+len(r.waiting) < r.expected && failure.Kind != fault.Timeout && ctx.Err() == nil; {
+		select {
+		case e := <-r.events:
+			if e.session == nil { // out of descriptors: answer the ranks that wait, so that their connections close
+				r.replyAll(refusal)
+				answered, r.waiting = answered+len(r.waiting), nil
+			} else if e.card == nil {
+				r.addWaiting(e.session)
+			}
+		case <-ctx.Done():
+		}
+	}
+	r.server.StopListening()
+	r.replyAll(refusal)
+}
