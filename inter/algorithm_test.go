@@ -170,3 +170,16 @@ func TestRoundsAndBytesGrowAsDocumented(t *testing.T) {
 		checkCosts(t, nodes, true)
 	}
 }
+
+// The settings accept the names that package call lists, so each must have its algorithm here.
+func TestAlgorithmsAreThoseThatCallLists(t *testing.T) {
+	for kind := range call.NumKinds {
+		var names []string
+		for _, a := range inter.Algorithms(kind) {
+			names = append(names, a.Name)
+		}
+		if want := kind.Algorithms(); !slices.Equal(names, want) {
+			t.Errorf("%v has the algorithms %q, but package call lists %q", kind, names, want)
+		}
+	}
+}
