@@ -11,6 +11,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/cli/tune"
+	"github.com/hiercoll/hiercoll/internal/config/textfile"
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 )
 
@@ -76,5 +77,5 @@ func tuneAsRank(cmd *cobra.Command, flags settingFlags, output string, check fun
 		return err
 	}
 	_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s\n# To use it: export HIER_CONFIG='%s'\n", text, strings.ReplaceAll(output, "'", `'\''`))
-	return errors.Join(err, os.WriteFile(output, []byte(text), 0o666))
+	return errors.Join(err, textfile.Write(output, []byte(text)))
 }

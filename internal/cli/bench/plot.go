@@ -1,12 +1,14 @@
 package bench
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
@@ -14,6 +16,7 @@ import (
 	"gonum.org/v1/plot/vg"
 
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/config/textfile"
 )
 
 // A Curve is times in microseconds, by size in bytes.
@@ -48,7 +51,7 @@ func (r *Report) Plot(path string) error {
 // Draw saves curves on logarithmic axes, where a size of 0 stands at 1.
 func Draw(path, title string, curves []Curve) error {
 	p := plot.New()
-	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = title, "message size (bytes)", "time (µs), lower is better"
+	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = printable(title), "message size (bytes)", "time (µs), lower is better"
 	// Names follow their samples, since a viewer's font may be wider than the one that was measured.
 	p.Legend.Left, p.Legend.XOffs, p.Legend.YOffs = true, 13*vg.Centimeter, vg.Centimeter/3
 	p.Add(plotter.NewGrid())
@@ -68,11 +71,29 @@ func Draw(path, title string, curves []Curve) error {
 		}
 		marks.Color, marks.Shape = line.Color, plotutil.Shape(nth)
 		p.Add(line, marks)
-		p.Legend.Add(curve.Name, line, marks)
+		p.Legend.Add(printable(curve.Name), line, marks)
 	}
 	logarithmic(&p.X, 4, func(size float64) string { return config.FormatSize(int(size)) })
 	logarithmic(&p.Y, 10, func(time float64) string { return strconv.FormatFloat(time, 'f', -1, 32) })
-	return p.Save(22*vg.Centimeter, 14*vg.Centimeter, path)
+	var image bytes.Buffer
+	canvas, err := p.WriterTo(22*vg.Centimeter, 14*vg.Centimeter, strings.ToLower(strings.TrimPrefix(filepath.Ext(path), ".")))
+	if err == nil {
+		_, err = canvas.WriteTo(&image)
+	}
+	if err != nil {
+		return err
+	}
+	return textfile.Write(path, image.Bytes())
+}
+
+// printable replaces the characters that XML forbids, and those that a terminal would act on.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, text)
 }
 
 // logarithmic gives an axis a tick at each power of base.

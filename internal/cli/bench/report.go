@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"os"
 	"strings"
 
 	"github.com/hiercoll/hiercoll/hier"
@@ -18,7 +17,8 @@ const (
 	// format is the version of the JSON. Fields may be added within a version.
 	format = 1
 	// maxReportBytes holds the most sizes of several types and operations.
-	maxReportBytes = 256 << 20
+	maxReportBytes  = 256 << 20
+	maxMicroseconds = 365 * 24 * 3600 * 1e6
 )
 
 // A Report is the results of one benchmark. Users keep its JSON, so no field may change.
@@ -135,7 +135,7 @@ func (r *Report) Write(path string) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(path, append(text, '\n'), 0o666)
+	return textfile.Write(path, append(text, '\n'))
 }
 
 // ReadReport opens what Write saved.
@@ -159,6 +159,10 @@ func ReadReport(path string) (*Report, error) {
 		for _, c := range r.columns {
 			if c.of(row) == nil {
 				return nil, fmt.Errorf("%s: row %d has no %s result; plot each benchmark's file alone", path, i+1, c.title)
+			}
+			if time := c.of(row).Microseconds; time < 0 || time > maxMicroseconds || row.Bytes < 0 || int64(row.Bytes) > call.MaxBytes {
+				return nil, fmt.Errorf("%s: row %d has %d bytes in %g µs: a size must be 0 to 128 TiB and a time 0 to a year; "+
+					"run the benchmark again", path, i+1, row.Bytes, time)
 			}
 		}
 	}
