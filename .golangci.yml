@@ -15,6 +15,7 @@ linters:
         - (*net.conn).Close
         - (*os.File).Close
         - (*github.com/hiercoll/hiercoll/hier.Comm).Close
+        - (*github.com/hiercoll/hiercoll/internal/comm.Comm).Close
         - os.Remove
         - os.RemoveAll
     staticcheck:

@@ -15,7 +15,7 @@
 //
 // No call waits for ever: it ends with its context, with a peer's death, or after
 // HIER_TIMEOUT. A failed call breaks its communicator on all ranks, and later
-// calls return the same error at once. Use [errors.Is] to learn the kind of
+// calls return the same error at once. All ranks report the same cause. Use [errors.Is] to learn the kind of
 // failure, and [errors.As] with a [RankError] to learn who caused it. After
 // [ErrMismatch] or [ErrInvalid] dst is unchanged; after other failures it is undefined.
 //

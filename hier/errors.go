@@ -10,7 +10,7 @@ import (
 // rank's bad argument is ErrInvalid everywhere, and ErrPeerFailed too on the others.
 var (
 	// ErrMismatch says that ranks made different calls, or were given different settings.
-	// Neither is known to be the wrong one, so its RankError names one of the two that the text shows.
+	// The text shows two ranks' calls. Its RankError names the one whose call differs from a third rank's, if that has made one.
 	ErrMismatch = fault.ErrMismatch
 	// ErrPeerFailed says that another rank died, left, aborted, or failed in its call.
 	ErrPeerFailed = fault.ErrPeerFailed

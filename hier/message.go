@@ -13,7 +13,8 @@ import (
 // arrive in the order sent.
 //
 // Send returns once buf may be changed. It does not wait for the receive if the
-// message has 64 KiB at most, and that rank holds less than 1 MiB from this one.
+// message has 64 KiB at most, and that rank holds less than 1 MiB from this one,
+// where each message counts 128 bytes more than its length.
 //
 // Messages involve no other rank. They may be under way on any number of
 // goroutines, and beside a collective. One that fails breaks the communicator.

@@ -89,7 +89,7 @@ func TestMessagesMatchTheirReceives(t *testing.T) {
 func TestShortSendsDoNotWaitAndLongOnesAreNotHeld(t *testing.T) {
 	for _, layout := range bothWays {
 		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) (err error) {
-			const fit, bytes = 15, 64 << 10
+			const fit, bytes = 16, 64 << 10
 			other := 1 - c.Rank()
 			for lap := 0; lap < 3 && err == nil; lap++ { // credit must come back
 				for i := range fit {

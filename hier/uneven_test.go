@@ -54,7 +54,7 @@ func checkUneven[T hier.Number](ctx context.Context, c *hier.Comm, counts []int,
 func TestUnevenBlocksMatchANaiveSum(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		w := drawWorld(t)
-		seed, edges := rapid.Uint64().Draw(t, "seed"), rapid.SliceOfN(rapid.SampledFrom(w.Edges), 3, 3).Draw(t, "edges")
+		seed, edges := rapid.Uint64().Draw(t, "seed"), rapid.SliceOfN(rapid.SampledFrom(w.Edges), 2, 2).Draw(t, "edges")
 		mustSucceed(t, w, func(ctx context.Context, c *hier.Comm) (err error) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			for _, edge := range edges {

@@ -27,13 +27,13 @@ func (n *Node) dstOf(rank int, r run) []byte {
 	return n.inBuffer(buffer, n.plan.Kind.Receivers(), r)
 }
 
-// result is where a run of the node's result lies, in the slice of the rank summer.
+// result is where a run of the node's result lies, in the slice of the rank reducer.
 func (n *Node) result(k, reducer int, r run) []byte {
 	f := &n.pipeline
 	switch {
 	case f.inCallersDst: // nobody else needs to see it
 		return n.dstOf(n.me, n.runAt(k, r.at, r.at+r.length))
-	case f.overlaid: // on top of an input, whose lines the summer has just fetched
+	case f.overlaid: // on top of an input, whose lines the reducer has just fetched
 		return r.in(f.stage.slot(n.stages[(reducer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
 	case n.plan.Kind == call.Allgather && n.isPair():
 		r.at -= n.pieceStart(k, r.block)
@@ -103,7 +103,7 @@ func (n *Node) sumNode(k int) {
 	}
 }
 
-// putChunk copies what this rank gives to where the result goes.
+// putChunk copies what this rank sends to where the result goes.
 func (n *Node) putChunk(k int) {
 	if from, to := n.ownPiece(k); from < to {
 		r := n.runAt(k, from, to)
@@ -161,7 +161,7 @@ func (n *Node) takeChunk(k int) {
 	}
 }
 
-// take copies out what this rank gets of the elements at..end.
+// take copies out what this rank receives of the elements at..end.
 func (n *Node) take(k, reducer, at, end int) {
 	if n.plan.Kind.Receivers() == call.Owner {
 		from, to := n.ownPiece(k)

@@ -6,27 +6,26 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
-// The opening exchange has one of two shapes, fixed by the communicator.
+// The signature exchange has one of two shapes, fixed by the communicator.
 //
-// Where all ranks are one group on one node, each posts and then reads every
-// other post: one wait (Exchange). Otherwise posts fan in, through the groups'
-// first ranks, to the node's first leader (Gather), who consults the other nodes
-// and posts a verdict for all to read (Announce, AwaitVerdict).
+// Where all ranks are one group on one node, each writes its envelope (Publish) and then reads all the
+// others: one wait (ReadAll). Otherwise the envelopes fan in, through the groups' first ranks, to the node's
+// first leader (FanIn). It consults the other nodes, and writes an envelope that releases all (Release, AwaitRelease).
 //
-// No closing barrier is needed. A post is reused two rounds later, and nobody
-// gets past a round's opening until everybody has finished the round before.
+// No closing barrier is needed. An envelope is reused two rounds later, and nobody
+// gets past a round's signature exchange until everybody has finished the round before.
 
-// envelopeOf is where a rank posts in this round.
+// envelopeOf is the envelope that a rank writes in this round.
 func (n *Node) envelopeOf(rank int) *envelope {
 	turn := int(n.round & 1)
 	if n.isPair() {
-		// Each of two ranks writes the post that it last read, whose lines are in its cache.
+		// Each of two ranks writes the envelope that it last read, whose lines are in its cache.
 		return n.envelopes[rank^turn][0]
 	}
 	return n.envelopes[rank][turn]
 }
 
-// Publish publishes this rank's signature, with its input if that rides or else with where its buffers lie.
+// Publish writes this rank's envelope: its signature, with its input if that is piggybacked, or else with where its buffers lie.
 func (n *Node) Publish() {
 	n.shared.reset()
 	if len(n.Ranks) == 1 {
@@ -60,16 +59,16 @@ func (n *Node) othersNeedInput() bool {
 	return n.plan.Kind != call.Reduce || n.me != n.root
 }
 
-// await waits for a post of the rank writer, and compares its signature with this rank's.
-func (n *Node) await(p *envelope, writer int) error {
-	for !n.reached(&p.round, n.round, writer) {
+// await waits for an envelope of the rank writer, and compares its signature with this rank's.
+func (n *Node) await(theirs *envelope, writer int) error {
+	for !n.reached(&theirs.round, n.round, writer) {
 		if err := n.waiter.Idle(); err != nil {
 			return err
 		}
 	}
 	n.waiter.Moved()
-	if p.signature != n.plan.Call && !n.meter.Dry {
-		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], p.signature)
+	if theirs.signature != n.plan.Call && !n.meter.Dry {
+		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], theirs.signature)
 	}
 	return nil
 }
@@ -85,14 +84,15 @@ func (n *Node) awaitEnvelopes(ranks []int) error {
 	return nil
 }
 
-// ReadAll is the opening that does not fan in. It reports whether it delivered the data too.
+// ReadAll is the signature exchange that does not fan in. It reports whether it delivered the data too.
 func (n *Node) ReadAll() (delivered bool, err error) {
 	if err := n.awaitEnvelopes(n.everyone); err != nil {
 		return false, err
 	}
 	p := n.plan
 	if !p.Piggybacked || p.PrefersInPlace {
-		if n.readLocations(); n.shared.located {
+		n.readLocations()
+		if n.shared.located {
 			return false, nil
 		}
 	}
@@ -112,7 +112,7 @@ func (n *Node) ReadAll() (delivered bool, err error) {
 	return true, nil
 }
 
-// input is the input that a rank posted.
+// input is the input in a rank's envelope.
 func (n *Node) input(rank, bytes int) []byte {
 	if rank == n.me {
 		return n.src
@@ -143,7 +143,7 @@ func (n *Node) collect(vector []byte) {
 	}
 }
 
-// piggybackedCount is the number of elements that ride in this opening.
+// piggybackedCount is the number of elements that are piggybacked in this round.
 func (n *Node) piggybackedCount() int {
 	if !n.plan.Piggybacked {
 		return 0
@@ -152,7 +152,7 @@ func (n *Node) piggybackedCount() int {
 }
 
 // FanIn plays this rank's part in the fan-in. On the first leader it returns the
-// node's share of what rides, to be completed in place before Announce.
+// node's share of the piggybacked data, to be completed in place before Release.
 func (n *Node) FanIn() (vector []byte, err error) {
 	p, count := n.plan, n.piggybackedCount()
 	sums := count > 0 && p.Kind.Reduces()
@@ -201,13 +201,13 @@ func (n *Node) awaitNode() error {
 	return nil
 }
 
-// Release is the first leader's verdict that all ranks agree.
+// Release is how the first leader tells its node that all ranks agree.
 func (n *Node) Release() {
 	n.release.signature = n.plan.Call
 	n.raise(&n.release.round, n.round)
 }
 
-// AwaitRelease ends the opening that fans in. It reports whether it delivered the data too.
+// AwaitRelease ends the signature exchange that fans in. It reports whether it delivered the data too.
 func (n *Node) AwaitRelease() (delivered bool, err error) {
 	if err := n.await(n.release, n.Leaders[0]); err != nil {
 		return false, err

@@ -8,10 +8,11 @@ import (
 	"github.com/edsrzf/mmap-go"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
-// Map maps size bytes of a memfd and reserves the pages of the caller's own part,
-// so that a lack of memory is an error here and not a signal later. It closes fd.
+// Map maps size bytes of a memfd, or all if size is -1, and reserves the pages of the caller's own part,
+// so that a lack of memory is an error here and not a kill later. It closes fd.
 func Map(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
 	file := os.NewFile(uintptr(fd), "memfd")
 	defer file.Close()
@@ -19,9 +20,9 @@ func Map(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.M
 	if err != nil {
 		return nil, mappingError(size, err)
 	}
-	if err := sys.Reserve(ctx, file, ownOffset, ownLength); err != nil {
+	if err := host.Reserve(ctx, memory[ownOffset:][:ownLength]); err != nil {
 		_ = memory.Unmap() // the first error says more
-		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w; free some memory, or set HIER_SHM=off", ownLength, err)
+		return nil, err
 	}
 	return memory, nil
 }

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"context"
 	"slices"
 	"sync/atomic"
 
@@ -9,6 +10,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -24,18 +26,20 @@ type Node struct {
 	group    int   // which of Groups this rank is in
 	index    int   // where in that group
 
-	bells  []wait.Bell
-	waiter *wait.Waiter
-	meter  *kernel.Meter
+	reserved need // the first whose pages are not reserved yet
+	bells    []wait.Bell
+	waiter   *wait.Waiter
+	meter    *kernel.Meter
 
 	// The call in progress.
-	round    uint64
-	plan     *plan.Round
-	dst, src []byte
-	root     int // -1 if on another node
-	shared   sharedBuffers
-	pipeline pipeline
-	uneven   unevenPieces
+	round     uint64
+	completed uint64 // as in this rank's flags
+	plan      *plan.Round
+	dst, src  []byte
+	root      int // -1 if on another node
+	shared    sharedBuffers
+	pipeline  pipeline
+	uneven    unevenPieces
 
 	dsts, srcs [][]byte // arguments for the kernels, kept to save allocating
 }
@@ -46,7 +50,7 @@ type Node struct {
 func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *wait.Waiter, meter *kernel.Meter) *Node {
 	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], waiter: w, meter: meter}
 	n.Node, n.me = locate(l, rank)
-	n.segment = carve(memory, n.Node, l.Distributed())
+	n.segment = carve(memory, n.Node, n.me, l.Distributed())
 	for i, member := range n.Ranks {
 		n.everyone = append(n.everyone, i)
 		event, polls := events[member]
@@ -80,8 +84,41 @@ func (n *Node) Index() int { return n.me }
 // Leads reports whether this rank leads a lane.
 func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }
 
-// Begin starts a round. A buffer that the call does not use on this rank is nil.
+// Reserve reserves the pages of this rank that a round needs, or with nil that any does. So a
+// communicator takes memory only as it is used, and a lack of it is an error and not a kill.
+func (n *Node) Reserve(p *plan.Round) error {
+	if p == nil || !p.Piggybacked {
+		return n.reserve(largeCalls)
+	}
+	switch bytes := 2 * p.Bytes(n.layout.Size()); { // sums of half floats are twice as long
+	case bytes <= plan.TinyBytes:
+		return n.reserve(tinyCalls)
+	case bytes <= shortBytes:
+		return n.reserve(shortCalls)
+	}
+	return n.reserve(smallCalls)
+}
+
+func (n *Node) reserve(needed need) error {
+	for ; n.reserved <= needed && !n.meter.Dry; n.reserved++ {
+		if err := host.Reserve(context.Background(), n.own[n.reserved]...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Complete announces that this rank has finished with its last round, and with any messages that followed it.
+func (n *Node) Complete() {
+	if n.completed != n.round {
+		n.completed = n.round
+		sys.StoreRelease(&n.flags[n.me].completed.Uint64, n.round)
+	}
+}
+
+// Begin starts a round, and completes the one before. A buffer that the call does not use on this rank is nil.
 func (n *Node) Begin(round uint64, p *plan.Round, dst, src []byte) {
+	n.Complete()
 	n.round, n.plan, n.dst, n.src, n.root, n.uneven.to = round, p, dst, src, -1, 0
 	if p.Kind.Rooted() {
 		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {
@@ -95,19 +132,20 @@ func (n *Node) receives() bool {
 	return len(n.dst) > 0 && (n.plan.Kind != call.Bcast || n.root != n.me)
 }
 
-// End finishes a round that ended with err, and returns the round's error. From
+// End finishes a round's work in the segment, which ended with err, and returns the round's error. From
 // then on, neither this rank nor a peer uses the caller's buffers.
 func (n *Node) End(err error) error {
 	if err == nil && n.shared.dsts && n.shared.dst.unshared.Load() {
 		err = errUnshared // the peers wrote their slices to pages that this rank no longer maps
 	}
-	if err == nil {
-		sys.StoreRelease(&n.flags[n.me].completed.Uint64, n.round)
-	} else if fenceErr := n.fence(err); fenceErr != nil {
-		err = fault.New(fault.System, n.Ranks[n.me], "%w; a stopped rank may still write to the buffer, so do not use it again: %w", err, fenceErr)
+	if err != nil {
+		if fenceErr := n.fence(err); fenceErr != nil {
+			err = fault.New(fault.System, n.Ranks[n.me], "%w; a stopped rank may still write to the buffer, so do not use it again: %w", err, fenceErr)
+		}
 	}
 	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
-	if n.dst, n.src = nil, nil; !n.plan.Piggybacked {
+	n.dst, n.src = nil, nil
+	if !n.plan.Piggybacked {
 		clear(n.dsts[:cap(n.dsts)])
 		clear(n.srcs[:cap(n.srcs)])
 	}

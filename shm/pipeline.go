@@ -2,7 +2,7 @@ package shm
 
 // localDepth is the chunks in flight where every rank has a core and no network
 // intervenes. More would only push each other out of the cache, except where data
-// flows one way: there a deep ring lets the givers leave early.
+// flows one way: there a deep ring lets the senders leave early.
 const localDepth = 3
 
 // A pipeline takes a message through the node in chunks. Each rank owns a slice of
@@ -15,14 +15,14 @@ const localDepth = 3
 //	take    copy the result out
 //
 // A collective that reduces nothing skips the first two, and in place of summing
-// its givers put their data where the result goes. This file says when a phase
+// its senders put their data where the result goes. This file says when a phase
 // may run, and chunk.go what it does.
 //
 // Slots are reused in rings, so a phase waits for two things: its input, and the
-// last readers of the slot that it writes. All rings are free when a flow starts,
-// since the opening exchange was a barrier.
+// last readers of the slot that it writes. All rings are free when a pipeline starts,
+// since the signature exchange was a barrier.
 type pipeline struct {
-	base   uint64 // chunks in all earlier flows
+	base   uint64 // chunks in all earlier calls
 	chunks int
 	next   [numPhases]int
 	known  [numPhases]uint64 // the whole node was last seen to have come this far
@@ -54,7 +54,7 @@ func (n *Node) swapSlot(r ring, sender, k int) []byte {
 	return r.slot(n.stages[sender^(turn/r.depth)], turn)
 }
 
-// restartPipeline forgets the last flow, and returns how many chunks of the next may be in flight.
+// restartPipeline forgets the last pipeline, and returns how many chunks of the next may be in flight.
 func (n *Node) restartPipeline() (depth int) {
 	f, p := &n.pipeline, n.plan
 	f.base += uint64(f.chunks)
@@ -69,7 +69,7 @@ func (n *Node) restartPipeline() (depth int) {
 	return f.chunks
 }
 
-// StartPipeline begins moving the data of a call whose opening did not deliver it.
+// StartPipeline begins moving the data of a call whose signature exchange did not deliver it.
 func (n *Node) StartPipeline() {
 	f, p, depth := &n.pipeline, n.plan, n.restartPipeline()
 	elements, alone := p.ChunkElements(n.layout.Size()), len(n.Ranks) == 1

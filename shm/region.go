@@ -39,7 +39,7 @@ type place struct {
 	offset uint64
 }
 
-// PartBytes is the room that a rank's buffer of some bytes takes in a region.
+// PartBytes rounds a length up to whole pages, on any machine.
 func PartBytes(bytes int) int { return roundUp(bytes, pageBytes) }
 
 // Register makes own, which is not empty, known as memory from Alloc. It lies in

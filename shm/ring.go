@@ -77,7 +77,7 @@ func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
 		if inHead == len(head) {
 			inBody = min(len(body), max(CellBytes, n&^(lineBytes-1)), bulkPiece, len(r.restOfBulk()))
 		}
-		if !r.WriteCell(head[:inHead], body[:inBody]) {
+		if isWritten := r.WriteCell(head[:inHead], body[:inBody]); !isWritten {
 			w.OnLocal(forRoom, 0)
 			return n
 		}
@@ -96,7 +96,8 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 		return false
 	}
 	if !r.hasRoom(piece) {
-		if r.knownRead = r.read.Load(); !r.hasRoom(piece) {
+		r.knownRead = r.read.Load()
+		if !r.hasRoom(piece) {
 			return false
 		}
 	}
@@ -104,7 +105,8 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 		copy(room, body)
 	}
 	c := &r.cells[r.count%ringCells]
-	if copy(c.data[:], head); piece == 0 {
+	copy(c.data[:], head)
+	if piece == 0 {
 		copy(c.data[len(head):], body)
 	}
 	c.inline, c.bulk = uint32(len(head)+len(body)-piece), uint32(piece)
@@ -135,7 +137,8 @@ func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
 			rest = &r.restBulk
 		}
 		copied := copy(into[n:], *rest)
-		if n, *rest = n+copied, (*rest)[copied:]; len(r.restInline)+len(r.restBulk) == 0 {
+		n, *rest = n+copied, (*rest)[copied:]
+		if len(r.restInline)+len(r.restBulk) == 0 {
 			r.DropCell()
 		}
 	}

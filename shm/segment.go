@@ -1,10 +1,10 @@
 // Package shm moves data between the ranks of one node, through shared memory.
 //
-// Every call opens with a round of posts that carry the ranks' signatures, and
-// small messages with them (opening.go). Larger messages follow as a flow of
-// chunks (flow.go), staged in the segment or read straight from the ranks' own
-// buffers where those are shared too (region.go). Gather, Scatter and Alltoall use
-// the same posts and slots (deal.go).
+// Every call starts with a signature exchange, in which each rank writes an envelope with its
+// signature, and a small message with it (exchange.go). A larger message follows as a pipeline
+// of chunks (pipeline.go, chunk.go). Those are staged in the segment, or read straight from the
+// ranks' own buffers where these are shared too (region.go). Gather, Scatter and Alltoall
+// use the same envelopes and slots (blocks.go). Send and Recv use rings (ring.go).
 //
 // The package is the engine of package hier and may change in any release.
 package shm
@@ -24,7 +24,8 @@ const (
 	// pageBytes is a multiple of every page size in use.
 	pageBytes = 64 << 10
 	// ringBytes is the room for the chunks in flight at one stage.
-	ringBytes = config.MaxChunk
+	ringBytes  = config.MaxChunk
+	shortBytes = 8 << 10
 )
 
 // A flag is a count that one rank writes and that only grows. The writer stores
@@ -40,7 +41,7 @@ type word struct {
 	_ [lineBytes - 4]byte
 }
 
-// A phase is something that each rank does to every chunk of a flow.
+// A phase is something that each rank does to every chunk of a pipeline.
 type phase int
 
 const (
@@ -51,44 +52,44 @@ const (
 	numPhases
 )
 
-// A rankFlags is the flags of one rank.
+// rankFlags are the flags of one rank.
 type rankFlags struct {
 	bell      word            // see wait.Bell
 	accessing word            // the rank is using its peers' buffers; see fence.go
 	completed flag            // the last round that the rank has finished with
-	chunks    [numPhases]flag // how many chunks, over all flows, are past each phase
+	chunks    [numPhases]flag // how many chunks, over all calls, are past each phase
 }
 
-// A header starts the segment. The stations follow it.
+// A header starts the segment. The ranks' flags follow it.
 type header struct {
 	failed   word                    // some rank has failed inside a call; see fence.go
 	sleepers word                    // see wait.Bell
 	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 }
 
-// A envelope is one message of the opening exchange. Its writer fills it in and then
+// An envelope is one message of the signature exchange. Its writer fills it in and then
 // stores round. Where the payload is tiny, all of it is one cache line or two.
 type envelope struct {
 	round     atomic.Uint64
 	signature call.Signature
-	located   uint64 // non-zero: tiny holds a location, and no payload rides
+	located   uint64 // non-zero: tiny holds a location, and no payload is piggybacked
 	tiny      [plan.TinyBytes]byte
 	small     [config.MaxSmall]byte
 }
 
-func (p *envelope) payload(bytes int) []byte {
-	if bytes <= len(p.tiny) {
-		return p.tiny[:bytes]
+func (e *envelope) payload(bytes int) []byte {
+	if bytes <= len(e.tiny) {
+		return e.tiny[:bytes]
 	}
-	return p.small[:bytes]
+	return e.small[:bytes]
 }
 
-// A segment is a node's shared memory. After the header and stations, each rank
-// has a run of pages that it reserves itself, so they lie on its NUMA node:
+// A segment is a node's shared memory. After the header and the flags, each rank has a
+// run of pages that it reserves itself when it first needs them, so they lie on its NUMA node:
 //
-//	every rank       two posts, used in turn; a ring of its staged inputs
-//	a group's first  the group's post; a ring of the group's sums
-//	a lane's leader  a ring of the node's results; for lane 0, the verdict post
+//	every rank       two envelopes, used in turn; a ring of its staged inputs
+//	a group's first  the group's envelope; a ring of the group's sums
+//	a lane's leader  a ring of the node's results; for lane 0, the release envelope
 type segment struct {
 	header         *header
 	flags          []rankFlags
@@ -101,53 +102,81 @@ type segment struct {
 
 	// pages[i] to pages[i+1] are rank i's to reserve.
 	pages []int
+	// own has the parts of this rank's pages, by what first needs them.
+	own [numNeeds][][]byte
 }
 
-// carve divides memory into a segment. With nil memory it only measures.
-func carve(memory []byte, node *plan.Node, distributed bool) segment {
-	ranks, used := len(node.Ranks), 0
-	take := func(bytes int) []byte {
-		if used += bytes; memory == nil {
+// A need is a class of calls, each of which uses more of the segment than the one before.
+type need int
+
+const (
+	tinyCalls  need = iota // the flags, and the first cache lines of the envelopes
+	shortCalls             // the first shortBytes of the envelopes
+	smallCalls             // the rest of the envelopes
+	largeCalls             // the rings
+	numNeeds
+)
+
+// carve divides memory into the segment as the node's rank me sees it. With nil memory it only measures.
+func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
+	var own [numNeeds][][]byte
+	ranks, used, owner := len(node.Ranks), 0, 0
+	take := func(bytes int, neededBy need) []byte {
+		used += bytes
+		if memory == nil {
 			return nil
 		}
-		return memory[used-bytes : used : used]
+		part := memory[used-bytes : used : used]
+		if owner == me {
+			own[neededBy] = append(own[neededBy], part)
+		}
+		return part
 	}
-	takeEnvelope := func() *envelope { return first(raw.As[envelope](take(raw.SizeOf[envelope]()))) }
+	takeEnvelope := func() *envelope {
+		start := used
+		take(lineBytes, tinyCalls)
+		take(shortBytes, shortCalls)
+		take(raw.SizeOf[envelope]()-lineBytes-shortBytes, smallCalls)
+		return first(raw.As[envelope](memory[min(start, len(memory)):]))
+	}
 	s := segment{
-		header:    first(raw.As[header](take(raw.SizeOf[header]()))),
-		flags:     raw.As[rankFlags](take(ranks * raw.SizeOf[rankFlags]())),
+		header:    first(raw.As[header](take(raw.SizeOf[header](), tinyCalls))),
+		flags:     raw.As[rankFlags](take(ranks*raw.SizeOf[rankFlags](), tinyCalls)),
 		envelopes: make([][2]*envelope, ranks), stages: make([][]byte, ranks),
 		groupEnvelopes: make([]*envelope, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
 		results: make([][]byte, len(node.Leaders)),
 		pages:   []int{0},
 	}
 	for rank := range ranks {
+		owner = rank
 		if ranks > 1 {
-			s.envelopes[rank], s.stages[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}, take(ringBytes)
+			s.envelopes[rank], s.stages[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}, take(ringBytes, largeCalls)
 		}
 		for g, group := range node.Groups {
 			if group[0] == rank && len(node.Groups) > 1 {
-				s.groupEnvelopes[g], s.groupSums[g] = takeEnvelope(), take(ringBytes)
+				s.groupEnvelopes[g], s.groupSums[g] = takeEnvelope(), take(ringBytes, largeCalls)
 			}
 		}
 		for lane, leader := range node.Leaders {
 			if leader != rank || ranks == 1 && !distributed {
 				continue
 			}
-			if s.results[lane] = take(ringBytes); lane == 0 {
+			s.results[lane] = take(ringBytes, largeCalls)
+			if lane == 0 {
 				s.release = takeEnvelope()
 			}
 		}
 		used = roundUp(used, pageBytes)
 		s.pages = append(s.pages, used)
 	}
+	s.own = own
 	return s
 }
 
 // Extent returns the size of a node's segment, and the part whose pages one of its ranks reserves.
 func Extent(l *plan.Layout, rank int) (size, ownOffset, ownLength int) {
 	node, me := locate(l, rank)
-	pages := carve(nil, node, l.Distributed()).pages
+	pages := carve(nil, node, me, l.Distributed()).pages
 	return pages[len(node.Ranks)], pages[me], pages[me+1] - pages[me]
 }
 

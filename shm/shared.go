@@ -6,11 +6,11 @@ import "github.com/hiercoll/hiercoll/internal/sys/raw"
 //
 // Buffers are used in place only if all ranks' lie in the same region. Every
 // rank then has that region mapped, since its own buffer is in it, and every
-// rank reaches the same verdict from the posts without another exchange.
+// rank comes to the same decision from the envelopes without another exchange.
 type sharedBuffers struct {
 	places   []location // by rank
 	src, dst *region    // those of this rank's buffers; nil for ordinary memory
-	// located says that some rank posted its location instead of its input.
+	// located says that some rank published its location instead of its input.
 	located bool
 	// srcs and dsts say that all ranks' inputs, and outputs, can be used in place.
 	srcs, dsts bool
@@ -19,7 +19,7 @@ type sharedBuffers struct {
 func (s *sharedBuffers) reset() { s.located, s.srcs, s.dsts = false, false, false }
 
 // locate finds this rank's buffers, and reports whether both are shared. A rank
-// that lacks one stands the other in for it, to show that it maps that region.
+// that has only one gives that twice, to show that it maps that region.
 func (s *sharedBuffers) locate(me int, dst, src []byte) bool {
 	if dst == nil {
 		dst = src
@@ -31,7 +31,7 @@ func (s *sharedBuffers) locate(me int, dst, src []byte) bool {
 	return s.src != nil && s.dst != nil
 }
 
-// readLocations decides from the posts which buffers are used in place.
+// readLocations decides from the envelopes which buffers are used in place.
 func (n *Node) readLocations() {
 	s := &n.shared
 	mine := s.places[n.me]
@@ -50,7 +50,7 @@ func (n *Node) readLocations() {
 		srcs = srcs && s.places[rank].src.region == mine.src.region
 		dsts = dsts && s.places[rank].dst.region == mine.dst.region
 	}
-	// Results from other nodes arrive in the segment, as a deal's blocks do, and a copy needs both of its ends.
+	// Results from other nodes arrive in the segment, as the blocks of a Gather, Scatter or Alltoall do, and a copy needs both of its ends.
 	dsts = dsts && !n.layout.Distributed() && !n.plan.Staged
 	if !n.plan.Kind.Reduces() {
 		srcs, dsts = srcs && dsts, srcs && dsts

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 	"github.com/hiercoll/hiercoll/topo"
 )
@@ -53,20 +54,7 @@ func Find(choice string) ([]Port, error) {
 
 // Named returns the ports that a choice such as "mlx5_0:1" or "mlx5_0,mlx5_2" names,
 // or none if any part of it names none.
-func Named(ports []topo.Port, choice string) (named []topo.Port) {
-	for name := range strings.SplitSeq(choice, ",") {
-		name, before := strings.TrimSpace(name), len(named)
-		for _, port := range ports {
-			if strings.EqualFold(name, port.Device) || strings.EqualFold(name, port.String()) {
-				named = append(named, port)
-			}
-		}
-		if len(named) == before {
-			return nil
-		}
-	}
-	return named
-}
+func Named(ports []topo.Port, choice string) []topo.Port { return host.NamedPorts(ports, choice) }
 
 // Nearest returns the port for a leader on a NUMA node. Successive turns spread over those equally near.
 func Nearest(ports []Port, numa, turn int) Port {

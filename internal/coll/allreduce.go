@@ -67,7 +67,8 @@ func (e *Engine) small(l *levels, r *round) (delivered bool, err error) {
 // large moves a message that small did not deliver. It goes in chunks, so the levels overlap:
 // while one chunk crosses the network, the next is reduced and the one before is copied out.
 func (e *Engine) large(l *levels, r *round) error {
-	for l.node.StartPipeline(); l.node.Busy(); {
+	l.node.StartPipeline()
+	for l.node.Busy() {
 		// 1. Inside the node, each rank sums its slice of a chunk.
 		reduced := e.Phases.Mark(trace.Reduce, l.node.Reduce())
 

@@ -77,7 +77,8 @@ func (r *round) chooseStaged(in *Inputs) {
 
 // staged moves the blocks that were too large to go with the signatures.
 func (e *Engine) staged(node *shm.Node) (err error) {
-	for node.StartBlocks(); node.Busy() && err == nil; {
+	node.StartBlocks()
+	for node.Busy() && err == nil {
 		err = e.Waiter.Turn(e.Phases.Mark(trace.FanOut, node.MoveBlocks()))
 	}
 	return err

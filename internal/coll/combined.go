@@ -10,7 +10,7 @@ import (
 var combined = route{
 	inMessages,
 	Choice{"combined", "the blocks are small, so two nodes exchange them in one message"},
-	Choice{"1 a node", "the root acts for its node, and the first leader for any other"},
+	Choice{"1 a node", "the first leader of each node sends and receives for it; where the call has a root, that does so for its own node"},
 }
 
 // exchangeCombined is a method of Gather, Scatter and Alltoall. One rank of each node collects the node's

@@ -90,6 +90,12 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 	if err != nil {
 		return err
 	}
+	if !r.isReserved {
+		if err := node.Reserve(&r.Round); err != nil {
+			return err
+		}
+		r.isReserved = true
+	}
 	node.Begin(number, &r.Round, dst, src)
 	delivered, err := e.small(e.levels, r)
 	e.Phases.Mark(trace.SignatureExchange, true)

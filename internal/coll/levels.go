@@ -90,7 +90,8 @@ func (e *Engine) crossSmall(l *levels, r *round, vector []byte) error {
 		return nil
 	}
 	first := l.lanes[0]
-	for first.Open(r.Call, l.problem(r, 0, vector), vector, &r.Network); ; {
+	first.Open(r.Call, l.problem(r, 0, vector), vector, &r.Network)
+	for {
 		moved, err := first.Advance(&e.Waiter)
 		if err != nil {
 			return err

@@ -38,9 +38,10 @@ type method func(e *Engine, p *Plan, dst, src []byte) error
 // A round is a plan.Round with its step between nodes.
 type round struct {
 	plan.Round
-	algorithm *inter.Algorithm // nil if nothing leaves the node
-	why       string
-	inPlace   bool // when it last ran, it used the ranks' buffers where they lie
+	algorithm  *inter.Algorithm // nil if nothing leaves the node
+	why        string
+	isReserved bool // so are the pages of the segment that it needs
+	inPlace    bool // when it last ran, it used the ranks' buffers where they lie
 }
 
 // A route is the words for a method: what happens inside a node, between nodes, and who crosses.
@@ -50,7 +51,7 @@ type route struct{ method, algorithm, leaders Choice }
 // call, which is s itself unless s is a step of another call.
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
-	p.round.Call, p.round.Signature, p.round.inPlace = programCall, s, false
+	p.round.Call, p.round.Signature, p.round.inPlace, p.round.isReserved = programCall, s, false, false
 	p.round.Kind = s.Kind.WithEqualCounts()
 	switch s.Kind {
 	case call.Allreduce:

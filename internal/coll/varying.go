@@ -138,15 +138,25 @@ func (e *Engine) findMismatch(s call.Signature) error {
 }
 
 // adaptToVaryingCounts changes the plan of a Gather, Scatter or Alltoall to that of GatherV, ScatterV or AlltoallV.
-// Small blocks are padded to the longest, and keep their method. Others go in messages of their own lengths.
 func (p *Plan) adaptToVaryingCounts(in *Inputs) {
-	if in.canPiggyback(p.Signature) || in.canCombine(p.Signature) {
+	switch {
+	// The slots have room for the longest block of every rank, so one very long block would leave them nearly empty.
+	case in.canStage(p.Signature) && p.Bytes(in.Size()) <= maxScratchBytes:
+		p.run = stageBlocks
+	case in.canPiggyback(p.Signature) || in.canCombine(p.Signature):
 		p.padded, p.run = p.run, runPadded
-	} else {
+	default:
 		p.useRoute(in, &direct, (*Engine).exchangeBlocks)
 	}
 }
 
+// stageBlocks copies each block through the node's segment, at its own length.
+func stageBlocks(e *Engine, p *Plan, _, _ []byte) error {
+	p.round.Sends, p.round.Receives = e.sends, e.receives
+	return e.runRound(p, nil, nil)
+}
+
+// runPadded pads small blocks to the longest, and uses the method for equal counts.
 func runPadded(e *Engine, p *Plan, _, _ []byte) error {
 	among := func(party call.Party, blocks [][]byte) [][]byte {
 		if party == call.Root {

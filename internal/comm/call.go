@@ -71,7 +71,7 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 		return fault.InCall(c.front, kind, fault.ErrClosed)
 	case calling:
 		f := fault.New(fault.Invalid, c.rank, "two goroutines called the communicator at once; give each its own, from Dup or gpuipc.New")
-		c.group.Publish(f.At(c.group.Started.Load() + 1))
+		c.Fail(f)
 		return fault.InCall(c.front, kind, f)
 	}
 	if err := c.monitor.failure; err != nil {
@@ -79,6 +79,9 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 		return err
 	}
 	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{Kind: kind}
+	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
+		c.failureBeforeCall.Store(last)
+	}
 	c.engine.Phases.Begin()
 	return nil
 }
@@ -86,12 +89,14 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 func (c *Comm) leave(kind call.Kind, err error) error {
 	if err != nil {
 		err = c.monitor.fail(kind, err)
+	} else {
+		c.engine.Node().Complete()
 	}
 	c.observer.calls++
 	if c.observer.enabled {
 		c.recordCall(kind, err)
 	}
-	c.monitor.forgetContext()
+	c.monitor.endCall()
 	c.gate.leave()
 	return err
 }

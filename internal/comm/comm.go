@@ -2,8 +2,9 @@
 // commands. It works on bytes, with the element type as a value.
 //
 // It keeps calls in order (call.go, request.go), makes communicators (job.go, split.go,
-// setup.go, network.go) and shared memory (memory.go), and decides when a call has failed
-// (monitor.go). Package coll runs the collectives, and package p2p the messages.
+// setup.go, network.go) and shared memory (memory.go), and passes a call's waits and errors to the
+// failure model (monitor.go, failure.go). Package coll chooses and runs each collective's method, package
+// p2p carries the messages, and package control/failure finds the culprit of a timeout.
 //
 // A front declares its own type with Comm as the underlying one, and converts the pointer.
 // So Comm must have no exported or embedded field: the front's users would see it.
@@ -11,7 +12,6 @@ package comm
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -22,6 +22,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
@@ -48,6 +49,9 @@ type Comm struct {
 	messages messages
 	observer observer
 
+	// failureBeforeCall is the job's last failure when the latest collective began here.
+	failureBeforeCall atomic.Pointer[jobFailure]
+
 	value     [2]uint64 // see RunOnValue
 	closeOnce sync.Once
 }
@@ -69,9 +73,10 @@ func (j *job) newComm(group *control.Group, worldRanks []int, settings *config.C
 	}
 	c.observer = observer{userLog: userLog, log: newLogger(userLog, settings.Log).With(zap.Int("rank", j.Rank)), logged: map[planKey]bool{}}
 	c.monitor.comm, c.messages.comm, c.network.comm = c, c, c
-	c.monitor.lifetime, c.monitor.end = context.WithCancel(context.Background())
+	c.monitor.failures, c.monitor.wait.Detector = group.Failures, group.Failures
+	c.failureBeforeCall.Store(j.lastFailure.Load())
 	c.engine.Comm, c.engine.Waiter.Monitor, c.engine.Waiter.Backoff.UnderQuota = &c.monitor, &c.monitor, j.underQuota
-	group.Start(worldRanks, &c.monitor)
+	group.Start(failure.Setup{Owner: &c.monitor, Rank: c.rank, Members: worldRanks, Timeout: settings.Timeout, Log: c.Log()})
 	return c
 }
 
@@ -102,11 +107,11 @@ func (c *Comm) Log() *zap.Logger { return c.observer.log }
 func (c *Comm) SetFront(name string) { c.front = name }
 
 // Fault is what has broken the communicator or will, if anything. Any goroutine may call it.
-func (c *Comm) Fault() *fault.Fault { return c.group.Fault() }
+func (c *Comm) Fault() *fault.Fault { return c.monitor.failures.Limit() }
 
 // Fail breaks the communicator on every rank. Peers may finish the rounds that this rank
 // has finished, and no other. Any goroutine may call it.
-func (c *Comm) Fail(f *fault.Fault) { c.group.PublishOwn(f) }
+func (c *Comm) Fail(f *fault.Fault) { c.monitor.failures.Revoke(f) }
 
 // InCall reports whether a collective is in progress.
 func (c *Comm) InCall() bool { return c.gate.inCall() }
@@ -150,16 +155,10 @@ func (c *Comm) release() error {
 	c.messages.stop()
 	defer c.messages.release()
 	c.gate.close(c.monitor.Wake)
-	c.group.Depart(c.departure().At(c.group.Started.Load() + 1))
-	c.monitor.stop()
+	c.Failures().Depart(c.departure())
 	c.group.Leave() // from here on, the control plane leaves the segment alone
 	c.engine.SetTransports(nil)
 	return c.segment.close()
-}
-
-func (c *Comm) departure() *fault.Fault {
-	return fault.New(fault.Left, c.rank, "it closed the communicator (%s) without making this call; "+
-		"all ranks must make the same calls before Close", c.job.Plane.Describe(c.job.Rank))
 }
 
 func (c *Comm) ranksWhere(belongs func(rank int) bool) (ranks []int) {

@@ -28,7 +28,7 @@ func (m *messages) open() *p2p.Endpoint {
 	defer m.mu.Unlock()
 	if c := m.comm; !m.stopped && m.endpoint.Load() == nil {
 		m.endpoint.Store(p2p.Open(p2p.Setup{
-			Group: c.group, Rank: c.rank, NodeOf: plan.Sharers(c.members, &c.settings.Values), Dial: c.network.dial, Timeout: c.settings.Timeout, Log: c.Log(),
+			Group: c.group, Rank: c.rank, NodeOf: plan.Sharers(c.members, &c.settings.Values), Dial: c.network.dial,
 			Waiter: wait.Waiter{Goroutines: c.engine.Waiter.Goroutines, Backoff: wait.Backoff{UnderQuota: c.job.underQuota}},
 		}))
 	}

@@ -2,67 +2,83 @@ package comm
 
 import (
 	"errors"
-	"time"
+	"fmt"
+	"slices"
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
 // fail breaks the communicator, and returns the error that this call and all later ones give.
-// The other ranks are told first. They may still finish the rounds that this one has finished.
 func (m *monitor) fail(kind call.Kind, err error) error {
 	c := m.comm
-	completed, _ := m.Completed(c.rank)
-	m.round = completed + 1
-	f := m.firstCause(err)
-	if f.Round == 0 || f.Round > m.round {
-		f = f.At(m.round)
-	}
-	c.group.Publish(f)
-	if !fault.IsClosed(err) {
-		err = f
+	if fault.IsClosed(err) {
+		m.failures.Revoke(c.departure().Root())
+	} else {
+		cause := m.failures.Fail(m.investigate(err))
+		c.noteFailure(cause)
+		err = cause
 	}
 	m.failure = fault.InCall(c.front, kind, err)
 	return m.failure
 }
 
-// firstCause finds the fault of which err may be a mere effect.
-func (m *monitor) firstCause(err error) *fault.Fault {
-	c := m.comm
-	f := fault.From(err, c.rank)
+// investigate finds the fault of which err may be a mere effect.
+func (m *monitor) investigate(err error) *fault.Fault {
+	f := fault.From(err, m.comm.rank)
 	if link, ok := errors.AsType[*inter.LinkError](err); ok {
-		f = c.group.LinkFault(link.Rank, link.Err)
-	} else if fault.IsClosed(err) {
-		return c.departure()
-	} else if f == c.group.Fault() {
+		f = m.comm.group.Unreachable(link.Rank, link.Err)
+	}
+	switch {
+	case m.failures.Revoked():
 		return f
+	case f.Calls != nil:
+		return m.wait.OutVote(f, m.round)
+	case f.Kind == fault.Lost:
+		f = m.failures.Confirm(m.ctx, f)
 	}
-	switch f.Kind {
-	case fault.Died, fault.Lost:
-		return m.awaitReason(f)
-	case fault.Timeout:
-		if known := c.group.Fault(); known != nil && known.Round <= m.round {
-			return known
-		}
-	}
-	return f
+	return m.failures.FirstDeath(f)
 }
 
-// awaitReason returns the reason that a silent peer gave for leaving, or else suspicion.
-// Any known failure is such a reason, even one that spares this round here: the
-// peer may have seen it sooner, and its notice may have found nobody to pass it on.
-func (m *monitor) awaitReason(suspicion *fault.Fault) *fault.Fault {
-	group := m.comm.group
-	for grace := time.After(control.NoticeGrace); ; {
-		if known := group.Fault(); known != nil && (known.Kind != fault.Left || known.Round <= m.round || known.Rank == suspicion.Rank) {
-			return known
-		}
-		select {
-		case <-group.Changed:
-		case <-grace:
-			return suspicion
-		}
+// Failures is the communicator's end of the failure model, for a front that has waits of its own.
+func (c *Comm) Failures() *failure.Detector { return c.monitor.failures }
+
+// A jobFailure is a failure on one of a job's communicators.
+type jobFailure struct {
+	cause   *fault.Fault
+	culprit int // in the world, or fault.NoRank
+}
+
+// noteFailure remembers the cause of a failed call, in case the program now closes its other communicators.
+func (c *Comm) noteFailure(cause *fault.Fault) {
+	culprit := cause.Rank
+	if cause.Outsider != nil {
+		culprit = *cause.Outsider
+	} else if culprit != fault.NoRank {
+		culprit = c.worldRanks[culprit]
 	}
+	c.job.lastFailure.Store(&jobFailure{cause, culprit})
+}
+
+// departure is what the other ranks hear when this one closes the communicator. If a call on another has
+// failed since its last call on this one, that is why it leaves, and they must not blame this rank for it.
+func (c *Comm) departure() *fault.Fault {
+	f := fault.New(fault.Left, c.rank, "it closed the communicator (%s) without making this call; "+
+		"all ranks must make the same calls before Close", c.job.Plane.Describe(c.job.Rank))
+	last := c.job.lastFailure.Load()
+	if last == nil || last == c.failureBeforeCall.Load() || c.Failures().Revoked() {
+		return f
+	}
+	blamed := ""
+	if last.culprit != fault.NoRank {
+		blamed = fmt.Sprintf(", caused by world rank %d", last.culprit)
+	}
+	f.Because = fault.New(last.cause.Kind, slices.Index(c.worldRanks, last.culprit),
+		"rank %d closed the communicator after a call on another had failed%s: %s", c.rank, blamed, last.cause.Text)
+	if f.Because.Rank == fault.NoRank && last.culprit != fault.NoRank {
+		f.Because.Outsider = &last.culprit
+	}
+	return f
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -27,6 +28,8 @@ type job struct {
 	trace      *trace.File // nil unless calls are recorded
 	providers  []transport.Provider
 	underQuota bool // a CPU quota limits this process
+
+	lastFailure atomic.Pointer[jobFailure]
 
 	mu       sync.Mutex
 	children map[*Comm]bool // nil once the world is closed
@@ -70,9 +73,9 @@ func Init(ctx context.Context, options *config.Options) (*Comm, error) {
 
 func (j *job) start() error {
 	c := j.world
-	err := c.setUp(func(ctx context.Context) (err error) {
+	err := c.setUp(func(ctx *setUpContext) (err error) {
 		if path := c.settings.TracePath; path != "" {
-			if j.trace, err = trace.Open(path, j.ID, j.Rank, j.Plane.Describe(j.Rank)); err != nil {
+			if j.trace, err = trace.Open(ctx, path, j.ID, j.Rank, j.Plane.Describe(j.Rank)); err != nil {
 				return fault.New(fault.Invalid, c.rank, "%s: %w", config.Trace, err)
 			}
 		}
@@ -114,7 +117,7 @@ func (j *job) close() error {
 	j.mu.Unlock()
 	for child := range children { // a call on one may be waiting in another, so all must hear first
 		child.gate.closing.Store(true)
-		child.group.Wake()
+		child.Failures().Wake()
 	}
 	var errs []error
 	for child := range children {
@@ -122,5 +125,5 @@ func (j *job) close() error {
 	}
 	errs = append(errs, j.world.release())
 	j.Plane.Close()
-	return errors.Join(append(errs, j.trace.Close())...)
+	return errors.Join(append(errs, j.trace.Close(j.world.settings.Timeout))...)
 }

@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
 
 	"github.com/edsrzf/mmap-go"
@@ -21,7 +22,7 @@ func (c *Comm) Alloc(ctx context.Context, t kernel.Type, n int) (own []byte, err
 	var mapping mmap.MMap
 	var private *sys.CopyOnWrite
 	err = c.Do(ctx, call.Alloc, func() error {
-		if err := c.checkMemory(t, n, c.localSize, "this node's ranks ask for %d MiB together, and it has %d MiB available; allocate less"); err != nil {
+		if err := c.checkMemory(t, n, c.localSize, "this node's ranks ask for %d MiB together"); err != nil {
 			return err
 		}
 		if err := c.Compare(call.Signature{Kind: call.Alloc, Type: t, Count: int64(n)}); err != nil || n == 0 {
@@ -29,10 +30,10 @@ func (c *Comm) Alloc(ctx context.Context, t kernel.Type, n int) (own []byte, err
 		}
 		var id uint64
 		node, bytes := c.engine.Node(), n*t.Size()
-		part := shm.PartBytes(bytes)
-		err := c.setUp(func(ctx context.Context) (err error) {
+		part := wholePages(bytes)
+		err := c.setUp(func(ctx *setUpContext) (err error) {
 			if len(node.Ranks) == 1 {
-				mapping, err = shm.MapPrivate(part)
+				mapping, err = ctx.mapPrivate(part)
 				return err
 			}
 			var fds []sys.FD
@@ -43,7 +44,7 @@ func (c *Comm) Alloc(ctx context.Context, t kernel.Type, n int) (own []byte, err
 				fds[0].Close()
 				return err
 			}
-			mapping, err = c.mapShared(ctx, fds[0], part*len(node.Ranks), part*node.Index(), part)
+			mapping, err = ctx.mapShared(fds[0], part*len(node.Ranks), part*node.Index(), part)
 			return err
 		})
 		if err == nil {
@@ -71,14 +72,17 @@ func keepUnlessFailed(data []byte, mapping mmap.MMap, err error) ([]byte, error)
 	return nil, err
 }
 
-// checkMemory refuses so many copies of n elements if the node lacks the memory. Going
-// ahead would not fail: the kernel would kill some process. The complaint takes two sizes in MiB.
+func wholePages(bytes int) int { return (bytes + os.Getpagesize() - 1) &^ (os.Getpagesize() - 1) }
+
+// checkMemory refuses so many copies of n elements at once if the node lacks
+// the memory, and not only once most is taken. The complaint takes their size in MiB.
 func (c *Comm) checkMemory(t kernel.Type, n, copies int, complaint string) error {
 	if err := call.CheckCount(n, t, c.localSize); err != nil {
 		return c.Invalid(err)
 	}
-	if need, have := int64(n*t.Size())*int64(copies), host.MemoryAvailable(); need > have {
-		return fault.New(fault.System, c.rank, complaint+", or free some memory", need>>20, have>>20)
+	need := int64(n*t.Size()) * int64(copies)
+	if err := host.CheckMemory(need); err != nil {
+		return fault.New(fault.System, c.rank, complaint+", and %w", need>>20, err)
 	}
 	return nil
 }
@@ -151,14 +155,14 @@ func (c *Comm) share(ctx context.Context, s call.Signature, count func() (int, e
 			return err
 		}
 		holders := c.holders()
-		if err := c.checkMemory(s.Type, n, c.localSize/len(holders), "the shared data needs %d MiB on this node, which has %d MiB available; share less"); err != nil {
+		if err := c.checkMemory(s.Type, n, c.localSize/len(holders), "the shared data needs %d MiB on this node"); err != nil {
 			return err
 		}
 		if err := c.Barrier(); err != nil {
 			return err
 		}
-		if err := c.setUp(func(ctx context.Context) (err error) {
-			mapping, err = c.mapOneCopy(ctx, holders, shm.PartBytes(n*s.Type.Size()))
+		if err := c.setUp(func(ctx *setUpContext) (err error) {
+			mapping, err = c.mapOneCopy(ctx, holders, wholePages(n*s.Type.Size()))
 			return err
 		}); err != nil {
 			return err
@@ -180,12 +184,12 @@ func (c *Comm) share(ctx context.Context, s call.Signature, count func() (int, e
 }
 
 // mapOneCopy maps the memory that some ranks of a node hold together.
-func (c *Comm) mapOneCopy(ctx context.Context, holders []int, bytes int) (mmap.MMap, error) {
+func (c *Comm) mapOneCopy(ctx *setUpContext, holders []int, bytes int) (mmap.MMap, error) {
 	switch {
 	case bytes == 0:
 		return nil, nil
 	case len(holders) == 1:
-		return shm.MapPrivate(bytes)
+		return ctx.mapPrivate(bytes)
 	}
 	_, fds, err := c.shareMemfd(ctx, holders, "hiercoll-share", bytes, 0)
 	if err != nil {
@@ -193,5 +197,5 @@ func (c *Comm) mapOneCopy(ctx context.Context, holders []int, bytes int) (mmap.M
 	}
 	// Each reserves a part, so the pages are spread over the NUMA nodes that will read them.
 	part := bytes / len(holders)
-	return c.mapShared(ctx, fds[0], bytes, part*slices.Index(holders, c.rank), part)
+	return ctx.mapShared(fds[0], bytes, part*slices.Index(holders, c.rank), part)
 }

@@ -18,7 +18,7 @@ func (c *Comm) Message(ctx context.Context, kind call.Kind, tag int, ops ...p2p.
 	if err != nil {
 		return err
 	}
-	return messageError(kind, e.Do(ctx, c.network.name, ops...))
+	return c.messageError(kind, e.Do(ctx, c.network.name, ops...))
 }
 
 // StartMessage is Message without the wait.
@@ -27,12 +27,15 @@ func (c *Comm) StartMessage(ctx context.Context, kind call.Kind, tag int, ops ..
 	if err != nil {
 		return endedRequest(err)
 	}
-	return &Request{message: e.Start(ctx, c.network.name, ops...), kind: kind}
+	return &Request{message: e.Start(ctx, c.network.name, ops...), kind: kind, comm: c}
 }
 
-func messageError(kind call.Kind, err error) error {
+func (c *Comm) messageError(kind call.Kind, err error) error {
 	if err == nil {
 		return nil
+	}
+	if cause, isFault := errors.AsType[*fault.Fault](err); isFault {
+		c.noteFailure(cause)
 	}
 	return fault.InCall("hier", kind, err)
 }
@@ -43,9 +46,7 @@ func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, ops []
 		return nil, nilError(kind)
 	}
 	if err := c.checkMessage(ctx, tag, ops); err != nil {
-		f := fault.New(fault.Invalid, c.rank, "%w", err)
-		c.Fail(f)
-		return nil, messageError(kind, f)
+		return nil, c.messageError(kind, c.Failures().Fail(fault.New(fault.Invalid, c.rank, "%w", err)))
 	}
 	for i := range ops {
 		ops[i].Tag = int32(tag)
@@ -53,7 +54,7 @@ func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, ops []
 	if e := c.messages.open(); e != nil {
 		return e, nil
 	}
-	return nil, messageError(kind, fault.ErrClosed)
+	return nil, c.messageError(kind, fault.ErrClosed)
 }
 
 func (c *Comm) checkMessage(ctx context.Context, tag int, ops []p2p.Op) error {

@@ -19,6 +19,7 @@ type Request struct {
 	// A message has these instead.
 	message *p2p.Request
 	kind    call.Kind
+	comm    *Comm
 }
 
 func endedRequest(err error) *Request {
@@ -30,7 +31,7 @@ func endedRequest(err error) *Request {
 // Wait returns the call's error, once it has ended.
 func (r *Request) Wait() error {
 	if r.message != nil {
-		return messageError(r.kind, r.message.Wait())
+		return r.comm.messageError(r.kind, r.message.Wait())
 	}
 	<-r.done
 	return r.err

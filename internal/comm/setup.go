@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/edsrzf/mmap-go"
@@ -12,21 +13,58 @@ import (
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/shm"
 )
 
 // checkEvery is how often a rank that sets something up looks for a reason to give up.
 const checkEvery = 10 * time.Millisecond
 
+// A setUpContext is the context of the work that setUp runs.
+type setUpContext struct {
+	context.Context
+	reserving atomic.Bool // the work is busy, and waits for nobody
+}
+
+// reserve is host.Reserve, which can take long. If it fails, it unmaps mapping.
+func (ctx *setUpContext) reserve(mapping mmap.MMap, offset, length int) (mmap.MMap, error) {
+	ctx.reserving.Store(true)
+	defer ctx.reserving.Store(false)
+	if err := host.Reserve(ctx, mapping[offset:][:length]); err != nil {
+		_ = mapping.Unmap() // the first error says more
+		return nil, err
+	}
+	return mapping, nil
+}
+
+// mapShared maps a memfd, which it closes, and reserves this rank's part.
+func (ctx *setUpContext) mapShared(fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
+	mapping, err := shm.Map(ctx, fd, size, 0, 0)
+	if err != nil {
+		return nil, err
+	}
+	return ctx.reserve(mapping, ownOffset, ownLength)
+}
+
+// mapPrivate maps and reserves memory that no other rank sees.
+func (ctx *setUpContext) mapPrivate(size int) (mmap.MMap, error) {
+	mapping, err := shm.MapPrivate(size)
+	if err != nil {
+		return nil, err
+	}
+	return ctx.reserve(mapping, 0, size)
+}
+
 // setUp runs work that talks to the node's other ranks through the control
 // plane, and then a barrier. So all ranks succeed, or the communicator breaks.
-func (c *Comm) setUp(work func(context.Context) error) error {
+func (c *Comm) setUp(work func(*setUpContext) error) error {
 	// A fault in the barrier's round ends the work too.
 	if err := c.monitor.expectRound(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancel(context.Background())
+	cancelable, cancel := context.WithCancel(context.Background())
 	defer cancel()
+	ctx := &setUpContext{Context: cancelable}
 	done := make(chan error)
 	go func() { done <- work(ctx) }()
 	for idle := time.Duration(0); ; idle += checkEvery {
@@ -38,7 +76,7 @@ func (c *Comm) setUp(work func(context.Context) error) error {
 			return c.Barrier()
 		case <-time.After(checkEvery):
 		}
-		if c.monitor.working.Load() {
+		if ctx.reserving.Load() {
 			idle = 0
 		}
 		err := c.monitor.Check()
@@ -55,7 +93,7 @@ func (c *Comm) setUp(work func(context.Context) error) error {
 }
 
 // connect gives a new communicator its links, its segment and its lanes.
-func (c *Comm) connect(ctx context.Context) error {
+func (c *Comm) connect(ctx *setUpContext) error {
 	if err := c.group.Connect(ctx); err != nil {
 		return err
 	}
@@ -67,6 +105,9 @@ func (c *Comm) connect(ctx context.Context) error {
 	if c.settings.UsesLinear() {
 		flat := plan.Flat(c.members)
 		c.engine.PlaceFlat(flat, coll.PrivateSegment(flat, c.rank))
+	}
+	if err := c.engine.Node().Reserve(&plan.Round{Piggybacked: true}); err != nil {
+		return err
 	}
 	if err := c.network.start(); err != nil {
 		return err
@@ -93,7 +134,7 @@ func (s *segment) close() error {
 	return s.memory.Unmap()
 }
 
-func (c *Comm) shareSegment(ctx context.Context) (err error) {
+func (c *Comm) shareSegment(ctx *setUpContext) (err error) {
 	layout, s := c.layout, &c.segment
 	node := &layout.Nodes[layout.NodeOf[c.rank]]
 	var leaders []int
@@ -106,7 +147,7 @@ func (c *Comm) shareSegment(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	size, ownOffset, ownLength := shm.Extent(layout, c.rank)
+	size, _, _ := shm.Extent(layout, c.rank)
 	if len(node.Ranks) == 1 {
 		s.memory, err = shm.MapPrivate(size) // not Go's heap, which a network device must not hold on to
 		return err
@@ -118,21 +159,14 @@ func (c *Comm) shareSegment(ctx context.Context) (err error) {
 	for i, leader := range leaders {
 		s.events[leader] = fds[1+i]
 	}
-	s.memory, err = c.mapShared(ctx, fds[0], size, ownOffset, ownLength)
+	s.memory, err = shm.Map(ctx, fds[0], size, 0, 0) // the engine reserves its pages as it needs them
 	return err
-}
-
-// mapShared is shm.Map, which can take long, during which this rank waits for nobody.
-func (c *Comm) mapShared(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.MMap, error) {
-	c.monitor.working.Store(true)
-	defer c.monitor.working.Store(false)
-	return shm.Map(ctx, fd, size, ownOffset, ownLength)
 }
 
 // shareMemfd has the first of a node's ranks make a memfd and some eventfds, and
 // pass them to the others with a random name. The caller owns the descriptors.
 func (c *Comm) shareMemfd(ctx context.Context, ranks []int, label string, size, events int) (id uint64, fds []sys.FD, err error) {
-	tag := c.group.Started.Load()
+	tag := c.Failures().Started.Load()
 	if c.rank != ranks[0] {
 		id, fds, err = c.group.RecvDescriptors(ctx, ranks[0], tag)
 		if err == nil && len(fds) != 1+events {

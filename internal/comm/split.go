@@ -120,9 +120,15 @@ func (c *Comm) derive(ctx context.Context, signature call.Signature, check func(
 		}
 		return err
 	})
+	if err != nil && child != nil {
+		// The call may have succeeded on other ranks. Now that its cause is known, the departure tells them that.
+		_ = child.release() // the first error says more
+		return nil, err
+	}
 	return child, err
 }
 
+// build makes the communicator of a blueprint. It returns that after an error too, for the caller to release.
 func (c *Comm) build(group *control.Group, b blueprint) (*Comm, error) {
 	if len(b.ranks) == 0 {
 		if err := c.Barrier(); err != nil {
@@ -135,16 +141,12 @@ func (c *Comm) build(group *control.Group, b blueprint) (*Comm, error) {
 		worldRanks[i] = c.worldRanks[rank]
 	}
 	child := c.job.newComm(group, worldRanks, b.settings, b.userLog)
-	err := c.setUp(func(ctx context.Context) error { return fault.Renumber(child.connect(ctx), b.ranks) })
+	err := c.setUp(func(ctx *setUpContext) error { return fault.Renumber(child.connect(ctx), b.ranks) })
 	if err == nil {
 		err = c.network.upgrade(child, b.ranks, b.settings)
 	}
 	if err == nil {
 		err = c.job.adopt(child)
 	}
-	if err != nil {
-		_ = child.release() // the first error says more
-		return nil, err
-	}
-	return child, nil
+	return child, err
 }

@@ -82,6 +82,9 @@ func (t *trial) open() (err error) {
 	c := t.child
 	me := c.members[c.rank]
 	alike := c.ranksWhere(func(rank int) bool { return c.members[rank].Node == me.Node && c.members[rank].NUMA == me.NUMA })
+	if err := c.engine.Node().Reserve(nil); err != nil { // a device pins its lanes' memory
+		return err
+	}
 	t.channels = c.engine.Channels()
 	for i := range t.channels {
 		t.channels[i].NUMA, t.channels[i].Turn = me.NUMA, slices.Index(alike, c.rank)+i*len(alike)
@@ -93,7 +96,7 @@ func (t *trial) open() (err error) {
 // exchangePatterns passes a pattern round each lane. All ranks take their lanes in the same order.
 func (t *trial) exchangePatterns() error {
 	w := &wait.Waiter{Bell: t.child.engine.Waiter.Bell, Goroutines: t.child.engine.Waiter.Goroutines, Monitor: trialMonitor{&t.parent.monitor}}
-	err := t.parent.monitor.expectRound() // a fault in the gathering that follows ends the trial too
+	err := t.parent.monitor.expectRound() // a fault in the Allgather that follows ends the trial too
 	for i := 0; err == nil && i < len(t.channels); i++ {
 		ranks := t.channels[i].Ranks
 		me := slices.Index(ranks, t.child.rank)

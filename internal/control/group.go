@@ -4,193 +4,153 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // An ID names a communicator on all of its ranks. The world's is zero.
 type ID [16]byte
 
-// An Owner is the communicator that a Group serves. Its methods are called from
-// the mesh's goroutines, and never after Leave.
-type Owner interface {
-	// Wake ends the owner's sleep, if any.
-	Wake()
-	// Completed is the last round that a rank finished, if shared memory shows that.
-	Completed(rank int) (round uint64, known bool)
-	// Activity says whether a call is in progress, and whom it last waited for.
-	Activity() (inCall bool, awaited []int)
-}
-
 // A Group is the control plane of one communicator. Its ranks are the communicator's.
 type Group struct {
-	// Started is the last round that this rank began. The owner writes it.
-	Started atomic.Uint64
-	// Changed gets a value when a fault or a parcel arrives.
-	Changed chan struct{}
+	Failures *failure.Detector
 
 	plane   *Plane
 	id      ID
-	fault   atomic.Pointer[fault.Fault]
 	ctx     context.Context
 	cancel  context.CancelFunc
 	dialing sync.WaitGroup
-	peerState
 
-	// Under the mesh's lock.
-	owner   Owner
-	rank    int
-	members []int       // world ranks
-	rankOf  map[int]int // by world rank
-	inbox   map[descriptorKey]descriptors
-	watched map[int]bool
+	started      atomic.Bool
+	rankOf       map[int]int // by world rank; set by Start
+	usesMessages atomic.Bool
+	delivered    chan struct{} // gets a value when descriptors arrive
+
+	// Under the plane's lock.
+	inbox           map[descriptorKey]descriptors
+	connectRequests []ConnectRequest
 }
 
 // NewGroup makes a group known, so that it can be sent to. It must be called
 // before any other member can Start.
-func (m *Plane) NewGroup(id ID) *Group {
-	g := &Group{plane: m, id: id, Changed: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}, watched: map[int]bool{}}
-	g.ctx, g.cancel = context.WithCancel(m.ctx)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.groups[id] = g
+func (p *Plane) NewGroup(id ID) *Group {
+	g := &Group{plane: p, id: id, delivered: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}}
+	g.Failures = failure.NewDetector((*network)(g), &p.waits)
+	g.ctx, g.cancel = context.WithCancel(p.ctx)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.groups[id] = g
+	if id == (ID{}) {
+		p.world = g
+	}
 	return g
 }
 
 // NewChild returns the group of the communicator that g's next round will make.
 // Those that one Split makes share an ID, but no rank.
 func (g *Group) NewChild() *Group {
-	hash := sha256.Sum256(binary.LittleEndian.AppendUint64(g.id[:], g.Started.Load()))
+	hash := sha256.Sum256(binary.LittleEndian.AppendUint64(g.id[:], g.Failures.Started.Load()))
 	return g.plane.NewGroup(ID(hash[:]))
 }
 
-// Start names the group's members by their world ranks.
-func (g *Group) Start(members []int, owner Owner) {
-	m := g.plane
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	g.owner, g.members, g.rankOf = owner, members, make(map[int]int, len(members))
-	for rank, worldRank := range members {
+// Start names the group's members.
+func (g *Group) Start(setup failure.Setup) {
+	g.rankOf = make(map[int]int, len(setup.Members))
+	for rank, worldRank := range setup.Members {
 		g.rankOf[worldRank] = rank
 	}
-	g.rank = g.rankOf[m.rank]
-	if early := g.revoked.Swap(nil); early != nil {
-		defer g.revoke(early)
-	}
-	if early := g.fault.Swap(nil); early != nil {
-		g.record(early)
+	g.Failures.Start(setup)
+	g.started.Store(true)
+	g.plane.mu.Lock()
+	losses := g.plane.losses
+	g.plane.mu.Unlock()
+	for _, loss := range losses {
+		g.Failures.Lose(loss)
 	}
 }
 
 // Leave ends the group on this rank.
 func (g *Group) Leave() {
 	g.cancel()
+	g.Failures.Stop()
 	g.dialing.Wait()
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
 	delete(g.plane.groups, g.id)
-	for _, p := range g.inbox {
-		sys.CloseAll(p.fds)
+	for _, d := range g.inbox {
+		sys.CloseAll(d.fds)
 	}
 	for _, request := range g.connectRequests {
 		sys.CloseAll(request.FDs)
 	}
-	g.owner, g.inbox, g.connectRequests = nil, nil, nil
+	g.inbox, g.connectRequests = nil, nil
 }
 
-// Fault is the known fault with the earliest round, or nil.
-func (g *Group) Fault() *fault.Fault { return g.fault.Load() }
+func (g *Group) worldRank(rank int) int { return g.Failures.Members[rank] }
 
-// Publish tells all members of f, unless a fault as early is known. When it
-// returns, the notice is with the kernel, so this process may exit.
-func (g *Group) Publish(f *fault.Fault) {
-	g.plane.mu.Lock()
-	defer g.plane.mu.Unlock()
-	if g.owner != nil {
-		g.revoke(f)
-	}
-}
-
-// PublishOwn is Publish, for the first round that this rank has not finished.
-func (g *Group) PublishOwn(f *fault.Fault) {
-	g.plane.mu.Lock()
-	defer g.plane.mu.Unlock()
-	if g.owner != nil {
-		completed, _ := g.owner.Completed(g.rank)
-		g.revoke(f.At(completed + 1))
-	}
-}
-
-// record keeps f if it is news, and passes it on. The caller holds the mesh's lock.
-func (g *Group) record(f *fault.Fault) {
-	g.noteGone(f)
-	if f.Kind == fault.Died && g.owner != nil {
-		// The dead rank may have finished its part of the current round. It cannot
-		// have finished one that this rank has not begun.
-		round := min(f.Round, g.Started.Load()+1)
-		if completed, known := g.owner.Completed(f.Rank); known {
-			round = min(round, completed+1)
-		}
-		f = f.At(round)
-	}
-	if known := g.fault.Load(); known != nil && known.Round <= f.Round {
-		return
-	}
-	// The neighbours hear first: once the owner sees the fault, the process may exit.
-	g.tell(notice{Group: g.id, Fault: f.Remote()})
-	g.fault.Store(f)
-	g.wake()
-}
-
-func (g *Group) tell(n notice) {
-	for l := range g.plane.links {
-		if _, isMember := g.rankOf[l.peer]; isMember {
-			l.send(n)
+// Connect opens the links to this rank's neighbours that do not exist yet.
+func (g *Group) Connect(ctx context.Context) error {
+	for _, rank := range g.neighbours() {
+		if err := g.plane.link(ctx, g.worldRank(rank)); err != nil {
+			return g.Unreachable(rank, err)
 		}
 	}
+	return nil
 }
 
-// Wake wakes the owner, unless it has left.
-func (g *Group) Wake() {
+// SpreadFailure is for a rank that fails before Connect is done. It briefly tries the links
+// that it lacks: a neighbour that finds it gone may have nobody else to tell it why.
+func (g *Group) SpreadFailure() {
+	ctx, cancel := wait.WithTimeout(g.ctx, failure.Grace)
+	defer cancel()
+	var dialing sync.WaitGroup
+	for _, rank := range g.neighbours() {
+		dialing.Go(func() { _ = g.plane.link(ctx, g.worldRank(rank)) }) // it may have gone too
+	}
+	dialing.Wait()
+}
+
+// Dialing lists the members that this rank is opening a link to, for any group.
+func (g *Group) Dialing() (ranks []int) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
-	g.wake()
+	for peer := range g.plane.dialing {
+		if rank, isMember := g.rankOf[peer]; isMember {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
 }
 
-func (g *Group) wake() {
-	select {
-	case g.Changed <- struct{}{}:
-	default:
+// Unreachable is the fault of a member whose connection could not be made or has broken, unless the cause lies on
+// this side. It is only a suspicion: failure.Detector.Confirm finds the cause.
+func (g *Group) Unreachable(rank int, err error) *fault.Fault {
+	if IsOwnFailure(err) {
+		return fault.From(err, g.Failures.Rank)
 	}
-	if g.owner != nil {
-		g.owner.Wake()
-	}
+	return fault.New(fault.Lost, rank, "rank %d cannot reach it (%s): %w; if it is still running, "+
+		"check the firewall, or choose the network with HIER_IFACE", g.Failures.Rank, g.Failures.Describe(rank), err)
 }
 
-func (g *Group) describe(rank int) string {
-	process := g.plane.Describe(g.members[rank])
-	if g.members[rank] == rank {
-		return process
-	}
-	return fmt.Sprintf("world rank %d, %s", g.members[rank], process)
-}
-
-// neighbours are the members that this rank watches: those 1, 4, 16, ... ranks
+// neighbours are the members that this rank always has links to: those 1, 4, 16, ... ranks
 // on, and the next on its node. As links work both ways, news reaches everyone
 // in about log N hops, and goes round ranks that are dead or stopped.
 func (g *Group) neighbours() []int {
-	size := len(g.members)
+	size := len(g.Failures.Members)
 	var ranks []int
 	for distance := 1; distance < size; distance *= 4 {
-		ranks = append(ranks, (g.rank+distance)%size)
+		ranks = append(ranks, (g.Failures.Rank+distance)%size)
 	}
 	for distance := 1; distance < size; distance++ {
-		if rank := (g.rank + distance) % size; g.plane.isLocal(g.members[rank]) {
+		if rank := (g.Failures.Rank + distance) % size; g.plane.isLocal(g.Failures.Members[rank]) {
 			if !slices.Contains(ranks, rank) {
 				ranks = append(ranks, rank)
 			}
@@ -198,4 +158,54 @@ func (g *Group) neighbours() []int {
 		}
 	}
 	return ranks
+}
+
+func (g *Group) tell(l *link, n failure.Notice) {
+	if _, isMember := g.rankOf[l.peer]; isMember {
+		l.send(frame{Group: g.id, Notice: &failure.Notice{Step: n.Step, Fault: n.Fault.Remote()}})
+	}
+}
+
+// network is a Group as its Detector's failure.Network.
+type network Group
+
+func (n *network) NodeOf(rank int) int      { return n.plane.Peers[rank].Node }
+func (n *network) Describe(rank int) string { return n.plane.Describe(rank) }
+
+func (n *network) Tell(notice failure.Notice) {
+	for _, l := range n.plane.allLinks() {
+		(*Group)(n).tell(l, notice)
+	}
+}
+
+func (n *network) Link(ctx context.Context, rank int) (gone bool) {
+	w := n.plane.watch(rank)
+	select {
+	case <-w.done:
+	case <-ctx.Done():
+		return false
+	}
+	// The rank may have closed the communicator before there was a link to say so on.
+	for !w.gone && ctx.Err() == nil && n.plane.isLinked(rank) {
+		var report failure.Report
+		if reach, _ := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, time.Hour, &report); reach != failure.Mute {
+			return report.Closed || reach == failure.Refused
+		}
+		_ = wire.Sleep(ctx, answerTimeout) // the loop looks at the context
+	}
+	return w.gone
+}
+
+func (n *network) Ask(ctx context.Context, rank int) failure.Report {
+	var report failure.Report
+	reach, err := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, answerTimeout, &report)
+	if report.Reach = reach; reach == failure.Unreachable {
+		report.Loss = n.plane.diagnose(ctx, rank, err)
+	}
+	return report
+}
+
+func (n *network) IsCutOffFrom(ctx context.Context, rank, other int) bool {
+	t := n.plane.testify(ctx, rank, other)
+	return t.Witness == failure.Answered && !t.Reached
 }

@@ -7,24 +7,20 @@ package control
 
 import (
 	"context"
-	"encoding/hex"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
-	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall"
-	"time"
 
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
-	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
-
-// requestTimeout bounds the short talk that follows a handshake.
-const requestTimeout = 30 * time.Second
 
 // A Peer is what all ranks know about one rank of the world.
 type Peer struct {
@@ -37,34 +33,15 @@ type Peer struct {
 	RDMA             bool // its machine has an active RDMA port
 }
 
-// A Job is what a rank learns first at start-up.
-type Job struct {
-	Key wire.Key
-	// SocketDir is where the ranks of a node meet, if not in the abstract namespace.
-	SocketDir string
-}
-
-// Socket is the address of one of the job's Unix sockets. It does not reveal the key.
-func (j Job) Socket(name ...string) string {
-	file := "hiercoll-" + hex.EncodeToString(j.Key.Derive(append(name, "socket")...)[:12])
-	if j.SocketDir == "" {
-		return "@" + file
-	}
-	dir, _ := filepath.Abs(j.SocketDir) // on failure, listening fails and says so
-	return filepath.Join(dir, file)
-}
-
-// keyOf binds a handshake to one rank, so that no other can answer for it.
-func (j Job) keyOf(rank int) wire.Key { return j.Key.Derive("rank", strconv.Itoa(rank)) }
-
 type purpose uint8
 
 const (
-	forWatching    purpose = iota // a lasting link that carries notices; see watch.go
+	forLink        purpose = iota // a lasting link that carries news of failures; see link.go
 	forData                       // a socket for a lane's data
 	forDescriptors                // descriptors follow
-	forStatus                     // the answer is a Status
-	forConnect                    // see knock.go
+	forReport                     // the answer is a failure.Report
+	forProbe                      // the answer says whether the host of the rank in Tag can be reached
+	forConnect                    // see connect.go
 )
 
 // A request says why a rank calls.
@@ -86,106 +63,142 @@ type Plane struct {
 	job     Job
 	rank    int
 	servers []*wire.Server
-	events  chan event
+	world   *Group
+	waits   failure.Waits
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+	losing  sync.Mutex // see lose
 
-	mu      sync.Mutex
-	groups  map[ID]*Group
-	links   map[*link]bool
-	dialing map[int]int // links being opened, by peer
+	// mu is held only briefly, and never while another lock is taken.
+	mu          sync.Mutex
+	groups      map[ID]*Group
+	links       map[*link]bool
+	linked      map[int]int      // greeted links, by peer
+	dialing     map[int]int      // links being opened, by peer
+	watchers    map[int]*watcher // by peer
+	losses      []failure.Loss   // in the order heard
+	knownLosses map[failure.Loss]bool
 }
 
-// Listen starts a rank's mesh, listening on ip. It returns the world's Group,
+// Listen starts a rank's control plane, listening on ip. It returns the world's Group,
 // which exists from the first so that no early notice is lost, and the TCP address.
-func Listen(job Job, rank int, ip string) (m *Plane, world *Group, addr string, err error) {
-	m = New(job, rank)
-	world = m.NewGroup(ID{})
+func Listen(job Job, rank int, ip string) (p *Plane, world *Group, addr string, err error) {
+	p = New(job, rank)
+	world = p.NewGroup(ID{})
+	job.removeStaleSockets()
 	for _, address := range []string{net.JoinHostPort(ip, "0"), job.Socket(strconv.Itoa(rank))} {
 		server, err := wire.Listen(address)
 		if err != nil {
-			m.Close()
+			p.Close()
 			return nil, nil, "", err
 		}
-		m.servers = append(m.servers, server)
-		wire.Serve(server, job.keyOf(rank), m.answer, func(err error) { m.enqueue(event{peer: rank, err: err}) })
+		p.servers = append(p.servers, server)
+		wire.Serve(server, job.keyOf(rank), p.answer, p.revokeAll)
 	}
-	m.running.Go(m.dispatch)
-	return m, world, m.servers[0].Addr().String(), nil
+	return p, world, p.servers[0].Addr().String(), nil
 }
 
-// New returns a mesh that nobody can reach, for a world of one rank.
+// New returns a control plane that nobody can reach, for a world of one rank.
 func New(job Job, rank int) *Plane {
-	m := &Plane{job: job, rank: rank, events: make(chan event, maxEvents), groups: map[ID]*Group{}, links: map[*link]bool{}, dialing: map[int]int{}}
-	m.ctx, m.cancel = context.WithCancel(context.Background())
-	return m
+	p := &Plane{
+		job: job, rank: rank, groups: map[ID]*Group{}, links: map[*link]bool{},
+		linked: map[int]int{}, dialing: map[int]int{}, watchers: map[int]*watcher{}, knownLosses: map[failure.Loss]bool{},
+	}
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	return p
 }
 
 // Close ends every link and goroutine.
-func (m *Plane) Close() {
-	m.cancel()
-	for _, server := range m.servers {
+func (p *Plane) Close() {
+	p.mu.Lock()
+	p.cancel()
+	p.mu.Unlock()
+	for _, server := range p.servers {
 		server.Close()
 	}
-	m.running.Wait()
+	p.running.Wait()
+}
+
+// spawn runs work in a goroutine that Close waits for. After Close, work must end at once.
+func (p *Plane) spawn(work func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ctx.Err() == nil {
+		p.running.Go(work)
+	} else {
+		go work()
+	}
+}
+
+func (p *Plane) group(id ID) *Group {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.groups[id]
+}
+
+func (p *Plane) allGroups() []*Group {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.groups))
+}
+
+func (p *Plane) allLinks() []*link {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Keys(p.links))
 }
 
 // Describe names a rank's process, for people.
-func (m *Plane) Describe(rank int) string {
-	return fmt.Sprintf("pid %d on %s", m.Peers[rank].PID, m.Peers[rank].Host)
+func (p *Plane) Describe(rank int) string {
+	return fmt.Sprintf("pid %d on %s", p.Peers[rank].PID, p.Peers[rank].Host)
 }
 
-func (m *Plane) isLocal(rank int) bool { return m.Peers[rank].Node == m.Peers[m.rank].Node }
+func (p *Plane) isLocal(rank int) bool { return p.Peers[rank].Node == p.Peers[p.rank].Node }
 
-func (m *Plane) dial(ctx context.Context, rank int, r request) (net.Conn, error) {
-	address := m.Peers[rank].Addr
-	if m.isLocal(rank) && r.Purpose != forData {
-		address = m.job.Socket(strconv.Itoa(rank))
+func (p *Plane) dial(ctx context.Context, rank int, r request) (net.Conn, error) {
+	address := p.Peers[rank].Addr
+	if p.isLocal(rank) && r.Purpose != forData {
+		address = p.job.Socket(strconv.Itoa(rank))
 	}
-	r.From = m.rank
-	return wire.Dial(ctx, address, m.job.keyOf(rank), r)
+	r.From = p.rank
+	return wire.Dial(ctx, address, p.job.keyOf(rank), r)
 }
 
-func (m *Plane) answer(ctx context.Context, conn net.Conn, r request) {
-	if r.Purpose == forWatching {
-		m.watch(ctx, r.From, conn)
+// answer serves one request. It sets no deadline: the caller has proved its key, and may be stopped for any time.
+func (p *Plane) answer(ctx context.Context, conn net.Conn, r request) {
+	_ = wire.WatchHost(conn, true) // it fails only on a closed connection, which the next use reports
+	if r.Purpose == forLink {
+		p.serveLink(ctx, r.From, conn)
 		return
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(requestTimeout))
-	p := descriptors{note: r.Note}
-	switch conn := conn.(type) {
-	case *net.TCPConn:
-		if r.Purpose == forData {
-			p = detachSocket(conn)
-		}
-	case *net.UnixConn:
-		if r.Purpose == forDescriptors || r.Purpose == forConnect {
-			p.err = wire.Within(ctx, conn, func() (err error) {
-				p.fds, err = sys.RecvFDs(conn)
-				return err
-			})
-		}
+	d := descriptors{note: r.Note}
+	if tcp, isTCP := conn.(*net.TCPConn); isTCP && r.Purpose == forData {
+		d = detachSocket(tcp)
+	} else if !isTCP && (r.Purpose == forDescriptors || r.Purpose == forConnect) {
+		d.err = wire.Within(ctx, conn, func() (err error) {
+			d.fds, err = sys.RecvFDs(conn.(*net.UnixConn))
+			return err
+		})
 	}
-	if r.Purpose == forStatus {
-		_ = wire.Write(conn, m.status(r.Group)) // the caller takes silence for an answer too
+	var answer any
+	switch r.Purpose {
+	case forReport:
+		var detector *failure.Detector
+		if g := p.group(r.Group); g != nil {
+			detector = g.Failures
+		}
+		answer = p.waits.Report(detector)
+	case forProbe:
+		answer = p.answerProbe(ctx, r.Tag)
+	case forConnect:
+		answer = p.answerConnect(r, d)
+	default:
+		p.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag, r.Channel}, d)
 		return
 	}
-	if r.Purpose == forConnect {
-		_ = wire.Write(conn, m.answerConnect(ctx, r, p)) // likewise
-		return
-	}
-	m.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag, r.Channel}, p)
-}
-
-// unreachable is the Fault of a member that cannot be dialled, unless the cause lies on this side.
-func (g *Group) unreachable(rank int, err error) *fault.Fault {
-	if IsOwnFailure(err) {
-		return fault.From(err, g.rank)
-	}
-	return fault.New(fault.Lost, rank, "rank %d cannot reach it (%s): %w; if it is still running, "+
-		"check the firewall, or choose the network with HIER_IFACE", g.rank, g.describe(rank), err)
+	_ = wire.Within(ctx, conn, func() error { return wire.Write(conn, answer) }) // the caller takes silence for an answer too
 }
 
 // IsOwnFailure reports whether err comes from this process's limits, not from a peer or the network.
@@ -198,4 +211,4 @@ func IsOwnFailure(err error) bool {
 	return false
 }
 
-var ownFailures = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS}
+var ownFailures = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ETOOMANYREFS}

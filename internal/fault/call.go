@@ -44,6 +44,6 @@ func Renumber(err error, parentRanks []int) error {
 		return err
 	}
 	f = f.At(0)
-	f.Rank = parentRanks[f.Rank]
+	f.Rank, f.Ranks, f.Calls = parentRanks[f.Rank], nil, nil
 	return f
 }

@@ -3,12 +3,11 @@
 package fault
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -37,7 +36,8 @@ const (
 	Aborted              // Abort was called
 	Left                 // a rank closed the communicator
 	Died                 // a process ended without closing it
-	Lost                 // a rank cannot be reached
+	Lost                 // a rank's host cannot be reached
+	Cut                  // two hosts that both run cannot reach each other
 )
 
 // NoRank is the Rank of a Fault that no single rank caused.
@@ -54,9 +54,25 @@ type Fault struct {
 	// ones may still finish, so a rank that leaves early fails nobody's last call.
 	Round uint64
 	Text  string
+	// Ranks lists all the ranks that did not answer, where that is the fault.
+	Ranks []int `json:",omitempty"`
+	// Outsider is the real culprit's rank in the world, if that is not in the communicator.
+	Outsider *int `json:",omitempty"`
+	// Origin is the rank that proposed it as the cause.
+	Origin int
+	// Because is set where a rank left after a failure on another communicator. It is that failure.
+	Because *Fault `json:",omitempty"`
+	// Calls has the two calls of a Disagreement, on the rank that found it.
+	Calls []RankCall `json:"-"`
 
 	cause  error // known only where the fault arose
 	remote bool
+}
+
+// A RankCall is the call that a rank made.
+type RankCall struct {
+	Rank int
+	call.Signature
 }
 
 // New returns a Fault caused by rank. The format may use %w.
@@ -70,11 +86,7 @@ func From(err error, rank int) *Fault {
 	if f, ok := errors.AsType[*Fault](err); ok {
 		return f
 	}
-	if errors.Is(err, syscall.EMFILE) {
-		return New(System, rank, "%w: the limit is %d open files and this rank needs more; "+
-			"raise it with `ulimit -n`, or close communicators that are no longer used", err, sys.OpenFileLimit())
-	}
-	return New(System, rank, "%w", err)
+	return New(System, rank, "%w", sys.NameLimit(err))
 }
 
 // FromContext returns the Fault of rank's ended context.
@@ -94,8 +106,10 @@ func Disagreement(rankA int, a call.Signature, rankB int, b call.Signature) *Fau
 	if rankA > rankB {
 		rankA, a, rankB, b = rankB, b, rankA, a
 	}
-	return New(Mismatch, rankB, "rank %d called %v, but rank %d called %v; "+
+	f := New(Mismatch, rankB, "rank %d called %v, but rank %d called %v; "+
 		"all ranks must make the same calls in the same order", rankA, a, rankB, b)
+	f.Calls = []RankCall{{rankA, a}, {rankB, b}}
+	return f
 }
 
 // At returns a copy of f that takes effect in round.
@@ -111,7 +125,32 @@ func (f *Fault) Remote() *Fault {
 	if len(text) > maxText {
 		text = strings.ToValidUTF8(text[:maxText], "") + "..."
 	}
-	return &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: text, remote: true}
+	remote := &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: text, Ranks: f.Ranks, Outsider: f.Outsider, Origin: f.Origin, remote: true}
+	if f.Because != nil {
+		remote.Because = f.Because.Remote()
+		remote.Because.cause = ErrPeerFailed // whatever its kind, a peer has left
+	}
+	return remote
+}
+
+// Root is the failure that made a rank leave, if f is such a departure, and otherwise f.
+func (f *Fault) Root() *Fault { return cmp.Or(f.Because, f) }
+
+// IsEnd reports whether f says that a rank is no longer there.
+func (f *Fault) IsEnd() bool { return f.Kind == Left || f.Kind == Died || f.Kind == Lost }
+
+// Beside returns f as the error of a rank whose own call failed with own. If that
+// was for a reason of the rank's own, such as its context, the error has it too.
+func (f *Fault) Beside(own *Fault, rank int) *Fault {
+	if own.Rank != rank || own.remote || own.cause == nil || errors.Is(f, own.cause) || own.IsEnd() {
+		return f
+	}
+	both := *f
+	both.cause = errors.Join(f.cause, own)
+	if own.Text != f.Text {
+		both.Text += "; this rank's own call failed too: " + own.Error()
+	}
+	return &both
 }
 
 func (f *Fault) Error() string {
@@ -122,7 +161,7 @@ func (f *Fault) Error() string {
 		return ErrMismatch.Error() + ": " + f.Text
 	case Timeout:
 		return ErrTimeout.Error() + ": " + f.Text
-	case Left, Died, Lost:
+	case Left, Died, Lost, Cut:
 		return ErrPeerFailed.Error() + ": " + f.Text
 	}
 	return f.Text
@@ -133,9 +172,9 @@ func (f *Fault) Unwrap() []error {
 	var is []error
 	switch f.Kind {
 	case Mismatch:
-		return []error{ErrMismatch}
+		is = append(is, ErrMismatch)
 	case Timeout:
-		return []error{ErrTimeout}
+		is = append(is, ErrTimeout)
 	case Invalid:
 		is = append(is, ErrInvalid)
 	case Canceled:
@@ -143,7 +182,7 @@ func (f *Fault) Unwrap() []error {
 	case Expired:
 		is = append(is, context.DeadlineExceeded)
 	}
-	if f.remote || slices.Contains([]Kind{Aborted, Left, Died, Lost}, f.Kind) {
+	if f.remote && f.Kind != Mismatch && f.Kind != Timeout || f.IsEnd() || f.Kind == Aborted || f.Kind == Cut {
 		is = append(is, ErrPeerFailed)
 	}
 	if f.cause != nil {

@@ -9,10 +9,9 @@ type Meter struct {
 	// Touch, on a dry Meter, is told of the memory that would be read or written, or of nil for a flag.
 	Touch func(memory []byte)
 
-	Operations  int64 // elements combined
-	BytesCopied int64 // by copies that combine nothing
-	BytesSent   int64 // over the network
-	Messages    int64 // sent over the network
+	Operations int64 // elements combined
+	BytesSent  int64 // over the network
+	Messages   int64 // sent over the network
 
 	tree treeReducer
 }
@@ -42,7 +41,6 @@ func (m *Meter) Copy(dst, src []byte) {
 	if len(src) == 0 || &dst[0] == &src[0] {
 		return
 	}
-	m.BytesCopied += int64(len(src))
 	if m.Dry {
 		m.Pretend(dst[:len(src)], src)
 	} else {

@@ -14,11 +14,11 @@ const (
 	hello          kind = iota // opens a link; no message goes before the peer's has come
 	eagerData                  // a message that goes on credit
 	rts                        // announces any other message
-	cts                        // the receive of an offer has begun
-	rendezvousData             // the next bytes of an accepted offer
-	creditRequest              // asks for a grant
+	cts                        // answers an RTS, once its receive has begun
+	rendezvousData             // the next bytes of a message that has had its CTS
+	creditRequest              // asks for a creditGrant
 	creditGrant                // brings credit, as any frame does
-	bufferFree                 // the writer has finished with a slot of the reader's board
+	bufferFree                 // the writer has finished with one of the reader's bounce buffers
 	relayed                    // a message has been passed on to all its targets
 )
 
@@ -27,7 +27,7 @@ type route uint8
 
 const (
 	inline         route = iota // after the header
-	inBounceBuffer              // in a slot of the writer's board
+	inBounceBuffer              // in one of the writer's bounce buffers
 	toRelay                     // after the header and a list of targets on the reader's node
 )
 
@@ -62,7 +62,7 @@ type frame struct {
 	list []target
 	body []byte
 
-	transfer *transfer
-	source   *bounceBuffer
-	relay    *relay
+	address *address
+	source  *bounceBuffer
+	relay   *relay
 }

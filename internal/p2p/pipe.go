@@ -3,12 +3,15 @@ package p2p
 import (
 	"context"
 	"fmt"
+	"math/bits"
 	"sync/atomic"
 
 	"github.com/edsrzf/mmap-go"
 
 	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -18,16 +21,27 @@ import (
 const (
 	bellBytes         = 4 << 10
 	controlBlockBytes = bellBytes + bounceBuffers*EagerBytes
+
+	// A rank's first rings have the size that shm finds fastest. Those past ringBudget are
+	// small, so that a rank which writes to all of a large node does not hold a large ring for each.
+	ringBudget = 4<<20 + 512<<10
+	smallBulk  = 32 << 10
 )
 
-// A controlBlock is the memory that an office shows to the ranks of its node: its bell, and then its board.
+// ringCellBytes is the part of a ring's memory that comes before its bulk, whose size is a power of two.
+var ringCellBytes = shm.RingBytes(1) - 1<<(bits.Len(uint(shm.RingBytes(1)))-1)
+
+// wholeFile is the size that maps all of a memfd.
+const wholeFile = -1
+
+// A controlBlock is the memory that an Endpoint shares with the ranks of its node: its bell, and then its bounce buffers.
 type controlBlock struct {
 	memory      mmap.MMap
 	file, event sys.FD
 	buffers     [bounceBuffers]bounceBuffer
 }
 
-func (d *controlBlock) isOpen() bool { return d.memory != nil }
+func (b *controlBlock) isOpen() bool { return b.memory != nil }
 
 func bellOn(memory []byte, event sys.FD) wait.Bell {
 	return wait.Bell{Word: &raw.As[atomic.Uint32](memory)[0], Event: event}
@@ -37,32 +51,32 @@ func bufferIn(memory []byte, index uint8) []byte {
 	return memory[bellBytes+int(index)*EagerBytes:][:EagerBytes]
 }
 
-func (o *Endpoint) openControlBlock() (err error) {
-	d := &o.block
-	if d.event, err = sys.NewEvent(); err != nil {
+func (e *Endpoint) openControlBlock() (err error) {
+	b := &e.block
+	if b.event, err = sys.NewEvent(); err != nil {
 		return err
 	}
-	if d.file, d.memory, err = newShared("hiercoll-desk", controlBlockBytes); err != nil {
-		d.event.Close()
+	if b.file, b.memory, err = newShared("hiercoll-control-block", controlBlockBytes, bellBytes); err != nil {
+		b.event.Close()
 		return err
 	}
 	for i := range uint8(bounceBuffers) {
-		d.buffers[i] = bounceBuffer{index: i, memory: bufferIn(d.memory, i)}
+		b.buffers[i] = bounceBuffer{index: i, memory: bufferIn(b.memory, i)}
 	}
-	o.Waiter.Bell = bellOn(d.memory, d.event)
-	o.setBell(o.Waiter.Bell)
+	e.Waiter.Bell = bellOn(b.memory, b.event)
+	e.setBell(e.Waiter.Bell)
 	return nil
 }
 
-func (d *controlBlock) close() {
-	if d.isOpen() {
-		sys.CloseAll([]sys.FD{d.file, d.event})
-		_ = d.memory.Unmap() // it fails only for what is not a mapping
+func (b *controlBlock) close() {
+	if b.isOpen() {
+		sys.CloseAll([]sys.FD{b.file, b.event})
+		_ = b.memory.Unmap() // it fails only for what is not a mapping
 	}
 }
 
-// newShared returns memory, and a descriptor with which another rank can map it.
-func newShared(name string, bytes int) (sys.FD, mmap.MMap, error) {
+// newShared returns memory, and a descriptor with which another rank can map it. It reserves only the first bytes.
+func newShared(name string, bytes, first int) (sys.FD, mmap.MMap, error) {
 	file, err := sys.NewMemfd(name, bytes)
 	if err != nil {
 		return sys.NoFD, nil, err
@@ -70,7 +84,7 @@ func newShared(name string, bytes int) (sys.FD, mmap.MMap, error) {
 	var memory mmap.MMap
 	own, err := file.Dup()
 	if err == nil {
-		memory, err = shm.Map(context.Background(), own, bytes, 0, bytes)
+		memory, err = shm.Map(context.Background(), own, bytes, 0, first)
 	}
 	if err != nil {
 		file.Close()
@@ -80,7 +94,7 @@ func newShared(name string, bytes int) (sys.FD, mmap.MMap, error) {
 }
 
 // A pipe carries a link's bytes. Each rank of a local link makes the ring that it
-// writes, and hands it over with its desk when it knocks.
+// writes, and hands it over with its control block in its connect request.
 type pipe struct {
 	local    bool
 	peer     int
@@ -88,53 +102,80 @@ type pipe struct {
 
 	transport inter.Transport
 
-	out, in   *shm.RingEnd // nil until the peer has knocked
+	out, in   *shm.RingEnd // nil until the peer's connect request has come
 	peerBlock []byte
 	mappings  []mmap.MMap // the first is the ring that this rank writes
 	events    []sys.FD
+
+	unreserved    []byte // the end of the first mapping; see reserveRing
+	reservedAhead int
 }
 
-func (o *Endpoint) openPipe(l *link) (err error) {
-	l.peer, l.local = l.rank, o.NodeOf[l.rank] == o.NodeOf[o.Rank]
+func (e *Endpoint) openPipe(l *link) (err error) {
+	l.peer, l.local = l.rank, e.NodeOf[l.rank] == e.NodeOf[e.Rank]
 	if !l.local {
 		var can transport.Capabilities
-		if l.transport, can, err = o.Dial(o.provider, l.rank); err != nil {
+		if l.transport, can, err = e.Dial(e.provider, l.rank); err != nil {
 			return err
 		}
 		l.joinable = can.JoinBytes
-		o.Group.RequestConnect(l.rank, o.provider, nil)
+		e.Group.RequestConnect(l.rank, e.provider, nil)
 		return nil
 	}
-	file, ring, err := newShared("hiercoll-ring", o.ringBytes)
+	bytes := e.ringBytes
+	if e.ringsMade+bytes > ringBudget {
+		bytes = ringCellBytes + smallBulk
+	}
+	file, ring, err := newShared("hiercoll-ring", bytes, ringCellBytes)
 	if err != nil {
 		return err
 	}
-	if l.mappings = append(l.mappings, ring); l.rank == o.Rank {
+	e.ringsMade, l.mappings, l.unreserved = e.ringsMade+bytes, append(l.mappings, ring), ring[ringCellBytes:]
+	if l.rank == e.Rank {
 		file.Close()
-		l.out, l.in, l.peerBlock = shm.NewRingEnd(ring, o.Waiter.Bell), shm.NewRingEnd(ring, o.Waiter.Bell), o.block.memory
+		l.out, l.in, l.peerBlock = shm.NewRingEnd(ring, e.Waiter.Bell), shm.NewRingEnd(ring, e.Waiter.Bell), e.block.memory
 		return nil
 	}
 	fds := []sys.FD{file, sys.NoFD, sys.NoFD}
-	if fds[1], err = o.block.file.Dup(); err == nil {
-		fds[2], err = o.block.event.Dup()
+	if fds[1], err = e.block.file.Dup(); err == nil {
+		fds[2], err = e.block.event.Dup()
 	}
 	if err != nil {
 		sys.CloseAll(fds)
 		return err
 	}
-	o.Group.RequestConnect(l.rank, o.provider, fds)
+	e.Group.RequestConnect(l.rank, e.provider, fds)
 	return nil
 }
 
-// join completes a local pipe with the ring, desk and eventfd of the peer's knock.
+// reserveRing reserves the pages that a frame's body will reach in the ring, so that a link
+// takes memory only as it is used. It reports whether the endpoint still works.
+func (e *Endpoint) reserveRing(l *link, bodyBytes int) bool {
+	if len(l.unreserved) == 0 || headerBytes+bodyBytes <= shm.InlineBytes {
+		return true
+	}
+	l.reservedAhead -= bodyBytes + bodyBytes/8 + 2*shm.InlineBytes // the ring rounds each piece up
+	if l.reservedAhead >= 0 {
+		return true
+	}
+	more := min(len(l.unreserved), max(smallBulk, len(l.mappings[0])-len(l.unreserved))-l.reservedAhead) // doubling keeps the calls few
+	if err := host.Reserve(context.Background(), l.unreserved[:more]); err != nil {
+		e.fail(fault.From(err, e.Rank))
+		return false
+	}
+	l.unreserved, l.reservedAhead = l.unreserved[more:], l.reservedAhead+more
+	return true
+}
+
+// join completes a local pipe with the ring, control block and eventfd in the peer's connect request.
 func (p *pipe) join(fds []sys.FD) error {
 	if len(fds) != 3 {
 		sys.CloseAll(fds)
 		return fmt.Errorf("rank %d passed %d descriptors, not 3", p.peer, len(fds))
 	}
 	p.events = fds[2:]
-	for i, bytes := range []int{len(p.mappings[0]), controlBlockBytes} {
-		memory, err := shm.Map(context.Background(), fds[i], bytes, 0, 0)
+	for i := range 2 {
+		memory, err := shm.Map(context.Background(), fds[i], wholeFile, 0, 0)
 		if err != nil {
 			sys.CloseAll(fds[i+1 : 2])
 			return err

@@ -29,6 +29,8 @@ type Round struct {
 	PrefersInPlace bool
 	// Staged says that the round copies the blocks of a Gather, Scatter or Alltoall through the segment.
 	Staged bool
+	// Sends and Receives, in a staged round with varying counts, have this rank's block for each rank.
+	Sends, Receives [][]byte
 	// Wide says that half floats cross the network as float32.
 	Wide bool
 	// Strided says that an Allgather's pieces cross the network where they lie in dst, a block apart.

@@ -1,7 +1,6 @@
 package sys
 
 import (
-	"context"
 	"errors"
 	"os"
 
@@ -25,31 +24,18 @@ func NewMemfd(name string, size int) (FD, error) {
 	return FD(fd), nil
 }
 
-// Reserve gives a range of a memfd its pages now, on the caller's NUMA node.
-func Reserve(ctx context.Context, file *os.File, offset, length int) error {
-	// A signal undoes a whole fallocate, and Go's runtime sends many.
-	const step = 2 << 20
-	for end := offset + length; offset < end && ctx.Err() == nil; {
-		err := unix.Fallocate(int(file.Fd()), 0, int64(offset), int64(min(step, end-offset)))
-		if err == nil {
-			offset += step
-		} else if !errors.Is(err, unix.EINTR) {
-			return os.NewSyscallError("fallocate", err)
-		}
+// TryLock takes an exclusive lock on file, or reports that another process has it.
+func TryLock(file *os.File) (locked bool, err error) {
+	err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) || errors.Is(err, unix.EINTR) {
+		return false, nil
 	}
-	return ctx.Err()
+	return err == nil, os.NewSyscallError("flock", err)
 }
 
-// WithLock runs use under an exclusive lock on file.
-func WithLock(file *os.File, use func() error) error {
-	err := error(unix.EINTR)
-	for errors.Is(err, unix.EINTR) {
-		err = unix.Flock(int(file.Fd()), unix.LOCK_EX)
-	}
-	if err != nil {
-		return os.NewSyscallError("flock", err)
-	}
-	return errors.Join(use(), os.NewSyscallError("flock", unix.Flock(int(file.Fd()), unix.LOCK_UN)))
+// Unlock undoes TryLock.
+func Unlock(file *os.File) error {
+	return os.NewSyscallError("flock", unix.Flock(int(file.Fd()), unix.LOCK_UN))
 }
 
 // MakeReadOnly forbids writing to a mapping.

@@ -44,6 +44,15 @@ func control(conn syscall.Conn, use func(fd int) error) error {
 	return errors.Join(err, useErr)
 }
 
+// SendNow writes what a connection takes at once, which may be nothing.
+func SendNow(conn syscall.Conn, data []byte) (n int, err error) {
+	err = control(conn, func(fd int) (err error) {
+		n, err = FD(fd).Send(data)
+		return err
+	})
+	return n, err
+}
+
 // Detach takes a connection away from Go's poller: it closes conn and returns
 // its socket.
 func Detach(conn *net.TCPConn) (FD, error) {

@@ -92,8 +92,9 @@ func (p *Phases) End(name string, args map[string]any, failure error) {
 		}
 	}
 	p.file.add(events...)
-	if p.began = (time.Time{}); failure != nil {
-		p.file.flush() // the program may now exit without Close
+	p.began = time.Time{}
+	if failure != nil { // the program may now exit without Close
+		_ = p.file.flush(failureFlush) // Close reports it
 	}
 }
 

@@ -184,13 +184,13 @@ func (w *Waiter) sleep() error {
 	}
 	// Time for which this process was suspended is nobody else's fault.
 	woke := now()
-	w.idle += min(woke-w.lastSeen, time.Second)
+	w.idle += min(woke-w.lastSeen, longestGap)
 	w.lastSeen, w.slept = woke, true
 	return nil
 }
 
 func (w *Waiter) length() time.Duration {
-	// With nobody to ring or to poll, it is a goroutine of the mesh that is awaited.
+	// With nobody to ring or to poll, it is a goroutine of the control plane that is awaited.
 	if w.idle < sys.Doze && !w.Goroutines && !w.Background && (w.ringers != 0 || len(w.sockets) > 0) {
 		return sys.Doze
 	}

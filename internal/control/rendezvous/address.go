@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hiercoll/hiercoll/inter/verbs"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/topo"
 )
 
@@ -59,7 +59,7 @@ func chooseInterface(choice string) (*Interface, error) {
 		real = append(real, iface.String())
 	}
 	if machine, err := topo.Read("/"); err == nil {
-		if verbs.Named(machine.Ports, choice) != nil {
+		if host.NamedPorts(machine.Ports, choice) != nil {
 			return nil, nil
 		}
 		for _, port := range machine.Ports {

@@ -108,7 +108,7 @@ func (p *participant) findRoot(ctx context.Context, _ *Interface) (role, error) 
 		case ctx.Err() == nil:
 			status.Store(oneLine(err))
 		}
-		expired := !p.deadline.IsZero() && time.Now().After(p.deadline)
+		expired := p.deadline > 0 && p.clock.Elapsed() > p.deadline
 		if !expired {
 			expired = wire.Sleep(ctx, pause) != nil
 		}
@@ -164,8 +164,8 @@ func (c *client) exchangeHello(ctx context.Context, h hello) (w welcome, err err
 	if err := wire.Within(ctx, c.conn, func() error { return c.checkUser(c.conn) }); err != nil {
 		return w, fmt.Errorf("meeting rank 0 at %s: %w; ranks of different users need the same %s", c.Addr, err, config.Token)
 	}
-	if !c.deadline.IsZero() {
-		h.Patience = max(time.Millisecond, time.Until(c.deadline))
+	if c.deadline > 0 {
+		h.Patience = max(time.Millisecond, c.deadline-c.clock.Elapsed())
 	}
 	err = c.roundTrip(ctx, h, &w, &w.Fault)
 	return w, err

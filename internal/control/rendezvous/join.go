@@ -24,6 +24,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 const (
@@ -88,18 +89,17 @@ type participant struct {
 	options  *config.Options
 	log      *zap.Logger
 	hostname string
-	deadline time.Time // zero if there is none
-	rootKey  wire.Key  // what authenticated the connection to rank 0
+	clock    *wait.Clock
+	deadline time.Duration // on clock; zero if there is none
+	rootKey  wire.Key      // what authenticated the connection to rank 0
 }
 
 // Join takes this rank through start-up. If setupErr is not nil the rank cannot take
 // part, and joins only to tell the others why.
 func Join(ctx context.Context, c *config.Config, options *config.Options, setupErr error, log *zap.Logger) (*World, error) {
-	p := &participant{config: c, options: options}
+	p := &participant{config: c, options: options, clock: wait.StartClock(), deadline: c.Timeout}
+	defer p.clock.Stop()
 	p.hostname, _ = os.Hostname() // it is only shown
-	if c.Timeout > 0 {
-		p.deadline = time.Now().Add(c.Timeout)
-	}
 	iface, err := chooseInterface(c.Iface)
 	if setupErr == nil {
 		setupErr = err
@@ -156,11 +156,11 @@ func (p *participant) checkFiles() *fault.Fault {
 func (p *participant) limit(ctx context.Context, failed bool) (context.Context, context.CancelFunc) {
 	switch {
 	case failed:
-		return context.WithTimeout(ctx, failureGrace)
-	case p.deadline.IsZero():
+		return wait.WithTimeout(ctx, failureGrace)
+	case p.deadline == 0:
 		return context.WithCancel(ctx)
 	}
-	return context.WithDeadline(ctx, p.deadline.Add(min(failureGrace, p.config.Timeout)))
+	return wait.WithTimeout(ctx, p.deadline-p.clock.Elapsed()+min(failureGrace, p.config.Timeout))
 }
 
 func (p *participant) alone() *World {

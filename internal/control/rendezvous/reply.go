@@ -9,19 +9,18 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
-// replyTimeout bounds a write to a stopped rank, which blocks if the table exceeds the socket's buffer.
-const replyTimeout = 30 * time.Second
-
 func (r *root) addWaiting(s *session) {
 	r.waiting, r.expected = append(r.waiting, s), max(r.expected, s.hello.Size)
 }
 
-func (r *root) replyAll(message any) {
+// replyAll can block on a stopped rank, if the message exceeds its socket's buffer. It gives up soon after ctx ends.
+func (r *root) replyAll(ctx context.Context, message any) {
 	frame, _ := wire.Encode(message) // once for all; plain data cannot fail
 	var writers sync.WaitGroup
 	for _, s := range r.waiting {
 		writers.Go(func() {
-			_ = s.conn.SetWriteDeadline(time.Now().Add(replyTimeout))
+			stop := context.AfterFunc(ctx, func() { _ = s.conn.SetWriteDeadline(time.Now().Add(failureGrace)) })
+			defer stop()
 			_, _ = s.conn.Write(frame) // a rank that is gone is noticed by the next read
 		})
 	}
@@ -38,7 +37,7 @@ func (r *root) refuseAll(ctx context.Context, failure *fault.Fault) {
 		select {
 		case e := <-r.events:
 			if e.session == nil { // out of descriptors: answer the ranks that wait, so that their connections close
-				r.replyAll(refusal)
+				r.replyAll(ctx, refusal)
 				answered, r.waiting = answered+len(r.waiting), nil
 			} else if e.card == nil {
 				r.addWaiting(e.session)
@@ -47,5 +46,5 @@ func (r *root) refuseAll(ctx context.Context, failure *fault.Fault) {
 		}
 	}
 	r.server.StopListening()
-	r.replyAll(refusal)
+	r.replyAll(ctx, refusal)
 }

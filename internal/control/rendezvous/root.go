@@ -142,7 +142,7 @@ func (r *root) exchangeHello(ctx context.Context, h hello) (w welcome, err error
 		return w, failure
 	}
 	r.welcomed = true
-	r.replyAll(w)
+	r.replyAll(ctx, w)
 	return w, nil
 }
 
@@ -172,7 +172,7 @@ func (r *root) exchangeCards(ctx context.Context, c card) (table, error) {
 	// A rank that is done may call Init again, and must not find this listener.
 	r.server.StopListening()
 	if failure != nil {
-		r.replyAll(table{Fault: failure.Remote()})
+		r.replyAll(ctx, table{Fault: failure.Remote()})
 		return table{}, failure
 	}
 	cards := make([]card, r.Size)
@@ -180,7 +180,7 @@ func (r *root) exchangeCards(ctx context.Context, c card) (table, error) {
 		cards[rank] = *s.card
 	}
 	t := tabulate(cards)
-	r.replyAll(t)
+	r.replyAll(ctx, t)
 	if why := whyApart(cards); why != "" {
 		r.log.Info(why)
 	}
@@ -197,11 +197,11 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 		}
 		return ranks
 	}
-	began, warning := time.Now(), time.After(config.WarnAfter(r.config.Timeout))
+	began, warning := r.clock.Elapsed(), time.After(config.WarnAfter(r.config.Timeout))
 	for left := len(missing()); left > 0; {
 		var expired <-chan time.Time
-		if !r.deadline.IsZero() {
-			expired = time.After(time.Until(r.deadline))
+		if r.deadline > 0 {
+			expired = time.After(r.deadline - r.clock.Elapsed())
 		}
 		select {
 		case e := <-r.events:
@@ -212,8 +212,11 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 		case <-warning:
 			r.log.Warn("Init is still waiting for " + fault.Ranks(missing()))
 		case <-expired:
+			if r.clock.Elapsed() < r.deadline { // this process was suspended meanwhile
+				continue
+			}
 			return fault.New(fault.Timeout, missing()[0], "Init waited %v for %s of %d; check that every rank was started, "+
-				"with the same %s and %s, or raise %s", time.Since(began).Round(10*time.Millisecond),
+				"with the same %s and %s, or raise %s", (r.clock.Elapsed() - began).Round(10*time.Millisecond),
 				fault.Ranks(missing()), r.Size, config.Addr, config.Token, config.Timeout)
 		case <-ctx.Done():
 			return fault.FromContext(ctx, 0)
@@ -253,7 +256,7 @@ func (r *root) admit(s *session) *fault.Fault {
 			r.sessions[h.Rank].hello.Who, h.Who, h.Rank, config.Rank)
 	}
 	r.sessions[h.Rank] = s
-	if theirs := time.Now().Add(h.Patience); h.Patience > 0 && (r.deadline.IsZero() || theirs.Before(r.deadline)) {
+	if theirs := r.clock.Elapsed() + h.Patience; h.Patience > 0 && (r.deadline == 0 || theirs < r.deadline) {
 		r.deadline = theirs
 	}
 	return nil

@@ -3,16 +3,22 @@ package wire
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 const (
-	// connectTimeout is for the kernel's handshake, which a stopped process completes too.
-	connectTimeout = 20 * time.Second
+	// lostAfter is how long a host may leave a new connection or a keepalive
+	// unanswered. It is the kernel that answers those, for a stopped process too.
+	lostAfter         = 20 * time.Second
+	keepAliveInterval = 2 * time.Second
 	// A server under a flood drops connections unanswered; Dial tries so often.
 	maxAttempts = 40
 )
@@ -24,14 +30,16 @@ func network(address string) string {
 	return "tcp"
 }
 
-// Dial connects to a TCP or Unix address, proves key, and delivers request.
+// Dial connects to a TCP or Unix address, proves key, and delivers request. It waits
+// for a stopped process as long as ctx lasts. The connection has WatchHost on.
 func Dial(ctx context.Context, address string, key Key, request any) (net.Conn, error) {
 	for attempt := 1; ; attempt++ {
 		conn, err := dialOnce(ctx, address, key, request)
-		if err == nil || !wasDropped(err) || attempt == maxAttempts {
+		isQueueFull := errors.Is(err, syscall.EAGAIN) // as that of a stopped process may be, for as long as it is stopped
+		if !isQueueFull && (!HungUp(err) || attempt >= maxAttempts) {
 			return conn, err
 		}
-		if err := Sleep(ctx, time.Duration(attempt)*time.Millisecond); err != nil {
+		if err := Sleep(ctx, time.Duration(min(attempt, maxAttempts))*time.Millisecond); err != nil {
 			return nil, err
 		}
 	}
@@ -42,16 +50,42 @@ func HungUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
-func wasDropped(err error) bool { return HungUp(err) || errors.Is(err, syscall.EAGAIN) }
+// Connect opens a connection, which needs only the other host's kernel. It gives up after limit.
+func Connect(ctx context.Context, address string, limit time.Duration) (net.Conn, error) {
+	limited, cancel := wait.WithTimeout(ctx, limit)
+	defer cancel()
+	var dialer net.Dialer
+	dialer.SetMultipathTCP(false)
+	conn, err := dialer.DialContext(limited, network(address), address)
+	if err != nil && limited.Err() != nil && ctx.Err() == nil {
+		return nil, fmt.Errorf("dial %s: %w", address, syscall.ETIMEDOUT)
+	}
+	return conn, err
+}
+
+// WatchHost makes a TCP connection fail once the other host stops answering. A connection
+// for bulk data must not have that: its slow reader would look the same.
+func WatchHost(conn net.Conn, on bool) error {
+	tcp, isTCP := conn.(*net.TCPConn)
+	if !isTCP {
+		return nil
+	}
+	limit := time.Duration(0)
+	if on {
+		limit = lostAfter
+	}
+	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: on, Idle: 2 * keepAliveInterval, Interval: keepAliveInterval}))
+}
 
 func dialOnce(ctx context.Context, address string, key Key, request any) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: connectTimeout}
-	dialer.SetMultipathTCP(false)
-	conn, err := dialer.DialContext(ctx, network(address), address)
+	conn, err := Connect(ctx, address, lostAfter)
 	if err != nil {
 		return nil, err
 	}
-	if err := Within(ctx, conn, func() error { return introduce(conn, key, request) }); err != nil {
+	if err = WatchHost(conn, true); err == nil {
+		err = Within(ctx, conn, func() error { return introduce(conn, key, request) })
+	}
+	if err != nil {
 		_ = conn.Close()
 		return nil, err
 	}

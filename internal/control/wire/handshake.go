@@ -21,7 +21,7 @@ import (
 // key until the caller has proved it.
 
 // version changes with anything that ranks exchange, in shared memory too.
-const version = 1
+const version = 2
 
 var magic = [8]byte{'h', 'i', 'e', 'r', 'c', 'o', 'l', 'l'}
 
@@ -31,7 +31,7 @@ type greeting struct {
 	Nonce   [32]byte
 }
 
-// The ways in which a handshake fails that trying again cannot mend.
+// The ways in which a handshake fails that trying again cannot fix.
 var (
 	ErrStranger = errors.New("what answers there is not a hiercoll rank")
 	ErrVersion  = errors.New("the ranks were built with different versions of hiercoll")

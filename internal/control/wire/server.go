@@ -11,10 +11,11 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 const (
-	// A connection has handshakeTimeout to prove its key.
+	// A connection has handshakeTimeout to prove its key. A rank that was stopped meanwhile dials again.
 	handshakeTimeout = 10 * time.Second
 	// maxUnproven bounds the connections that have not. One more drops the oldest.
 	maxUnproven = 256
@@ -89,14 +90,14 @@ func Serve[Request any](s *Server, key Key, handle func(context.Context, net.Con
 			s.admit(conn)
 			s.running.Go(func() {
 				var request Request
-				_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
-				err := Within(s.ctx, conn, func() error { return challenge(conn, key, &request, func() { s.release(conn) }) })
+				proving, cancel := wait.WithTimeout(s.ctx, handshakeTimeout)
+				err := Within(proving, conn, func() error { return challenge(conn, key, &request, func() { s.release(conn) }) })
+				cancel()
 				if err != nil {
 					s.release(conn)
 					_ = conn.Close()
 					return
 				}
-				_ = conn.SetDeadline(time.Time{})
 				handle(s.ctx, conn, request)
 			})
 		}

@@ -5,8 +5,9 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // local runs body as a call that concerns no other rank.
@@ -68,7 +69,7 @@ func callError(name string, err error) error { return fault.InCall("gpuipc", nam
 func (c *Comm) fail(err error) error {
 	err = c.firstCause(err)
 	if !fault.IsClosed(err) {
-		c.world.Fail(fault.From(err, c.rank))
+		err = c.world.Failures().Fail(fault.From(err, c.rank))
 		c.abortSubComms(err)
 	}
 	return err
@@ -86,8 +87,9 @@ func (c *Comm) firstCause(err error) error {
 		return err
 	}
 	f := fault.From(err, c.rank)
-	for began := time.Now(); f.Kind == fault.Aborted && time.Since(began) < control.NoticeGrace; time.Sleep(time.Millisecond) {
-		if known := c.world.Fault(); known != nil && known.Kind != fault.Left {
+	var stopwatch wait.Stopwatch
+	for ; f.Kind == fault.Aborted && stopwatch.Elapsed() < failure.Grace; time.Sleep(time.Millisecond) {
+		if known := c.worldFault(); known != nil && known.Kind != fault.Left {
 			return known
 		}
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // closeTimeout is how long Close waits for the node's other ranks to close too.
@@ -99,9 +100,9 @@ func (c *Comm) closeSubComms() {
 // drain waits for the communicator's streams. If one is stuck nothing can be
 // released, since the driver may wait for the whole GPU to free memory.
 func (c *Comm) drain() error {
-	began := time.Now()
+	var stopwatch wait.Stopwatch
 	giveUp := func(time.Duration) error {
-		waited, timeout := time.Since(began), c.world.Settings().Timeout
+		waited, timeout := stopwatch.Elapsed(), c.world.Settings().Timeout
 		if f := c.blockingFault(); f != nil && waited > closeTimeout {
 			return f
 		}
@@ -122,7 +123,7 @@ func (c *Comm) drain() error {
 }
 
 func (c *Comm) isBroken() bool {
-	f := c.world.Fault()
+	f := c.worldFault()
 	return f != nil && !c.harmless(f)
 }
 
@@ -131,12 +132,14 @@ func (c *Comm) isBroken() bool {
 func (c *Comm) release() error {
 	freed := make(chan error, 1)
 	go func() { freed <- c.within(c.freeAll) }()
+	limited, cancel := wait.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
 	select {
 	case err := <-freed:
 		if !errors.Is(err, fault.ErrPeerFailed) && !errors.Is(err, fault.ErrClosed) {
 			return err
 		}
-	case <-time.After(closeTimeout):
+	case <-limited.Done():
 	}
 	c.world.Log().Info("some rank of this node has not closed the communicator, or the GPU is busy, so GPU memory stays allocated")
 	for _, r := range c.regions {

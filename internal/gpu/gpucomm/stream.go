@@ -7,10 +7,10 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/comm"
-	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 const (
@@ -93,30 +93,42 @@ func (c *Comm) follow(later, earlier cuda.Stream) error {
 
 // await polls a stream, since a wait inside the driver cannot be ended.
 func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
-	var faultSeen time.Time
+	stall := failure.Wait{Detector: c.world.Failures()}
+	defer stall.End()
+	work := &failure.Operation{Subject: queuedWork{c}, OwnFault: fmt.Sprintf("GPU %d has not finished the work queued by this rank, "+
+		"or by another of its node; look for a kernel that never ends", c.ordinal)}
+	if c.peers != nil {
+		work.Awaited = c.domain.ranks
+	}
+	var sinceFault wait.Stopwatch
 	return c.poll(stream, func(waited time.Duration) error {
-		switch timeout := c.world.Settings().Timeout; {
+		switch {
 		case ctx.Err() != nil:
 			return fault.FromContext(ctx, c.rank)
 		case c.closing.Load() || c.world.InCall() && c.world.Closing():
 			return fault.ErrClosed
-		case timeout > 0 && waited > timeout:
-			return fault.New(fault.Timeout, c.rank, "after %v, GPU %d has not finished the work queued by this rank, "+
-				"or by another of its node; look for a kernel that never ends (or raise %s)", timeout, c.ordinal, config.Timeout)
+		}
+		if f := stall.Stalled(waited, work); f != nil {
+			return f
 		}
 		// The rank at fault may have done its part, so the stream gets a last chance.
-		if f := c.blockingFault(); f != nil && faultSeen.IsZero() {
-			faultSeen = time.Now()
-		} else if f != nil && time.Since(faultSeen) > control.NoticeGrace {
+		if f := c.blockingFault(); f != nil && sinceFault.Elapsed() > failure.Grace {
 			return f
 		}
 		return nil
 	})
 }
 
+// queuedWork words a wait for a stream.
+type queuedWork struct{ *Comm }
+
+func (w queuedWork) String() string {
+	return fmt.Sprintf("rank %d had work queued on a stream", w.rank)
+}
+
 // blockingFault returns a fault that may keep a stream from finishing.
 func (c *Comm) blockingFault() *fault.Fault {
-	f := c.world.Fault()
+	f := c.worldFault()
 	if f != nil && c.harmless(f) {
 		f = c.goneFromDomain()
 	}
@@ -137,8 +149,16 @@ func (c *Comm) harmless(f *fault.Fault) bool {
 		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && members[f.Rank].Node != members[c.rank].Node
 }
 
+// worldFault is the cause that has broken the world, or else the end of a rank that will break it, or nil.
+func (c *Comm) worldFault() *fault.Fault {
+	if failures := c.world.Failures(); failures.Revoked() {
+		return failures.Cause()
+	}
+	return c.world.Fault()
+}
+
 // goneFromDomain blames a rank of the IPC domain that has gone without calling Close. The world
-// cannot show that: it keeps only its first fault, and a rank that closed only its parent looks the same there.
+// cannot show that: a rank that closed only its parent looks the same there.
 func (c *Comm) goneFromDomain() *fault.Fault {
 	if c.peers == nil {
 		return nil
@@ -156,11 +176,12 @@ func (c *Comm) goneFromDomain() *fault.Fault {
 
 // poll returns once a stream is done, or giveUp has an error.
 func (c *Comm) poll(stream cuda.Stream, giveUp func(waited time.Duration) error) error {
-	for began := time.Now(); ; {
+	var stopwatch wait.Stopwatch
+	for {
 		if done, err := c.driver.Done(stream); done || err != nil {
 			return err
 		}
-		waited := time.Since(began)
+		waited := stopwatch.Elapsed()
 		if err := giveUp(waited); err != nil {
 			return err
 		}

@@ -45,30 +45,50 @@ func CPUQuota() float64 {
 	return least
 }
 
-// MemoryAvailable is an upper bound on the bytes that this process can still get.
+// headroom is what MemoryAvailable leaves for Go's heap, for sockets, and for the ranks that take memory at the same moment.
+const headroom = 24 << 20
+
+// MemoryAvailable is the bytes that this process can still take.
 func MemoryAvailable() int64 {
-	least := int64(math.MaxInt64)
-	_, line, _ := strings.Cut(read("/proc/meminfo"), "MemAvailable:")
-	var amount int64
-	if _, err := fmt.Sscan(line, &amount); err == nil {
-		least = amount << 10
-	}
-	for _, dir := range cgroups("memory") {
-		if _, err := fmt.Sscan(read(dir+"/memory.max")+read(dir+"/memory.limit_in_bytes"), &amount); err == nil {
-			least = min(least, amount-unreclaimable(read(dir+"/memory.stat")))
-		}
-	}
-	return least
+	available, _ := memoryAvailable()
+	return available
 }
 
-// unreclaimable is the bytes of a cgroup's use that dropping caches would not free.
-func unreclaimable(stat string) int64 {
+// memoryAvailable also describes the cgroup's limit, if that is what sets the figure.
+func memoryAvailable() (available int64, limit string) {
+	available = math.MaxInt64
+	_, line, _ := strings.Cut(read("/proc/meminfo"), "MemAvailable:")
+	var kibibytes int64
+	if _, err := fmt.Sscan(line, &kibibytes); err == nil {
+		available = kibibytes<<10 - headroom
+	}
+	for _, dir := range cgroups("memory") {
+		for _, names := range [][2]string{{"memory.max", "memory.current"}, {"memory.limit_in_bytes", "memory.usage_in_bytes"}} { // versions 2 and 1
+			var most, used int64
+			if _, err := fmt.Sscan(read(dir+"/"+names[0]), &most); err != nil || most > math.MaxInt64/2 {
+				continue
+			}
+			_, _ = fmt.Sscan(read(dir+"/"+names[1]), &used) // without it, the limit alone counts
+			used += min(headroom, most/10)
+			if most-used < available {
+				used -= reclaimable(read(dir + "/memory.stat"))
+			}
+			if most-used < available {
+				available, limit = most-used, fmt.Sprintf("the cgroup's memory limit of %d MiB (%s/%s)", most>>20, dir, names[0])
+			}
+		}
+	}
+	return max(0, available), limit
+}
+
+// reclaimable is the bytes of a cgroup's use that dropping caches would free.
+func reclaimable(stat string) int64 {
 	use := map[string]int64{}
 	for line := range strings.Lines(stat) {
 		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
 		use[name], _ = strconv.ParseInt(value, 10, 64)
 	}
-	return max(use["anon"]+use["shmem"], use["total_rss"]+use["total_shmem"]) // versions 2 and 1
+	return max(use["active_file"]+use["inactive_file"]+use["slab_reclaimable"], use["total_active_file"]+use["total_inactive_file"]) // versions 2 and 1
 }
 
 // cgroups lists the directories of this process's cgroup and its ancestors, in

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -66,7 +67,7 @@ func Start(t testing.TB, size int, factory Factory) []*Rank {
 		})
 	}
 	for _, r := range ranks {
-		r.Group.Start(members, owner{r})
+		r.Group.Start(failure.Setup{Owner: owner{r}, Rank: r.Index, Members: members})
 	}
 	factory(t, ranks)
 	return ranks
@@ -130,7 +131,6 @@ type owner struct{ *Rank }
 
 func (owner) Check() error                 { return nil }
 func (owner) Completed(int) (uint64, bool) { return 0, false }
-func (owner) Activity() (bool, []int)      { return true, nil }
 func (o owner) Wake()                      { o.waiter.Bell.Ring(wait.Anyone) }
 
 func (o owner) Stalled(idle time.Duration, _ []int) error {

@@ -2,6 +2,7 @@ package control
 
 import (
 	"context"
+	"io"
 	"net"
 	"time"
 
@@ -9,10 +10,10 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// lookEvery is how often a rank that awaits a socket looks whether its peer still exists.
+// lookEvery is how often a rank that awaits a socket looks whether its peer has gone.
 const lookEvery = 100 * time.Millisecond
 
-// A descriptors is descriptors that wait for the communicator's goroutine to collect them.
+// descriptors are sockets or memory that have arrived, and wait for the communicator's goroutine to collect them.
 type descriptors struct {
 	fds  []sys.FD
 	note uint64
@@ -27,6 +28,7 @@ type descriptorKey struct {
 }
 
 func detachSocket(conn *net.TCPConn) descriptors {
+	_ = wire.WatchHost(conn, false) // it fails only on a closed connection, which Detach reports
 	fd, err := sys.Detach(conn)
 	if err != nil {
 		return descriptors{err: err}
@@ -34,58 +36,63 @@ func detachSocket(conn *net.TCPConn) descriptors {
 	return descriptors{fds: []sys.FD{fd}}
 }
 
-func (m *Plane) deliver(id ID, key descriptorKey, p descriptors) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	g := m.groups[id]
-	if g == nil {
-		sys.CloseAll(p.fds)
+func (p *Plane) deliver(id ID, key descriptorKey, d descriptors) {
+	p.mu.Lock()
+	g, isTaken := p.groups[id], true
+	if g != nil {
+		_, isTaken = g.inbox[key]
+	}
+	if !isTaken {
+		g.inbox[key] = d
+	}
+	p.mu.Unlock()
+	if isTaken {
+		sys.CloseAll(d.fds)
 		return
 	}
-	if _, taken := g.inbox[key]; taken {
-		sys.CloseAll(p.fds)
-		return
+	select {
+	case g.delivered <- struct{}{}:
+	default:
 	}
-	g.inbox[key] = p
-	g.wake()
+	g.Failures.Wake()
 }
 
 func (g *Group) collect(key descriptorKey) (descriptors, bool) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
-	p, arrived := g.inbox[key]
+	d, arrived := g.inbox[key]
 	if key.purpose == forDescriptors {
 		delete(g.inbox, key)
 	} else if arrived {
-		g.inbox[key] = descriptors{err: p.err} // the entry stays, for expectSocket to see
+		g.inbox[key] = descriptors{err: d.err} // the entry stays, for expectSocket to see
 	}
-	return p, arrived
+	return d, arrived
 }
 
 // SendDescriptors passes copies of fds, and a note, to a rank of this node.
 func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
-	conn, err := g.plane.dial(ctx, g.members[to], request{Purpose: forDescriptors, Group: g.id, Tag: tag, Note: note})
+	conn, err := g.plane.dial(ctx, g.worldRank(to), request{Purpose: forDescriptors, Group: g.id, Tag: tag, Note: note})
 	if err == nil {
 		defer conn.Close()
 		err = sys.SendFDs(conn.(*net.UnixConn), fds...)
 	}
 	if err != nil {
-		return g.unreachable(to, err)
+		return g.Unreachable(to, err)
 	}
 	return nil
 }
 
-// RecvDescriptors waits for the SendParcel of a rank. The caller owns the descriptors.
+// RecvDescriptors waits for the SendDescriptors of a rank. The caller owns the descriptors.
 func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
 	for {
-		if p, arrived := g.collect(descriptorKey{g.members[from], forDescriptors, tag, ""}); arrived {
-			if p.err != nil {
-				return 0, nil, g.unreachable(from, p.err)
+		if d, arrived := g.collect(descriptorKey{g.worldRank(from), forDescriptors, tag, ""}); arrived {
+			if d.err != nil {
+				return 0, nil, g.Unreachable(from, d.err)
 			}
-			return p.note, p.fds, nil
+			return d.note, d.fds, nil
 		}
 		select {
-		case <-g.Changed:
+		case <-g.delivered:
 		case <-ctx.Done():
 			return 0, nil, ctx.Err()
 		}
@@ -95,47 +102,42 @@ func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note
 // RequestSocket starts making the TCP connection of a named channel to a peer, which must
 // request it too. The lower rank dials. The owner is woken when Socket has it.
 func (g *Group) RequestSocket(peer int, channel string) {
-	key := descriptorKey{g.members[peer], forData, 0, channel}
+	key := descriptorKey{g.worldRank(peer), forData, 0, channel}
 	g.dialing.Go(func() {
-		if peer < g.rank {
-			g.expectSocket(key)
+		if peer < g.Failures.Rank {
+			g.expectSocket(peer, key)
 			return
 		}
 		conn, err := g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Channel: channel})
-		p := descriptors{err: err}
+		d := descriptors{err: err}
 		if err == nil {
-			p = detachSocket(conn.(*net.TCPConn))
+			d = detachSocket(conn.(*net.TCPConn))
 		}
-		g.plane.deliver(g.id, key, p)
+		g.plane.deliver(g.id, key, d)
 	})
 }
 
-// expectSocket ends the wait for a peer that died before it dialled.
-func (g *Group) expectSocket(key descriptorKey) {
-	for gone := error(nil); wire.Sleep(g.ctx, lookEvery) == nil; {
+// expectSocket ends the wait for a peer that has gone before it dialled.
+func (g *Group) expectSocket(peer int, key descriptorKey) {
+	for gone := false; wire.Sleep(g.ctx, lookEvery) == nil; gone = g.Failures.Gone(peer) != nil {
 		g.plane.mu.Lock()
 		_, arrived := g.inbox[key]
 		g.plane.mu.Unlock()
 		if arrived {
 			return
 		}
-		if gone != nil { // one look later, in case it dialled just before it ended
-			g.plane.deliver(g.id, key, descriptors{err: gone})
+		if gone { // one look later, in case it dialled just before it ended
+			g.plane.deliver(g.id, key, descriptors{err: io.EOF})
 			return
-		}
-		if g.Fault() != nil {
-			if _, err := g.ask(g.ctx, key.from); hasGone(err) {
-				gone = err
-			}
 		}
 	}
 }
 
 // Socket returns the socket of a RequestSocket, or NoFD if it is not ready.
 func (g *Group) Socket(peer int, channel string) (sys.FD, error) {
-	p, _ := g.collect(descriptorKey{g.members[peer], forData, 0, channel})
-	if len(p.fds) == 0 {
-		return sys.NoFD, p.err
+	d, _ := g.collect(descriptorKey{g.worldRank(peer), forData, 0, channel})
+	if len(d.fds) == 0 {
+		return sys.NoFD, d.err
 	}
-	return p.fds[0], nil
+	return d.fds[0], nil
 }

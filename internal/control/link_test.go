@@ -4,11 +4,14 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/plan"
@@ -18,7 +21,12 @@ type idleOwner struct{}
 
 func (idleOwner) Wake()                        {}
 func (idleOwner) Completed(int) (uint64, bool) { return 0, false }
-func (idleOwner) Activity() (bool, []int)      { return false, nil }
+
+func eventually(holds func() bool) {
+	for began := time.Now(); !holds() && time.Since(began) < 10*time.Second; {
+		time.Sleep(time.Millisecond)
+	}
+}
 
 // twoNodes returns the worlds of two ranks that have no link yet.
 func twoNodes(t *testing.T) (worlds [2]*Group) {
@@ -30,7 +38,8 @@ func twoNodes(t *testing.T) (worlds [2]*Group) {
 		}
 		t.Cleanup(m.Close)
 		m.Peers, peers[rank], worlds[rank] = peers, Peer{Member: plan.Member{Node: rank}, Addr: addr}, world
-		world.Start([]int{0, 1}, idleOwner{})
+		world.Start(failure.Setup{Owner: idleOwner{}, Rank: rank, Members: []int{0, 1}})
+		t.Cleanup(world.Leave)
 	}
 	return worlds
 }
@@ -49,28 +58,24 @@ func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
 
 func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
 	worlds := twoNodes(t)
-	conn, err := worlds[0].plane.dial(t.Context(), 1, request{Purpose: forWatching})
+	conn, err := worlds[0].plane.dial(t.Context(), 1, request{Purpose: forLink})
 	if err != nil {
 		t.Fatal(err)
 	}
 	_ = conn.Close()
-	select {
-	case <-worlds[1].Changed:
-		t.Error(worlds[1].Fault())
-	case <-time.After(200 * time.Millisecond):
+	time.Sleep(200 * time.Millisecond)
+	if f := worlds[1].Failures.Limit(); f != nil {
+		t.Error(f)
 	}
 }
 
 func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
 	worlds := twoNodes(t)
-	worlds[0].Publish(fault.New(fault.Invalid, 0, "its own mistake").At(1))
+	worlds[0].Failures.Revoke(fault.New(fault.Invalid, 0, "its own mistake"))
 	worlds[0].SpreadFailure()
 	worlds[0].plane.Close()
-	select {
-	case <-worlds[1].Changed:
-	case <-time.After(10 * time.Second):
-	}
-	if f := worlds[1].Fault(); f == nil || f.Kind != fault.Invalid {
+	eventually(worlds[1].Failures.Revoked)
+	if f := worlds[1].Failures.Limit(); f == nil || f.Kind != fault.Invalid {
 		t.Errorf("the other rank has heard %v", f)
 	}
 }
@@ -82,38 +87,36 @@ func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 		worlds[0].plane.Peers[1].Node = node
 		worlds[1].Leave()
 		call(worlds[0])
-		for began := time.Now(); worlds[0].Gone(1) == nil; time.Sleep(time.Millisecond) {
-			if time.Since(began) > 10*time.Second {
-				t.Fatal("its end went unnoticed")
-			}
-		}
-		return worlds[0].Gone(1)
+		eventually(func() bool { return worlds[0].Failures.Gone(1) != nil })
+		return worlds[0].Failures.Gone(1)
 	}
 	for node, name := range []string{"unix", "tcp"} {
 		t.Run(name, func(t *testing.T) {
-			if f := endOf(t, node, func(g *Group) { g.RequestConnect(1, "tcp", nil) }); f.Kind != fault.Left {
-				t.Errorf("a knock found: %v", f)
+			if f := endOf(t, node, func(g *Group) { g.RequestConnect(1, "tcp", nil) }); f == nil || f.Kind != fault.Left {
+				t.Errorf("a connect request found: %v", f)
 			}
+			var watchers sync.WaitGroup
+			defer watchers.Wait()
 			for range 20 { // the link ends with EOF or with a reset
-				if f := endOf(t, node, func(g *Group) { g.Watch([]int{1}) }); !strings.Contains(f.Text, "or closed the communicator") {
-					t.Fatalf("watching found: %v", f)
-				}
+				watchers.Go(func() {
+					if f := endOf(t, node, func(g *Group) { g.Failures.Watch(1, time.Minute) }); !strings.Contains(fmt.Sprint(f), "or closed the communicator") {
+						t.Errorf("watching found: %v", f)
+					}
+				})
 			}
 		})
 	}
 }
 
-// Messages heed only a breach. Without one, a sender waits for its timeout.
+// Messages end only once the communicator is revoked. Without that, a sender waits for its timeout.
 func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
 	worlds := twoNodes(t)
 	if err := worlds[0].Connect(t.Context()); err != nil {
 		t.Fatal(err)
 	}
-	worlds[1].plane.enqueue(event{peer: 1, err: syscall.EMFILE})
-	for began := time.Now(); worlds[0].Revoked() == nil && time.Since(began) < 10*time.Second; {
-		time.Sleep(time.Millisecond)
-	}
-	if f := worlds[0].Revoked(); f == nil || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
-		t.Errorf("the other rank has heard of the breach %v", f)
+	worlds[1].plane.revokeAll(syscall.EMFILE)
+	eventually(worlds[0].Failures.Revoked)
+	if f := worlds[0].Failures.Limit(); !worlds[0].Failures.Revoked() || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
+		t.Errorf("the other rank has heard %v", f)
 	}
 }

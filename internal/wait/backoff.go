@@ -12,9 +12,9 @@ const (
 	// A slow kernel can look the same, so one wait in so many spins anyway.
 	respinEvery = 32
 	// A yield that takes longer than sliceTime lost the core for a time slice.
-	// In a flow, the peers on this core may rightly take longer than that.
-	sliceTime     = 600 * time.Microsecond
-	flowSliceTime = 1500 * time.Microsecond
+	// In a pipeline, the peers on this core may rightly take longer than that.
+	sliceTime         = 600 * time.Microsecond
+	pipelineSliceTime = 1500 * time.Microsecond
 
 	// A wait yields for maxYielding at most, and for less after waits that had to sleep anyway.
 	maxYielding  = time.Millisecond
@@ -44,7 +44,7 @@ type Backoff struct {
 	sharesCore bool
 	waits      int // that spinning did not end
 	shortfall  int
-	// Openings wait for peers' programs, and flows only for their share of the work.
+	// A signature exchange waits for the peers' programs, and a pipeline only for their share of the work.
 	exchange, pipeline record
 }
 
@@ -55,33 +55,34 @@ type record struct {
 	nextRest  int
 }
 
-func (h *Backoff) record(pipelining bool) *record {
+func (b *Backoff) record(pipelining bool) *record {
 	if pipelining {
-		return &h.pipeline
+		return &b.pipeline
 	}
-	return &h.exchange
+	return &b.exchange
 }
 
-func (h *Backoff) spins() int {
-	if h.sharesCore && h.waits%respinEvery != 0 {
+func (b *Backoff) spins() int {
+	if b.sharesCore && b.waits%respinEvery != 0 {
 		return 0
 	}
 	return maxSpins
 }
 
-func (h *Backoff) yields(waited time.Duration, pipelining bool) bool {
-	if h.UnderQuota {
-		h.shortfall = maxShortfall
+func (b *Backoff) yields(waited time.Duration, pipelining bool) bool {
+	if b.UnderQuota {
+		b.shortfall = maxShortfall
 	}
-	return h.record(pipelining).resting == 0 && waited < maxYielding>>h.shortfall
+	return b.record(pipelining).resting == 0 && waited < maxYielding>>b.shortfall
 }
 
-func (h *Backoff) yielded(start, end time.Duration, pipelining bool) {
-	r, took := h.record(pipelining), end-start
-	if h.sharesCore = took > switchTime; r.calmSince == 0 {
+func (b *Backoff) yielded(start, end time.Duration, pipelining bool) {
+	r, took := b.record(pipelining), end-start
+	b.sharesCore = took > switchTime
+	if r.calmSince == 0 {
 		r.calmSince = start
 	}
-	if took < sliceTime || pipelining && took < flowSliceTime {
+	if took < sliceTime || pipelining && took < pipelineSliceTime {
 		return
 	}
 	if start-r.calmSince > calmFactor*took {
@@ -90,13 +91,13 @@ func (h *Backoff) yielded(start, end time.Duration, pipelining bool) {
 	*r = record{resting: r.nextRest, nextRest: min(longestRest, max(firstRest, 4*r.nextRest))}
 }
 
-func (h *Backoff) ended(slept bool, idle time.Duration, pipelining bool) {
-	r := h.record(pipelining)
+func (b *Backoff) ended(slept bool, idle time.Duration, pipelining bool) {
+	r := b.record(pipelining)
 	r.resting = max(0, r.resting-1)
-	h.waits++
+	b.waits++
 	if slept && idle > maxYielding {
-		h.shortfall = min(maxShortfall, h.shortfall+1)
+		b.shortfall = min(maxShortfall, b.shortfall+1)
 	} else {
-		h.shortfall = max(0, h.shortfall-1)
+		b.shortfall = max(0, b.shortfall-1)
 	}
 }

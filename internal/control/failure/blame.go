@@ -1,0 +1,142 @@
+package failure
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// inquire finds who holds an operation up, while that goes on waiting. It
+// gives report the fault for a timeout, and the part of its text that says why.
+func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why string)) {
+	own, subject, ownFault := d.inWorld(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.String(), op.OwnFault
+	if op.Subject != nil {
+		subject = "which " + op.Subject.String()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.running {
+		return
+	}
+	d.helpers.Go(func() {
+		d.inquiring.Lock()
+		found := search(d.Members[d.Rank], own, d.waits.Report(d).Waits, func(ranks []int) []Report { return d.askAll(d.lifetime, ranks) })
+		d.findCut(&found)
+		d.inquiring.Unlock()
+		if d.lifetime.Err() != nil {
+			return
+		}
+		b := d.blame(&found, own.For, ownFault)
+		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", d.Timeout, subject, b.why, config.Timeout)
+		f.Ranks, f.Outsider = b.mute, b.outsider
+		report(f, b.why)
+		d.Wake()
+	})
+}
+
+// findCut looks for a cut link between two other hosts, whose ranks both answer this one and so seem only to be slow.
+func (d *Detector) findCut(found *findings) {
+	if found.first() <= stopped {
+		return
+	}
+	here, tried := d.network.NodeOf(d.Members[d.Rank]), map[[2]int]bool{}
+	var loss atomic.Pointer[Loss]
+	var trying sync.WaitGroup
+	for _, e := range found.edges {
+		from, to := d.network.NodeOf(e.from), d.network.NodeOf(e.to)
+		if pair := [2]int{min(from, to), max(from, to)}; from != to && from != here && to != here && !tried[pair] && len(tried) < maxAsking {
+			tried[pair] = true
+			trying.Go(func() {
+				if d.network.IsCutOffFrom(d.lifetime, e.from, e.to) {
+					loss.Store(&Loss{Kind: LinkCut, Rank: e.to, Observer: e.from, Error: "no connection could be made"})
+				}
+			})
+		}
+	}
+	trying.Wait()
+	found.loss = loss.Load()
+}
+
+func (d *Detector) askAll(ctx context.Context, ranks []int) []Report {
+	reports, slots := make([]Report, len(ranks)), make(chan struct{}, maxAsking)
+	var asking sync.WaitGroup
+	for i, rank := range ranks {
+		slots <- struct{}{}
+		asking.Go(func() {
+			reports[i] = d.network.Ask(ctx, rank)
+			<-slots
+		})
+	}
+	asking.Wait()
+	return reports
+}
+
+var holdupTexts = [numHoldups]string{
+	unreachable: "did not answer, and neither did its host; " + checkNetwork,
+	ended:       "has ended; see its output",
+	stopped:     "did not answer, though its host does; the process is stopped or overloaded",
+	absent:      "did not make the call; check that every rank makes it",
+	blocked:     "did not make the call, and waits for a message or on another communicator; check the order of its calls",
+	slow:        "made the call, but no data came; check that ranks do not wait for each other's messages, and then its load and the network",
+}
+
+// A blame is a search's findings in the communicator's own ranks.
+type blame struct {
+	culprit  int
+	why      string
+	mute     []int // the members that did not answer
+	outsider *int  // see fault.Fault
+}
+
+func (d *Detector) blame(found *findings, awaited []int, ownFault string) blame {
+	if found.loss != nil {
+		if f := d.faultOf(*found.loss); f != nil {
+			return blame{culprit: f.Rank, mute: f.Ranks, why: fmt.Sprintf("rank %d did not answer: %s", f.Rank, f.Text)}
+		}
+	}
+	others := slices.DeleteFunc(slices.Clone(awaited), func(rank int) bool { return rank == d.Members[d.Rank] })
+	kind := found.first()
+	switch {
+	case kind > stopped && ownFault != "":
+		return blame{culprit: d.Rank, why: ownFault}
+	case kind < numHoldups:
+		others = found.ranks[kind]
+	case len(others) == 0 && len(awaited) > 0:
+		return blame{culprit: d.Rank, why: "it waits for itself; use SendRecv, or start the receive before the send"}
+	case len(others) == 0:
+		return blame{culprit: d.Rank, why: "it waits for no other rank; check its files, its load and its memory"}
+	default: // the ranks wait for each other
+		kind = slow
+	}
+	var members []int
+	for _, worldRank := range others {
+		if rank, isMember := d.rankOf[worldRank]; isMember {
+			members = append(members, rank)
+		}
+	}
+	if members == nil {
+		return d.blameOutsider(found, others[0], holdupTexts[kind])
+	}
+	slices.Sort(members)
+	b := blame{culprit: members[0], why: fmt.Sprintf("%s (%s) %s", fault.Ranks(members), d.Describe(members[0]), holdupTexts[kind])}
+	if kind <= stopped {
+		b.mute = members
+	}
+	return b
+}
+
+// blameOutsider names the member through which a rank of another communicator holds this one up.
+func (d *Detector) blameOutsider(found *findings, outsider int, text string) blame {
+	culprit, isMember := 0, false
+	for worldRank := outsider; !isMember; worldRank = found.from[worldRank] {
+		culprit, isMember = d.rankOf[worldRank]
+	}
+	return blame{culprit: culprit, outsider: &outsider, why: fmt.Sprintf("rank %d waits on another communicator for world rank %d (%s), which %s",
+		culprit, outsider, d.network.Describe(outsider), text)}
+}

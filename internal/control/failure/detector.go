@@ -1,0 +1,293 @@
+package failure
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// Grace is how long a rank waits for news that should be on its way: why a
+// peer has gone, or which cause was decided. News takes another route than data.
+const Grace = 500 * time.Millisecond
+
+// A Network is the control plane of one communicator. Its ranks are the world's.
+type Network interface {
+	// Tell sends a notice to the members that this rank has links to. It does not block.
+	Tell(n Notice)
+	// Link makes sure that this rank hears of a rank's end, and then reports whether that has come already.
+	Link(ctx context.Context, rank int) (gone bool)
+	// Ask takes a few seconds at most.
+	Ask(ctx context.Context, rank int) Report
+	// IsCutOffFrom has one rank try the host of another, and reports whether it says that it cannot reach that.
+	IsCutOffFrom(ctx context.Context, rank, other int) bool
+	NodeOf(rank int) int
+	Describe(rank int) string
+}
+
+// An Owner is the communicator that a Detector serves. Its methods are called from any goroutine, and never after Stop.
+type Owner interface {
+	// Wake ends the owner's sleeps.
+	Wake()
+	// Completed is the last round that a rank has finished, if shared memory shows that.
+	Completed(rank int) (round uint64, known bool)
+}
+
+// A Setup is what a Detector knows of its communicator.
+type Setup struct {
+	Owner   Owner
+	Rank    int
+	Members []int // their ranks in the world
+	Timeout time.Duration
+	Log     *zap.Logger
+}
+
+// A Detector keeps a communicator's State up to date. Any goroutine may use it.
+type Detector struct {
+	// Started is the last round that this rank began. The owner writes it.
+	Started atomic.Uint64
+	Setup
+
+	network Network
+	waits   *Waits
+	rankOf  map[int]int // by world rank
+
+	// Copies from state, for the fast path.
+	limit   atomic.Pointer[fault.Fault]
+	revoked atomic.Bool
+
+	lifetime  context.Context
+	end       context.CancelFunc
+	helpers   sync.WaitGroup
+	inquiring sync.Mutex // one search at a time
+
+	mu        sync.Mutex
+	state     State
+	running   bool
+	early     []Notice     // heard before Start
+	proposed  *fault.Fault // by this rank, with the Go error behind it
+	changed   chan struct{}
+	stopGrace func()
+	watched   map[int]bool
+	suspected map[int]bool
+}
+
+// NewDetector returns a Detector that keeps what it hears until Start.
+func NewDetector(network Network, waits *Waits) *Detector {
+	d := &Detector{network: network, waits: waits, changed: make(chan struct{}), watched: map[int]bool{}, suspected: map[int]bool{}}
+	d.lifetime, d.end = context.WithCancel(context.Background())
+	return d
+}
+
+// Start names the communicator's ranks.
+func (d *Detector) Start(setup Setup) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.Setup, d.state.Rank, d.running = setup, setup.Rank, true
+	d.rankOf = make(map[int]int, len(d.Members))
+	for rank, worldRank := range d.Members {
+		d.rankOf[worldRank] = rank
+	}
+	for _, n := range d.early {
+		d.publish(d.state.Hear(n))
+	}
+	d.early = nil
+}
+
+// Stop ends the Detector's goroutines. What it knows stays as it is.
+func (d *Detector) Stop() {
+	d.mu.Lock()
+	d.running = false
+	if d.stopGrace != nil {
+		d.stopGrace()
+	}
+	d.mu.Unlock()
+	d.end()
+	d.helpers.Wait()
+}
+
+// update changes the state, and acts on the change.
+func (d *Detector) update(change func(*State) []Notice) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.running {
+		d.publish(change(&d.state))
+	}
+}
+
+func (d *Detector) publish(tell []Notice) {
+	for _, n := range tell { // the neighbours hear first: once the owner knows, the process may exit
+		d.network.Tell(n)
+	}
+	if d.state.Revoked() && d.state.Cause() == nil && d.stopGrace == nil {
+		d.stopGrace = wait.AfterFunc(Grace, func() { d.update((*State).Settle) })
+	}
+	d.limit.Store(d.state.Limit())
+	d.revoked.Store(d.state.Revoked())
+	close(d.changed)
+	d.changed = make(chan struct{})
+	d.Owner.Wake()
+}
+
+// await returns once a condition on the state holds, or ctx or the Detector has ended.
+func (d *Detector) await(ctx context.Context, holds func(*State) bool) bool {
+	for {
+		d.mu.Lock()
+		done, changed := holds(&d.state), d.changed
+		d.mu.Unlock()
+		if done {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return false
+		case <-d.lifetime.Done():
+			return false
+		}
+	}
+}
+
+// Wake wakes the owner, unless it has stopped.
+func (d *Detector) Wake() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.running {
+		d.Owner.Wake()
+	}
+}
+
+// Hear takes in a notice from another rank.
+func (d *Detector) Hear(n Notice) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.running {
+		d.publish(d.state.Hear(n))
+	} else {
+		d.early = append(d.early, n)
+	}
+}
+
+// News is State.News.
+func (d *Detector) News() []Notice {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.state.News()
+}
+
+// Lose takes in a loss that the control plane has found or heard of.
+func (d *Detector) Lose(l Loss) {
+	d.update(func(s *State) []Notice {
+		switch f := d.faultOf(l); {
+		case f == nil:
+			return nil
+		case f.Kind == fault.Cut:
+			return d.propose(f)
+		default:
+			return s.Remove(d.withRound(f))
+		}
+	})
+}
+
+// withRound gives a rank's end its first spoilt round. The rank may have finished its
+// part of the current one, but it cannot have finished one that this rank has not begun.
+func (d *Detector) withRound(f *fault.Fault) *fault.Fault {
+	round := min(f.Round, d.Started.Load()+1)
+	if completed, known := d.Owner.Completed(f.Rank); known {
+		round = min(round, completed+1)
+	}
+	return f.At(round)
+}
+
+// Limit is State.Limit. It costs one load.
+func (d *Detector) Limit() *fault.Fault { return d.limit.Load() }
+
+// Revoked is State.Revoked. It costs one load.
+func (d *Detector) Revoked() bool { return d.revoked.Load() }
+
+// IsFinishing reports whether this rank is in a collective that can finish though a later one cannot.
+func (d *Detector) IsFinishing() (is bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.running || d.state.Limit() == nil {
+		return false
+	}
+	completed, _ := d.Owner.Completed(d.Rank)
+	round := d.Started.Load()
+	return completed < round && round < d.state.Limit().Round
+}
+
+// Gone is State.Gone. It is sure to learn of a rank's end only after Watch.
+func (d *Detector) Gone(rank int) *fault.Fault {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.state.Gone(rank)
+}
+
+// Depart tells the others that this rank closes the communicator. That breaks nothing by itself.
+func (d *Detector) Depart(f *fault.Fault) {
+	d.update(func(s *State) []Notice { return s.Hear(Notice{Departed, f.At(d.Started.Load() + 1)}) })
+}
+
+// Revoke breaks the communicator on all ranks, which may still finish the rounds that this one has
+// finished. When it returns the notice is with the kernel, so this process may exit.
+func (d *Detector) Revoke(f *fault.Fault) {
+	d.update(func(*State) []Notice { return d.propose(f) })
+}
+
+func (d *Detector) propose(f *fault.Fault) []Notice {
+	completed, _ := d.Owner.Completed(d.Rank)
+	if !d.state.Revoked() {
+		d.proposed = f
+	}
+	return d.state.Propose(f.At(completed + 1))
+}
+
+// Fail is Revoke for a call that must return an error. It returns the cause that all ranks report.
+// That takes one round trip, or the Grace period if the deciding rank is stopped.
+func (d *Detector) Fail(f *fault.Fault) *fault.Fault {
+	d.Revoke(f.Root())
+	cause := d.Cause()
+	if cause == nil { // the communicator has been closed meanwhile
+		return f
+	}
+	return cause.Beside(f, d.Rank)
+}
+
+// Cause waits for the decision on a revoked communicator.
+func (d *Detector) Cause() *fault.Fault {
+	d.await(context.Background(), func(s *State) bool { return s.Cause() != nil })
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.state.Settle() // in case Stop has ended the wait
+	cause := d.state.Cause()
+	if cause != nil && cause.Origin == d.Rank && d.proposed != nil {
+		return d.proposed
+	}
+	return cause
+}
+
+// FirstDeath returns the first death that this rank has heard of in place of a later one, which may be its effect.
+func (d *Detector) FirstDeath(f *fault.Fault) *fault.Fault {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if first := d.state.firstDeath; first != nil && f.IsEnd() && f.Because == nil {
+		return first
+	}
+	return f
+}
+
+// Describe names a rank's process, for people.
+func (d *Detector) Describe(rank int) string {
+	process := d.network.Describe(d.Members[rank])
+	if d.Members[rank] == rank {
+		return process
+	}
+	return fmt.Sprintf("world rank %d, %s", d.Members[rank], process)
+}

@@ -1,0 +1,39 @@
+// Package failure is the one failure model, for collectives, messages and GPU calls alike.
+// It decides when a wait has lasted too long, who is to blame, and what error all ranks report.
+//
+// Each rank keeps a [State] for each communicator:
+//
+//	                a rank closes the communicator,
+//	                dies, or loses its host
+//	┌─────────┐ ───────────────────────────────────▶ ┌──────────┐
+//	│ healthy │                                      │ degraded │  Only the calls that need
+//	└─────────┘                                      └──────────┘  such a rank will fail.
+//	     │      a call fails on any rank, which proposes   │
+//	     │      a cause; or a link between hosts is cut    │
+//	     ▼                                                 │
+//	┌─────────┐ ◀──────────────────────────────────────────┘
+//	│ revoked │  Waits end, except in the rounds that the failed rank had finished.
+//	└─────────┘
+//	     │      the lowest rank that is left decides for the first cause that it hears;
+//	     │      if it is silent for the Grace period, each takes the best that it has heard
+//	     ▼
+//	┌─────────┐
+//	│ decided │  Failed calls return this cause, and so do all later ones.
+//	└─────────┘
+//
+// So all ranks report one cause, even if several fail at once. They can differ only if the
+// network splits them, or if the deciding rank dies or stalls while it chooses among several.
+//
+// A timeout finds its culprit in three steps. An operation that makes no progress reports
+// that to its [Wait] (wait.go). When the timeout has passed, the Wait asks the awaited ranks
+// whom they are waiting for, and so on, until it comes to one that waits for nobody or does
+// not answer (search.go, blame.go). Why a rank does not answer shows in how it fails to (loss.go):
+//
+//	its host refuses the connection            the process has ended
+//	its host accepts, and the process is mute  it is stopped; only HIER_TIMEOUT gives up on it
+//	no answer, but a third host reaches it     the link between the two hosts is cut
+//	no answer to a third host either           its host is down or cut off
+//
+// State, search and Classify are pure: they do no I/O and read no clock. A [Detector]
+// connects them to the control plane's links.
+package failure

@@ -1,0 +1,101 @@
+package failure
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// A LossKind says what the job has lost.
+type LossKind uint8
+
+// The kinds of loss.
+const (
+	ProcessDied LossKind = iota // Rank's process ended without closing its world
+	HostDown                    // Rank's host answers nobody
+	LinkCut                     // Rank's host and Observer's do not reach each other, but a third reaches both
+	CutOff                      // Observer's host reaches no other
+)
+
+// A Loss is a failure of the machines, which concerns every communicator that uses them. Its ranks are the world's.
+type Loss struct {
+	Kind           LossKind
+	Rank, Observer int
+	// Error is what Observer's connection to Rank ended with.
+	Error string
+}
+
+// A Testimony is what came of asking a rank of a third host to try the host that does not answer.
+type Testimony struct {
+	// Witness is how far the question got, and Reached is the answer.
+	Witness Reach
+	Reached bool
+}
+
+// Classify says what a host's silence means. With no third host to ask, it cannot be told from a cut link.
+func Classify(testimonies []Testimony) LossKind {
+	unreachable := 0
+	for _, t := range testimonies {
+		if t.Witness == Answered && t.Reached {
+			return LinkCut
+		} else if t.Witness == Unreachable {
+			unreachable++
+		}
+	}
+	if unreachable > 0 && unreachable == len(testimonies) {
+		return CutOff
+	}
+	return HostDown
+}
+
+// unknownRound marks a rank's end whose first spoilt round each rank must work out for itself.
+const unknownRound = math.MaxUint64
+
+const checkNetwork = "check the network and its firewalls, or choose another with HIER_IFACE"
+
+// faultOf words a loss for this communicator, or returns nil if it does not concern it. Whoever
+// saw it, the culprit is the same: the first rank of the host, and of a cut link the later of the two.
+func (d *Detector) faultOf(l Loss) *fault.Fault {
+	there, here := d.ranksOnHostOf(l.Rank), d.ranksOnHostOf(l.Observer)
+	if l.Kind == HostDown && d.network.NodeOf(l.Rank) == d.network.NodeOf(d.Members[d.Rank]) {
+		l.Kind, here = CutOff, there
+	}
+	switch rank, isMember := d.rankOf[l.Rank]; {
+	case l.Kind == ProcessDied && isMember:
+		return fault.New(fault.Died, rank, "its process (%s) ended without closing the communicator; "+
+			"see its output, or the kernel's log if it was killed", d.Describe(rank)).At(unknownRound)
+	case l.Kind == HostDown && len(there) > 0:
+		f := fault.New(fault.Lost, there[0], "its host stopped answering (%s): %s; check that host, and %s", d.describeHost(there), l.Error, checkNetwork)
+		f.Ranks = there
+		return f
+	case l.Kind == CutOff && len(here) > 0 && len(here) < len(d.Members):
+		return fault.New(fault.Cut, here[0], "its host (%s) is cut off from the others: %s; %s", d.describeHost(here), l.Error, checkNetwork)
+	case l.Kind == LinkCut && len(here) > 0 && len(there) > 0:
+		if here[0] > there[0] {
+			here, there = there, here
+		}
+		return fault.New(fault.Cut, there[0], "the link between two hosts is cut, though both answer a third: (%s) and (%s): %s; %s",
+			d.describeHost(here), d.describeHost(there), l.Error, checkNetwork)
+	}
+	return nil
+}
+
+func (d *Detector) ranksOnHostOf(worldRank int) (ranks []int) {
+	for rank, member := range d.Members {
+		if d.network.NodeOf(member) == d.network.NodeOf(worldRank) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+func (d *Detector) describeHost(ranks []int) string {
+	return fmt.Sprintf("%s, %s", fault.Ranks(ranks), d.Describe(ranks[0]))
+}
+
+// ended is the fault of a rank that is found to have gone, and whose reason this rank has not heard.
+func (d *Detector) ended(rank int) *fault.Fault {
+	return fault.New(fault.Left, rank, "its process (%s) ended, or closed the communicator, before this call was done; "+
+		"see its output", d.Describe(rank)).At(unknownRound)
+}

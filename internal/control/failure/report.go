@@ -1,0 +1,63 @@
+package failure
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+)
+
+// Waits holds the stalled operations of all of a rank's communicators, for other ranks to ask about.
+type Waits struct {
+	mu  sync.Mutex
+	all map[*Wait]publishedWait
+}
+
+type publishedWait struct {
+	detector *Detector
+	waits    []Waiting
+}
+
+// maxReported bounds the size of a Report, in waits and the ranks that they name.
+const maxReported = 512
+
+func (r *Waits) set(w *Wait, waits []Waiting) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.all == nil {
+		r.all = map[*Wait]publishedWait{}
+	}
+	r.all[w] = publishedWait{w.Detector, waits}
+}
+
+func (r *Waits) remove(w *Wait) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.all, w)
+}
+
+// Report answers a question about the communicator of a Detector, which is nil if this rank has closed that.
+func (r *Waits) Report(d *Detector) Report {
+	report := Report{Closed: d == nil}
+	if d != nil {
+		report.Started = d.Started.Load()
+	}
+	var all []Waiting
+	r.mu.Lock()
+	for _, published := range r.all {
+		for _, w := range published.waits {
+			if published.detector != d {
+				w.Round = 0
+			}
+			if len(w.For) > 0 || w.Round > 0 {
+				all = append(all, w)
+			}
+		}
+	}
+	r.mu.Unlock()
+	slices.SortFunc(all, func(a, b Waiting) int { return cmp.Or(cmp.Compare(b.Round, a.Round), cmp.Compare(b.Idle, a.Idle)) })
+	for room := maxReported; len(all) > 0 && room > 0; all = all[1:] {
+		all[0].For = all[0].For[:min(len(all[0].For), room)]
+		report.Waits, room = append(report.Waits, all[0]), room-1-len(all[0].For)
+	}
+	return report
+}

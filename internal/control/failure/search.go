@@ -1,0 +1,164 @@
+package failure
+
+import (
+	"cmp"
+	"math"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+)
+
+// The ranks in this file are the world's, since a rank may be held up on another communicator.
+
+// maxDetour bounds the ranks that a search asks only in case one of them is stopped.
+const maxDetour = 64
+
+// A Reach is how far a question to a rank got.
+type Reach uint8
+
+// The reaches.
+const (
+	Answered    Reach = iota
+	Mute              // its host answers, and the process does not
+	Refused           // its host says that the process has ended
+	Unreachable       // its host does not answer
+)
+
+// A Report is a rank's answer to "what are you waiting for?", asked about one communicator.
+type Report struct {
+	Reach Reach
+	// Loss says what has become of an Unreachable rank.
+	Loss *Loss `json:"-"`
+	// Closed says that the rank has closed the communicator. Otherwise Started is the last round that it began there.
+	Closed  bool
+	Started uint64
+	Waits   []Waiting
+}
+
+// Lasting is the Idle of a wait whose length is not known, and that always counts.
+const Lasting = time.Duration(math.MaxInt64)
+
+// A Waiting is one operation that makes no progress.
+type Waiting struct {
+	For  []int
+	Idle time.Duration
+	// Round and Call are set only for a collective of the communicator in question.
+	Round uint64
+	Call  call.Signature
+}
+
+// A holdup is a way in which a rank can hold an operation up. An earlier one explains more.
+type holdup uint8
+
+const (
+	unreachable holdup = iota
+	ended
+	stopped
+	absent  // it has not made the call, and is not itself held up
+	blocked // it has not made the call, and waits for something that in turn waits for the call
+	slow    // it has made the call, and waits for nobody
+	numHoldups
+)
+
+// findings are the ranks that a search has found, for each holdup.
+type findings struct {
+	ranks [numHoldups][]int
+	loss  *Loss       // of the first unreachable rank
+	from  map[int]int // who waits for each rank that was asked
+	edges []edge      // the lasting waits
+}
+
+// An edge is one rank's wait for another.
+type edge struct {
+	from, to int
+	round    uint64 // 0 unless it is a collective of the communicator in question
+}
+
+// search follows who waits for whom, from this rank's operation outwards, until it comes to ranks
+// that wait for nobody or do not answer. So it names the culprit, and not the leader who waits for it.
+//
+// A wait that began lately, such as that of a goroutine that receives heartbeats, does not excuse
+// a rank that is absent. It is followed only afterwards, in case it leads to a stopped rank. So are
+// this rank's other waits, since the operation may be held up by way of those.
+func search(self int, own Waiting, others []Waiting, ask func(ranks []int) []Report) findings {
+	s := searcher{ask: ask, lasting: own.Idle / 4, findings: findings{from: map[int]int{self: self}}}
+	for _, w := range others {
+		s.recent = append(s.recent, edgesOf(self, w)...)
+	}
+	next := edgesOf(self, own)
+	for len(next) > 0 && s.first() > absent {
+		s.edges = append(s.edges, next...)
+		next = s.visit(next, true)
+	}
+	for asked := 0; len(s.recent) > 0 && asked < maxDetour && s.first() > stopped; asked += len(next) {
+		next, s.recent = s.recent[:min(len(s.recent), maxDetour)], nil
+		s.visit(next, false)
+	}
+	return s.findings
+}
+
+type searcher struct {
+	findings
+	ask     func(ranks []int) []Report
+	lasting time.Duration // a wait counts from this length on
+	recent  []edge        // of the shorter waits
+}
+
+func edgesOf(rank int, w Waiting) (edges []edge) {
+	for _, awaited := range w.For {
+		edges = append(edges, edge{rank, awaited, w.Round})
+	}
+	return edges
+}
+
+// first is the holdup that explains most, or numHoldups if none was found.
+func (f *findings) first() (found holdup) {
+	for found < numHoldups && len(f.ranks[found]) == 0 {
+		found++
+	}
+	return found
+}
+
+// visit asks the ranks at the ends of some edges, and returns the lasting waits of those.
+// Unless mayBlame is set, it looks only for ranks that do not answer.
+func (s *searcher) visit(edges []edge, mayBlame bool) (next []edge) {
+	var ranks []int
+	var fresh []edge
+	for _, e := range edges {
+		if _, seen := s.from[e.to]; !seen {
+			s.from[e.to], ranks, fresh = e.from, append(ranks, e.to), append(fresh, e)
+		}
+	}
+	for i, report := range s.ask(ranks) {
+		rank, round := fresh[i].to, fresh[i].round
+		isHeldUp, hasBegun := false, round > 0 && report.Started >= round
+		for _, w := range report.Waits {
+			hasBegun = hasBegun || round > 0 && w.Round > 0
+			if mayBlame && (w.Round > 0 || w.Idle >= s.lasting) {
+				isHeldUp, next = true, append(next, edgesOf(rank, w)...)
+			} else {
+				s.recent = append(s.recent, edgesOf(rank, w)...)
+			}
+		}
+		found := numHoldups
+		switch {
+		case report.Reach == Unreachable:
+			found, s.loss = unreachable, cmp.Or(s.loss, report.Loss)
+		case report.Reach == Refused:
+			found = ended
+		case report.Reach == Mute:
+			found = stopped
+		case !mayBlame:
+		case !isHeldUp && hasBegun:
+			found = slow
+		case !isHeldUp:
+			found = absent
+		case round > 0 && !hasBegun:
+			found = blocked
+		}
+		if found != numHoldups {
+			s.ranks[found] = append(s.ranks[found], rank)
+		}
+	}
+	return next
+}

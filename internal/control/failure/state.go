@@ -1,0 +1,168 @@
+package failure
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// A Step says what a Notice announces.
+type Step uint8
+
+// The steps.
+const (
+	Departed Step = iota // a rank has closed the communicator
+	Proposed             // a call has failed, and this may be the cause
+	Decided              // this is the cause
+)
+
+// A Notice is what a rank tells the members that it has links to. Each passes on what is news to it.
+type Notice struct {
+	Step  Step
+	Fault *fault.Fault
+}
+
+// A State is what one rank knows of a communicator's failures. Each method
+// that changes it returns the notices to send. Hearing a notice twice does no harm.
+type State struct {
+	// Rank is this rank.
+	Rank int
+
+	gone       map[int]*fault.Fault // by rank
+	firstDeath *fault.Fault
+	departure  *fault.Fault // the earliest
+	proposal   *fault.Fault // the best, with the earliest round of any
+	cause      *fault.Fault
+	limit      *fault.Fault
+}
+
+// Limit is the fault with the earliest round, or nil. That round and later ones cannot finish.
+func (s *State) Limit() *fault.Fault { return s.limit }
+
+// Revoked reports whether a call is known to have failed, on any rank.
+func (s *State) Revoked() bool { return s.proposal != nil }
+
+// Cause is the error that all ranks report, or nil if that is not decided.
+func (s *State) Cause() *fault.Fault { return s.cause }
+
+// Gone says why a rank is no longer there, or is nil.
+func (s *State) Gone(rank int) *fault.Fault { return s.gone[rank] }
+
+// Failed lists the ranks that are known to have died or lost their host.
+func (s *State) Failed() []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.gone)), func(rank int) bool { return s.gone[rank].Kind == fault.Left })
+}
+
+// Propose reports that a call of this rank has failed with f. If another failure is known, only f's round counts.
+func (s *State) Propose(f *fault.Fault) []Notice {
+	if s.proposal != nil {
+		return s.merge(s.proposal.At(f.Round))
+	}
+	own := *f
+	own.Origin = s.Rank
+	return s.merge(&own)
+}
+
+// Remove records the end of a rank, or of all in f.Ranks. The control plane spreads that news itself.
+func (s *State) Remove(f *fault.Fault) []Notice {
+	s.remove(f)
+	return s.arbitrate(nil)
+}
+
+// Hear takes in another rank's notice, or this rank's own departure.
+func (s *State) Hear(n Notice) (tell []Notice) {
+	switch f := n.Fault; {
+	case n.Step == Proposed:
+		return s.merge(f)
+	case n.Step == Decided && s.cause == nil:
+		s.cause = f
+		return append(s.merge(f), n)
+	case n.Step == Departed:
+		s.remove(f)
+		// Only the earliest departure travels on, or closing would cost the square of the ranks.
+		isEarliest := s.departure == nil || cmp.Or(cmp.Compare(f.Round, s.departure.Round), cmp.Compare(f.Rank, s.departure.Rank)) < 0
+		if isEarliest {
+			s.departure = f
+		}
+		if isEarliest || f.Rank == s.Rank {
+			tell = append(tell, n)
+		}
+	}
+	return s.arbitrate(tell)
+}
+
+// Settle decides for the best proposal, once the deciding rank has had its time.
+func (s *State) Settle() []Notice {
+	if s.proposal == nil || s.cause != nil {
+		return nil
+	}
+	s.cause = s.proposal
+	return []Notice{{Decided, s.cause}}
+}
+
+// News is all that the other end of a new link should hear.
+func (s *State) News() []Notice {
+	all := []Notice{{Proposed, s.proposal}, {Decided, s.cause}, {Departed, s.departure}, {Departed, s.gone[s.Rank]}}
+	return slices.DeleteFunc(all, func(n Notice) bool { return n.Fault == nil || n.Step == Departed && n.Fault.Kind != fault.Left })
+}
+
+func (s *State) remove(f *fault.Fault) {
+	if s.gone == nil {
+		s.gone = map[int]*fault.Fault{}
+	}
+	for _, rank := range append([]int{f.Rank}, f.Ranks...) {
+		if known := s.gone[rank]; known != nil {
+			continue
+		}
+		s.gone[rank] = f
+		if s.firstDeath == nil && f.Kind != fault.Left {
+			s.firstDeath = f
+		}
+	}
+	s.lowerLimit(f)
+}
+
+func (s *State) lowerLimit(f *fault.Fault) {
+	if s.limit == nil || f.Round < s.limit.Round {
+		s.limit = f
+	}
+}
+
+// merge takes in a proposal.
+func (s *State) merge(f *fault.Fault) (tell []Notice) {
+	merged := f
+	switch known := s.proposal; {
+	case known == nil:
+	case s.cause == nil && precedes(f, known):
+		merged = f.At(min(f.Round, known.Round))
+	case f.Round < known.Round:
+		merged = known.At(f.Round)
+	default:
+		return nil
+	}
+	s.proposal = merged
+	s.lowerLimit(merged)
+	return s.arbitrate([]Notice{{Proposed, merged}})
+}
+
+// arbitrate decides, if that is up to this rank. One that was found stopped
+// leaves it to the others: they have settled by now, and their notice is on its way.
+func (s *State) arbitrate(tell []Notice) []Notice {
+	if s.proposal == nil || s.cause != nil || s.gone[s.Rank] != nil || slices.Contains(s.proposal.Ranks, s.Rank) {
+		return tell
+	}
+	for rank := range s.Rank {
+		if s.gone[rank] == nil {
+			return tell
+		}
+	}
+	return append(tell, s.Settle()...)
+}
+
+// precedes orders proposals. One that is likely a cause comes before one that may be its effect.
+func precedes(a, b *fault.Fault) bool {
+	order := map[fault.Kind]int{fault.Died: 1, fault.Cut: 2, fault.Lost: 3, fault.Timeout: 4, fault.Left: 5}
+	return cmp.Or(cmp.Compare(order[a.Kind], order[b.Kind]), cmp.Compare(a.Origin, b.Origin)) < 0
+}

@@ -1,0 +1,129 @@
+package failure
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+const (
+	// publishAfter spares short waits the cost of being shown to other ranks.
+	publishAfter = 4 * time.Millisecond
+	// maxAsking bounds the connections that a search has open.
+	maxAsking = 32
+	// LateData is how long data may still come from a dead rank on another host, since lost
+	// packets are sent again. Its sockets do not say: they stay open if it left a forked child behind.
+	LateData = 15 * time.Second
+)
+
+// An Operation is a collective, a message or work on a GPU that makes no progress.
+type Operation struct {
+	// Awaited are the ranks that it waits for.
+	Awaited []int
+	// Round and Call are set for a collective.
+	Round uint64
+	Call  call.Signature
+	// Subject words any other operation, as in "rank 0 had 8 int32 to send to rank 1".
+	Subject fmt.Stringer
+	// OwnFault, if set, blames this rank in these words, unless some rank does not answer.
+	OwnFault string
+	// Beside are this rank's other waits on the communicator. They only guide other ranks' searches.
+	Beside []Waiting
+}
+
+// A Wait follows one goroutine's waiting, one operation after another. Its zero value needs only the Detector.
+type Wait struct {
+	Detector *Detector
+
+	published bool
+	lastIdle  time.Duration
+	warned    bool
+	timedOut  chan *fault.Fault // non-nil once the timeout has passed
+}
+
+// Stalled is told, before each sleep, for how long an operation has not moved. Time for which this process
+// was suspended must not count. It warns of a long wait, and returns the fault that ends one that lasts too long.
+func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
+	if idle < w.lastIdle { // the operation has moved since
+		w.End()
+	}
+	if w.lastIdle = idle; idle < publishAfter && op.Beside == nil {
+		return nil
+	}
+	d := w.Detector
+	w.publish(idle, op)
+	for _, rank := range op.Awaited {
+		d.Watch(rank, idle)
+		if f := d.silentForGood(rank, idle); f != nil && op.Round > 0 {
+			return f
+		}
+	}
+	if !w.warned && idle >= config.WarnAfter(d.Timeout) {
+		w.warned = true
+		subject := op.logField()
+		d.inquire(idle, op, func(_ *fault.Fault, why string) {
+			d.Log.Warn("still waiting: "+why, subject, zap.Duration("waited", idle.Round(time.Millisecond)))
+		})
+	}
+	if w.timedOut == nil && d.Timeout > 0 && idle >= d.Timeout {
+		timedOut := make(chan *fault.Fault, 1)
+		w.timedOut = timedOut
+		d.inquire(idle, op, func(f *fault.Fault, _ string) { timedOut <- f })
+	}
+	select {
+	case f := <-w.timedOut:
+		return f
+	default:
+		return nil
+	}
+}
+
+// End says that the operation has moved or ended. It costs nothing after a short wait.
+func (w *Wait) End() {
+	if w.published {
+		w.Detector.waits.remove(w)
+		*w = Wait{Detector: w.Detector}
+	}
+}
+
+func (w *Wait) publish(idle time.Duration, op *Operation) {
+	d := w.Detector
+	all := []Waiting{d.inWorld(Waiting{op.Awaited, idle, op.Round, op.Call})}
+	for _, other := range op.Beside {
+		all = append(all, d.inWorld(other))
+	}
+	w.published = true
+	d.waits.set(w, all)
+}
+
+func (d *Detector) inWorld(w Waiting) Waiting {
+	w.For = slices.Compact(slices.Sorted(slices.Values(w.For)))
+	for i, rank := range w.For {
+		w.For[i] = d.Members[rank]
+	}
+	return w
+}
+
+func (op *Operation) logField() zap.Field {
+	if op.Subject != nil {
+		return zap.String("message", op.Subject.String())
+	}
+	return zap.String("call", op.Call.String())
+}
+
+// silentForGood returns the end of a rank that has been awaited for longer than its last data can take.
+func (d *Detector) silentForGood(rank int, idle time.Duration) *fault.Fault {
+	if d.Limit() == nil || idle < Grace || idle < LateData && d.network.NodeOf(d.Members[rank]) != d.network.NodeOf(d.Members[d.Rank]) {
+		return nil
+	}
+	if f := d.Gone(rank); f != nil && f.Kind == fault.Died {
+		return f
+	}
+	return nil
+}

@@ -1,0 +1,57 @@
+package control
+
+import (
+	"encoding/hex"
+	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+)
+
+// A Job is what a rank learns first at start-up.
+type Job struct {
+	Key wire.Key
+	// SocketDir is where the ranks of a node meet, if not in the abstract namespace.
+	SocketDir string
+}
+
+// Socket is the address of one of the job's Unix sockets. It does not reveal the key.
+func (j Job) Socket(name ...string) string {
+	file := "hiercoll-" + hex.EncodeToString(j.Key.Derive(append(name, "socket")...)[:12])
+	if j.SocketDir == "" {
+		return "@" + file
+	}
+	dir, _ := filepath.Abs(j.SocketDir) // on failure, listening fails and says so
+	return filepath.Join(dir, file)
+}
+
+// removeStaleSockets removes the socket files that killed ranks of earlier jobs have left.
+func (j Job) removeStaleSockets() {
+	if j.SocketDir == "" {
+		return
+	}
+	entries, _ := os.ReadDir(j.SocketDir) // on failure, listening fails and says so
+	for _, entry := range entries {
+		// A socket also refuses connections for a moment after it is made.
+		info, err := entry.Info()
+		if err != nil || entry.Type() != fs.ModeSocket || !strings.HasPrefix(entry.Name(), "hiercoll-") || time.Since(info.ModTime()) < time.Minute {
+			continue
+		}
+		path := filepath.Join(j.SocketDir, entry.Name())
+		if conn, err := net.Dial("unix", path); err == nil {
+			_ = conn.Close()
+		} else if errors.Is(err, syscall.ECONNREFUSED) {
+			_ = os.Remove(path) // another rank may have been first
+		}
+	}
+}
+
+// keyOf binds a handshake to one rank, so that no other can answer for it.
+func (j Job) keyOf(rank int) wire.Key { return j.Key.Derive("rank", strconv.Itoa(rank)) }

@@ -1,0 +1,188 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// This file finds out why a rank does not answer, and spreads the news of what is lost.
+
+const (
+	// answerTimeout is how long a rank has to answer, before it counts as stopped.
+	answerTimeout = time.Second
+	// probeTimeout is how long a host has to accept a connection. It allows for one lost packet.
+	probeTimeout = 1500 * time.Millisecond
+	maxWitnesses = 3
+	relinkPause  = 100 * time.Millisecond
+)
+
+// query asks a rank a question, and reads its answer if that comes within patience.
+func (p *Plane) query(ctx context.Context, rank int, r request, patience time.Duration, answer any) (failure.Reach, error) {
+	limited, cancel := wait.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := p.dial(limited, rank, r)
+	if err == nil {
+		err = wire.Within(limited, conn, func() error { return wire.Read(conn, wire.MaxFrame, answer) })
+		_ = conn.Close()
+	}
+	switch {
+	case err == nil:
+		return failure.Answered, nil
+	case hasGone(err):
+		return failure.Refused, err
+	case p.isLocal(rank) || IsOwnFailure(err) || ctx.Err() != nil:
+		return failure.Mute, err
+	}
+	return p.probe(ctx, rank)
+}
+
+// probe tries a rank's host alone, so the best that it can find is Mute.
+func (p *Plane) probe(ctx context.Context, rank int) (failure.Reach, error) {
+	conn, err := wire.Connect(ctx, p.Peers[rank].Addr, probeTimeout)
+	switch {
+	case err == nil:
+		return failure.Mute, conn.Close()
+	case hasGone(err):
+		return failure.Refused, err
+	case IsOwnFailure(err) || ctx.Err() != nil:
+		return failure.Mute, err
+	}
+	return failure.Unreachable, err
+}
+
+// diagnose has ranks of a few other hosts try the host that this one cannot reach.
+func (p *Plane) diagnose(ctx context.Context, rank int, cause error) *failure.Loss {
+	var witnesses []int
+	seen := map[int]bool{p.Peers[rank].Node: true, p.Peers[p.rank].Node: true}
+	for distance := 1; distance < len(p.Peers) && len(witnesses) < maxWitnesses; distance++ {
+		other := (p.rank + distance) % len(p.Peers)
+		if node := p.Peers[other].Node; !seen[node] && p.world.Failures.Gone(other) == nil {
+			seen[node], witnesses = true, append(witnesses, other)
+		}
+	}
+	testimonies := make([]failure.Testimony, len(witnesses))
+	var asking sync.WaitGroup
+	for i, witness := range witnesses {
+		asking.Go(func() {
+			testimonies[i] = p.testify(ctx, witness, rank)
+			if testimonies[i].Witness == failure.Answered { // the news must be able to go round the cut
+				limited, cancel := wait.WithTimeout(ctx, answerTimeout)
+				defer cancel()
+				_ = p.link(limited, witness) // without it, the other links have to do
+			}
+		})
+	}
+	asking.Wait()
+	return &failure.Loss{Kind: failure.Classify(testimonies), Rank: rank, Observer: p.rank, Error: cause.Error()}
+}
+
+// testify has a witness try the host of a rank.
+func (p *Plane) testify(ctx context.Context, witness, rank int) (t failure.Testimony) {
+	t.Witness, _ = p.query(ctx, witness, request{Purpose: forProbe, Tag: uint64(rank)}, probeTimeout+answerTimeout, &t.Reached)
+	return t
+}
+
+// answerProbe reports whether this rank reaches the host of another.
+func (p *Plane) answerProbe(ctx context.Context, rank uint64) bool {
+	if !p.world.started.Load() || rank >= uint64(len(p.Peers)) {
+		return false
+	}
+	reach, _ := p.probe(ctx, int(rank))
+	return reach != failure.Unreachable
+}
+
+// relink follows a link that has failed with cause, or a dial for one. It makes a new link, or else finds what is lost. It
+// reports whether the rank has gone. If it had a link, it would have said so there unless it has died.
+func (p *Plane) relink(peer int, cause error, hadLink bool) (gone bool) {
+	for cause != nil && p.ctx.Err() == nil && !IsOwnFailure(cause) && !errors.Is(cause, net.ErrClosed) && !hasGone(cause) {
+		if !p.isLocal(peer) {
+			if reach, _ := p.probe(p.ctx, peer); reach == failure.Unreachable {
+				if loss := p.diagnose(p.ctx, peer, cause); p.ctx.Err() == nil {
+					p.lose(*loss)
+				}
+				return false
+			}
+		}
+		if cause = p.link(p.ctx, peer); cause != nil && !hasGone(cause) {
+			_ = wire.Sleep(p.ctx, relinkPause) // the loop looks at the context
+		}
+	}
+	// A rank that is closing its world is not dead, though its last notice went down with the old link.
+	if hadLink && hasGone(cause) && !errors.Is(cause, errUngreeted) && p.world.Failures.Gone(peer) == nil {
+		p.lose(failure.Loss{Kind: failure.ProcessDied, Rank: peer})
+	}
+	return hasGone(cause)
+}
+
+// watch links this rank to another in the background, however many communicators ask for that.
+func (p *Plane) watch(peer int) *watcher {
+	p.mu.Lock()
+	w, isNew := p.watchers[peer], p.watchers[peer] == nil
+	if isNew {
+		w = &watcher{done: make(chan struct{})}
+		p.watchers[peer] = w
+	}
+	p.mu.Unlock()
+	if isNew {
+		p.spawn(func() {
+			w.gone = p.relink(peer, p.link(p.ctx, peer), false)
+			p.mu.Lock()
+			delete(p.watchers, peer)
+			p.mu.Unlock()
+			close(w.done)
+		})
+	}
+	return w
+}
+
+type watcher struct {
+	done chan struct{}
+	gone bool
+}
+
+// lose tells every link and every group of a loss, unless it is known already.
+func (p *Plane) lose(loss failure.Loss) {
+	p.losing.Lock() // so that all hear of losses in the order in which this rank did
+	defer p.losing.Unlock()
+	p.mu.Lock()
+	key := failure.Loss{Kind: loss.Kind, Rank: loss.Rank, Observer: loss.Observer}
+	if loss.Kind == failure.HostDown || loss.Kind == failure.ProcessDied {
+		key.Observer = 0
+	}
+	isKnown := p.knownLosses[key]
+	if !isKnown {
+		p.knownLosses[key], p.losses = true, append(p.losses, loss)
+	}
+	p.mu.Unlock()
+	if isKnown {
+		return
+	}
+	for _, l := range p.allLinks() {
+		l.send(frame{Loss: &loss})
+	}
+	for _, g := range p.allGroups() {
+		g.Failures.Lose(loss)
+	}
+	if loss.Kind == failure.ProcessDied && p.job.SocketDir != "" && p.world.started.Load() && p.isLocal(loss.Rank) {
+		_ = os.Remove(p.job.Socket(strconv.Itoa(loss.Rank))) // another survivor may have been first
+	}
+}
+
+// revokeAll is for a rank that cannot take a connection. That may have brought a message, on any communicator.
+func (p *Plane) revokeAll(err error) {
+	for _, g := range p.allGroups() {
+		if g.started.Load() {
+			g.Failures.Revoke(fault.From(err, g.Failures.Rank))
+		}
+	}
+}

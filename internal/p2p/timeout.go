@@ -1,0 +1,190 @@
+package p2p
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// checkGap is the least time between two looks at the timeouts.
+const checkGap = 5 * time.Millisecond
+
+// pending lists a link's unfinished sends, or receives, oldest first. Only the oldest is timed, so a look
+// at the timeouts costs nothing for each message, and a long queue that drains steadily never times out.
+//
+// Its clock starts again whenever it moves, or one that was already in the list when it became the oldest.
+// Later ones do not count, or a stream of other messages could keep a lost one waiting for ever.
+type pending struct {
+	oldest, newest *address
+	awaited        int // how many have a goroutine that sleeps for them
+
+	timed, horizon uint64 // numbers of transfers: one more than the oldest's, and the first that does not count
+	moves          uint32 // of the oldest's request, when last seen
+	advanced       bool
+	idle           time.Duration
+}
+
+func (a *address) pending() *pending {
+	if a.transfer.Sends {
+		return &a.link.sends
+	}
+	return &a.link.receives
+}
+
+func (a *address) joinPending() {
+	p := a.pending()
+	a.older = p.newest
+	if a.older == nil {
+		p.oldest = a
+	} else {
+		a.older.newer = a
+	}
+	p.newest = a
+}
+
+func (a *address) leavePending() {
+	p := a.pending()
+	if a.older == nil {
+		p.oldest = a.newer
+	} else {
+		a.older.newer = a.newer
+	}
+	if a.newer == nil {
+		p.newest = a.older
+	} else {
+		a.newer.older = a.older
+	}
+	if a.transfer.request.awaited {
+		p.awaited--
+	}
+	a.older, a.newer, p.advanced = nil, nil, p.advanced || a.transfer.number < p.horizon
+}
+
+// moved notes that a transfer has come a step nearer its end.
+func (t *transfer) moved() {
+	t.request.moves++
+	if p := t.addresses[0].pending(); t.number < p.horizon {
+		p.advanced = true
+	}
+}
+
+// markAwaited notes that a goroutine sleeps until r ends. Only such waits are warned of, and shown to other ranks.
+func (r *Request) markAwaited() {
+	if r.awaited || r.left == 0 {
+		return
+	}
+	r.awaited = true
+	for i := range r.transfers {
+		for k := 0; k < len(r.transfers[i].addresses) && !r.transfers[i].completed; k++ {
+			r.transfers[i].addresses[k].pending().awaited++
+		}
+	}
+}
+
+// tick adds some time to the oldest's clock. So many transfers have begun on the endpoint.
+func (p *pending) tick(passed time.Duration, begun uint64) {
+	t := p.oldest.transfer
+	switch {
+	case p.timed != t.number+1:
+		p.timed, p.horizon, p.idle = t.number+1, begun, 0
+	case p.advanced || p.moves != t.request.moves:
+		p.idle = 0
+	default:
+		p.idle += passed
+	}
+	p.advanced, p.moves = false, t.request.moves
+}
+
+// checkTimeouts tells the failure model what this rank's messages wait for, and fails if it says so.
+func (e *Endpoint) checkTimeouts() {
+	e.sinceCheck += e.stopwatch.Lap()
+	if e.sinceCheck < checkGap || e.failure != nil {
+		return
+	}
+	passed, failures := e.sinceCheck, e.Group.Failures
+	e.sinceCheck = 0
+	if len(e.requests) == 0 && e.holdingUpRelay() == nil {
+		e.wait.End()
+		return
+	}
+	var worst *pending // one that has timed out, or else the one that has been awaited longest
+	var op failure.Operation
+	shown := map[*transfer]bool{}
+	for _, l := range e.all {
+		for _, p := range []*pending{&l.sends, &l.receives} {
+			if p.oldest == nil {
+				continue
+			}
+			p.tick(passed, e.transfers)
+			failures.Watch(l.rank, p.idle)
+			if (p.awaited > 0 || failures.Timeout > 0 && p.idle >= failures.Timeout) && (worst == nil || p.idle > worst.idle) {
+				worst = p
+			}
+			if t := p.oldest.transfer; p.awaited > 0 && !shown[t] {
+				shown[t], op.Beside = true, append(op.Beside, failure.Waiting{For: e.awaitedBy(t), Idle: p.idle})
+			}
+		}
+	}
+	// A relay holds its senders up, whether or not its own program waits.
+	holders := e.holdingUpRelay()
+	for _, rank := range holders {
+		failures.Watch(rank, wait.FirstSleep)
+	}
+	if holders != nil {
+		op.Beside = append(op.Beside, failure.Waiting{For: holders, Idle: failure.Lasting})
+	}
+	var idle time.Duration
+	if worst != nil {
+		e.stalled = worst.oldest.transfer.request
+		idle, op.Awaited, op.Subject = worst.idle, e.awaitedBy(worst.oldest.transfer), stalled{worst.oldest.transfer}
+	} else if op.Beside == nil {
+		e.wait.End()
+		return
+	}
+	if f := e.wait.Stalled(idle, &op); f != nil {
+		e.fail(f)
+	}
+}
+
+// awaitedBy lists the ranks that a transfer waits for.
+func (e *Endpoint) awaitedBy(t *transfer) (ranks []int) {
+	switch {
+	case t.arrived:
+		return e.holdingUpRelay()
+	case t.needsBuffer:
+		return e.borrowers(ownBuffers)
+	}
+	for i := range t.addresses {
+		a := &t.addresses[i]
+		hasAnswered := t.sentRTS && !t.hasMore() && !t.allQueued && a.link.unanswered[a.seq] != t
+		if a.isNeeded() && !hasAnswered {
+			ranks = append(ranks, a.link.rank)
+		}
+	}
+	return ranks
+}
+
+// stalled words a transfer that waits.
+type stalled struct{ *transfer }
+
+func (s stalled) String() string {
+	text := fmt.Sprintf("rank %d had %v", s.request.endpoint.Rank, s.transfer)
+	if tag, found := s.addresses[0].link.matcher.otherTag(s.Tag); found && !s.Sends && s.Tag >= 0 {
+		text += fmt.Sprintf(", and held its message with tag %d", tag) // the receive may have been meant for that
+	}
+	return text
+}
+
+func (t *transfer) String() string {
+	what := fmt.Sprintf("%d %v with tag %d", t.Type.Count(len(t.Data)), t.Type, t.Tag)
+	if t.Tag < 0 {
+		what = fmt.Sprintf("%d bytes of a collective", len(t.Data))
+	}
+	if t.Sends {
+		return fmt.Sprintf("%s to send to %s", what, fault.Ranks(append([]int{t.Peer}, t.Others...)))
+	}
+	return fmt.Sprintf("%s to receive from rank %d", what, t.Peer)
+}
