@@ -2,8 +2,6 @@ package test
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -17,33 +15,33 @@ import (
 	"testing"
 	"time"
 
-	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
-	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 var (
-	chaosRuns = flag.Int("chaos.runs", 30, "how many jobs each chaos test breaks")
-	chaosSeed = flag.Uint64("chaos.seed", 0, "the seed of the first")
+	chaosRuns  = flag.Int("chaos.runs", 30, "how many jobs each chaos test breaks")
+	chaosSeed  = flag.Uint64("chaos.seed", 0, "the seed of the first")
+	chaosPause = flag.Duration("chaos.pause", 2*time.Second, "the longest pause of a rank or a host")
+	chaosFault = flag.String("chaos.fault", "", "the only fault to strike with")
 )
 
 // A scenario is one job and what happens to it. Test and ranks both make it from the seed.
 type scenario struct {
-	seed   uint64
-	layout string
-	nodeOf []int
-	fault  string
-	victim int
-	after  time.Duration // once all ranks run
-	atCall int
-	env    []string
+	seed      uint64
+	layout    string
+	nodeOf    []int
+	fault     string
+	victim    int
+	otherNode int // the far end of a cut
+	// lingers keeps the ranks alive after their failure until all have failed, and a stopped one has continued.
+	lingers bool
+	after   time.Duration // once all ranks run
+	atCall  int
+	env     []string
 }
 
-var localFaults = []string{"kill", "kill", "kill", "cancel", "cancel", "abort", "mismatch", "mismatch", "leave", "stop"}
+var localFaults = []string{"kill", "kill", "kill", "cancel", "cancel", "abort", "mismatch", "mismatch", "leave", "stop", "pause rank", "pause host"}
 
 func newScenario(seed uint64, fault string) scenario {
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -55,118 +53,40 @@ func newScenario(seed uint64, fault string) scenario {
 			s.layout = "1,2"
 		}
 	}
+	if strings.HasPrefix(fault, "cut ") {
+		s.layout = pick("3x1", "4x1", "3,1,2", "3x2:cyclic")
+	}
 	s.nodeOf, _ = plan.ParseSpec(s.layout)
 	s.victim, s.atCall, s.after = random.IntN(len(s.nodeOf)), random.IntN(25), time.Duration(random.IntN(30_000))*time.Microsecond
 	s.env = []string{pick("HIER_SHM=off", "HIER_LEADERS=3", "HIER_CHUNK=8k", "HIER_LINEAR=on", "HIER_REPRODUCIBLE=on", "A=", "A=", "A="), pick("GOMAXPROCS=1", "A=")}
+	nodes := slices.Max(s.nodeOf) + 1
+	s.otherNode, s.lingers = (s.nodeOf[s.victim]+1+random.IntN(max(1, nodes-1)))%nodes, random.IntN(2) == 0 && fault != "loss" && !s.pauses()
 	return s
 }
 
-const chaosBytes = 1 << 20
+func (s scenario) pauses() bool { return strings.HasPrefix(s.fault, "pause") }
+func (s scenario) cuts() bool   { return strings.HasPrefix(s.fault, "cut") }
 
-// chaosRank makes random calls and checks each, until one fails.
-var chaosRank = testkit.Register("chaos", func(ctx context.Context, args []string) error {
-	seed, _ := strconv.ParseUint(args[0], 10, 64)
-	s := newScenario(seed, args[1])
-	world, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
-	// Start-up keeps the long timeout: the machine may be slow.
-	timeout := map[string]time.Duration{"stop": 1500 * time.Millisecond, "cut": 1500 * time.Millisecond}[s.fault]
-	shared, err := hier.Alloc[byte](ctx, world, chaosBytes)
-	c, dupErr := world.Dup(ctx, hier.WithTimeout(timeout))
-	if err = errors.Join(err, dupErr); err == nil {
-		fmt.Println("running")
-		err = s.play(ctx, c, shared)
-	}
-	kinds := map[string]error{"peer": hier.ErrPeerFailed, "timeout": hier.ErrTimeout, "mismatch": hier.ErrMismatch, "cancel": context.Canceled}
-	for name, kind := range kinds {
-		if errors.Is(err, kind) {
-			fmt.Println("kind:", name)
-		}
-	}
-	if culprit, ok := errors.AsType[*hier.RankError](err); ok {
-		fmt.Println("culprit:", culprit.Rank)
-	}
-	fmt.Println("ended at:", time.Now().UnixMicro())
-	return errors.Join(err, world.Close(), hier.Free(shared), leftovers())
-})
-
-func (s scenario) play(ctx context.Context, c *hier.Comm, shared []byte) error {
-	isVictim := c.Rank() == s.victim
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	if strike := map[string]func(){"cancel": cancel, "abort": func() { c.Abort(errors.New("chaos")) }}[s.fault]; isVictim && strike != nil {
-		time.AfterFunc(s.after, strike)
-	}
-	random, private := rand.New(rand.NewPCG(s.seed, 1)), make([]byte, chaosBytes)
-	for i := 0; s.fault != "loss" || i < 12; i++ {
-		k := oracle.Case{Size: c.Size(), Seed: random.Uint64()}
-		k.Kind, k.Type = oneOf(random, call.Pipelined), []kernel.Type{kernel.Float32, kernel.Int64, kernel.BFloat16}[random.IntN(3)]
-		// Not every rank would notice a mismatch between two, and a rank that only sends may not notice one that leaves.
-		if other := oneOf(random, call.Blockwise|call.Prefix|call.Pattern); random.IntN(2) == 0 && (!other.Is(call.Pattern) || i != s.atCall) {
-			k.Kind = other
-		}
-		if k.Count = int64(k.Type.Count(random.IntN(chaosBytes>>(4*random.IntN(5)))) / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
-			k.Root = int32(random.IntN(k.Size))
-		}
-		strikes := isVictim && i == s.atCall
-		if strikes && s.fault == "leave" {
-			return c.Close()
-		} else if strikes && s.fault == "mismatch" {
-			k.Count = 1 - min(1, k.Count)
-		}
-		if err := chaosCall(ctx, c, k, [][]byte{private, shared}[random.IntN(2)], random.IntN(12)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func oneOf(random *rand.Rand, class call.Class) call.Kind {
-	kinds := call.Kinds(class)
-	return kinds[random.IntN(len(kinds))]
-}
-
-// chaosCall makes one call: mostly a blocking collective, and at times a started one, or one that makes something.
-func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, manner int) (err error) {
-	dst, src := k.Signature.InPlace(c.Rank(), memory[:k.Bytes(k.Size)])
-	if k.Kind == call.PingPong || k.Kind == call.SendRecv {
-		src = make([]byte, len(dst))
-	}
-	k.Filler(c.Rank())(src)
-	if manner < 2 && !k.Kind.Is(call.Pattern) {
-		err = (*comm.Comm)(c).Start(ctx, k.Signature.Args(dst, src)).Wait()
-	} else {
-		err = (*comm.Comm)(c).Bind(ctx, k.Signature, dst, src)()
-	}
+// culprit is the rank that all must name, or -1 where two sides cannot know which of them is at fault.
+func (s scenario) culprit() int {
+	firstOn := func(node int) int { return slices.Index(s.nodeOf, node) }
 	switch {
-	case err != nil:
-		return err
-	case k.Wrong(c.Rank(), dst) > 0:
-		return fmt.Errorf("WRONG RESULT of %v", k.Signature)
-	case manner == 2:
-		child, err := c.Split(ctx, c.Rank()%2, 0)
-		return errors.Join(err, child.Close())
-	case manner == 3:
-		extra, err := hier.Alloc[byte](ctx, c, 5000)
-		return errors.Join(err, hier.Free(extra))
-	case manner == 4:
-		extra, err := hier.ShareFrom(ctx, c, memory[:5000], int(k.Root))
-		return errors.Join(err, hier.Free(extra))
-	case manner == 5:
-		counts := slices.Repeat([]int{int(k.Seed % 50_000)}, k.Size)
-		return hier.AlltoallV(ctx, c, make([]byte, k.Size*counts[0]), counts, memory[:k.Size*counts[0]], counts)
-	case manner == 6:
-		return hier.AllreduceFunc(ctx, c, memory[:k.Count], memory[:k.Count], func(a, b byte) byte { return a + b })
+	case s.fault == "mismatch" && len(s.nodeOf) == 2:
+		return 1
+	case s.fault == "cut" && slices.Max(s.nodeOf) == 1:
+		return -1
+	case s.fault == "cut":
+		return firstOn(s.nodeOf[s.victim])
+	case s.cuts():
+		return max(firstOn(s.nodeOf[s.victim]), firstOn(s.otherNode))
 	}
-	return nil
+	return s.victim
 }
 
 // strike does what the victim cannot do to itself, and returns when.
 func (s scenario) strike(ranks []*testkit.Process) time.Time {
 	for _, rank := range ranks {
-		if s.fault == "kill" || s.fault == "stop" || s.fault == "cut" {
+		if s.fault == "kill" || s.fault == "stop" || s.cuts() || s.pauses() {
 			rank.Await("running")
 		}
 	}
@@ -174,7 +94,42 @@ func (s scenario) strike(ranks []*testkit.Process) time.Time {
 	if signal, ok := map[string]syscall.Signal{"kill": syscall.SIGKILL, "stop": syscall.SIGSTOP}[s.fault]; ok {
 		ranks[s.victim].Signal(signal)
 	}
+	if s.pauses() {
+		s.pause(ranks)
+	}
 	return time.Now()
+}
+
+// pause stops the victim or its whole node for a while, and then lets the job finish.
+func (s scenario) pause(ranks []*testkit.Process) {
+	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
+		for rank, p := range ranks {
+			if rank == s.victim || s.fault == "pause host" && s.nodeOf[rank] == s.nodeOf[s.victim] {
+				p.Signal(signal)
+			}
+		}
+		if signal == syscall.SIGSTOP {
+			time.Sleep(time.Duration(rand.New(rand.NewPCG(s.seed, 2)).Int64N(int64(*chaosPause))))
+		}
+	}
+	time.Sleep(s.after)
+	ranks[0].Signal(syscall.SIGUSR1)
+}
+
+// release lets ranks that linger check their buffers, once no rank can still be in its call.
+func (s scenario) release(ranks []*testkit.Process) {
+	for rank, p := range ranks {
+		if rank != s.victim {
+			p.Await("refilled")
+		}
+	}
+	if victim := ranks[s.victim]; s.fault != "kill" {
+		victim.Signal(syscall.SIGCONT)
+		victim.Await("refilled")
+	}
+	for _, p := range ranks {
+		p.Signal(syscall.SIGUSR1)
+	}
 }
 
 func field(output, name string) string {
@@ -184,22 +139,25 @@ func field(output, name string) string {
 	return ""
 }
 
-// judge checks how every rank ended, and returns the longest that one took to.
-func (s scenario) judge(t *testing.T, ranks []*testkit.Process, struck time.Time) (slowest time.Duration) {
-	kind := map[string]string{"kill": "peer", "abort": "peer", "leave": "peer", "stop": "timeout", "cut": "timeout"}[s.fault]
+// check looks at how every rank ended, and returns the longest that one took to.
+func (s scenario) check(t *testing.T, ranks []*testkit.Process, struck time.Time) (slowest time.Duration) {
+	kind := map[string]string{"kill": "peer", "abort": "peer", "leave": "peer", "stop": "timeout"}[s.fault]
+	if s.lingers {
+		s.release(ranks)
+	}
 	for rank, p := range ranks {
-		if rank == s.victim && (s.fault == "kill" || s.fault == "stop") {
+		if rank == s.victim && (s.fault == "kill" || s.fault == "stop" && !s.lingers) {
 			continue
 		}
 		status, output := p.Wait(), p.Output()
 		good := status == 1 && strings.Contains(output, "kind: "+cmp.Or(kind, s.fault))
 		switch {
-		case s.fault == "loss", s.fault == "leave" && rank == s.victim:
+		case s.fault == "loss", s.pauses(), s.fault == "leave" && rank == s.victim:
 			good = status == 0
-		case s.fault == "cut": // each side blames the other
-			good = status == 1 && strings.Contains(output, "kind: ")
-		case s.fault != "mismatch":
-			good = good && field(output, "culprit") == strconv.Itoa(s.victim)
+		case s.cuts(): // the timeout or the watch on a link may come first
+			good = status == 1 && strings.Contains(output, "kind: ") && (s.culprit() < 0 || field(output, "culprit") == strconv.Itoa(s.culprit()))
+		default:
+			good = good && field(output, "culprit") == strconv.Itoa(s.culprit())
 		}
 		if !good || strings.Contains(output, "WRONG") || strings.Contains(output, "LEFT OVER") {
 			t.Errorf("%+v: rank %d exited with %d:\n%s", s, rank, status, output)
@@ -228,9 +186,9 @@ func TestChaos(t *testing.T) {
 		for seed := *chaosSeed; seed < *chaosSeed+uint64(*chaosRuns); seed++ {
 			t.Run(fmt.Sprint(seed), func(t *testing.T) {
 				t.Parallel()
-				s := newScenario(seed, localFaults[seed%uint64(len(localFaults))])
+				s := newScenario(seed, cmp.Or(*chaosFault, localFaults[seed%uint64(len(localFaults))]))
 				ranks := testkit.StartRanks(t, s.layout, append(s.env, "TMPDIR="+scratch), s.command()...)
-				if took := s.judge(t, ranks, s.strike(ranks)); s.fault == "kill" {
+				if took := s.check(t, ranks, s.strike(ranks)); s.fault == "kill" {
 					mu.Lock()
 					defer mu.Unlock()
 					slowestKill = max(slowestKill, took)

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -102,3 +103,26 @@ func TestInstallingOutsideTheCheckout(t *testing.T) {
 		testkit.Contains(t, fmt.Sprintln(name, output), "Out of bounds values : 0 OK", "sum <nil> [6] <nil>", "nothing heavy is linked")
 	}
 }
+
+// With a cost that grew with the square of the messages, this would outlast the test's patience many times.
+var reversedRank = asRank("reversed", func(ctx context.Context, c *hier.Comm, _ []string) (err error) {
+	const count = 400_000
+	values, requests := make([]int32, count), make([]*hier.Request, count)
+	for i := range values {
+		if c.Rank() == 0 {
+			values[i] = int32(i)
+			requests[i] = hier.StartSend(ctx, c, values[i:i+1], 1, i)
+		} else {
+			requests[i] = hier.StartRecv(ctx, c, values[count-1-i:][:1], 0, count-1-i)
+		}
+	}
+	for i := 0; i < count && err == nil; i++ {
+		err = requests[i].Wait()
+	}
+	if err == nil && (!slices.IsSorted(values) || values[count-1] != count-1) {
+		return errors.New("the messages are mixed up")
+	}
+	return err
+})
+
+func TestManyMessagesInReverseOrder(t *testing.T) { succeed(t, "2", nil, reversedRank) }

@@ -37,27 +37,84 @@ func shellOn(t *testing.T, node int, script string) {
 	testkit.MustRun(t, nil, testkit.On(hostName(node), nil, "sh", "-ec", script)...)
 }
 
+// drop has a host drop the packets that it receives and that match a rule of nftables.
+func drop(t *testing.T, node int, which string) {
+	shellOn(t, node, `nft 'add table ip chaos; add chain ip chaos in { type filter hook input priority 0; };
+		add rule ip chaos in iif eth0 `+which+` drop'`)
+}
+
+func from(node int) string { return "ip saddr 198.18.0." + strconv.Itoa(1+node) }
+
 func TestChaosOnTheNetwork(t *testing.T) {
-	if testkit.NeedProgram(t, "nft", "nftables"); !testkit.InNetlab(t, 3, "none") {
+	if testkit.NeedProgram(t, "nft", "nftables"); !testkit.InNetlab(t, 4, "none") {
 		return
 	}
 	for seed := *chaosSeed; seed < *chaosSeed+uint64(*chaosRuns); seed++ {
-		s := newScenario(seed, []string{"cut", "loss", "loss", "kill"}[seed%4])
+		s := newScenario(seed, []string{"cut", "loss", "cut pair", "kill", "cut one way", "loss"}[seed%6])
 		victim := s.nodeOf[s.victim]
-		drop := func(which string) {
-			shellOn(t, victim, `nft 'add table ip chaos; add chain ip chaos in { type filter hook input priority 0; };
-				add rule ip chaos in iif eth0 `+which+` drop'`)
-		}
 		if s.fault == "loss" {
-			drop("numgen random mod 100 lt 1")
+			drop(t, victim, "numgen random mod 100 lt 1")
 		}
 		ranks := startOnHosts(t, s.nodeOf, s.env, s.command()...)
 		struck := s.strike(ranks)
-		if s.fault == "cut" {
-			drop("")
+		switch s.fault {
+		case "cut":
+			drop(t, victim, "")
+		case "cut pair":
+			drop(t, s.otherNode, from(victim))
+			fallthrough
+		case "cut one way":
+			drop(t, victim, from(s.otherNode))
 		}
-		s.judge(t, ranks, struck)
-		shellOn(t, victim, `nft flush ruleset; test -z "$(ls -A /dev/shm)"; ! grep hiercoll /proc/net/unix`)
+		s.check(t, ranks, struck)
+		for _, node := range []int{victim, s.otherNode} {
+			shellOn(t, node, `nft flush ruleset; test -z "$(ls -A /dev/shm)"; ! grep hiercoll /proc/net/unix`)
+		}
+	}
+}
+
+var smallSumsRank = withTimeout("small sums", 10*time.Minute, func(ctx context.Context, c *hier.Comm) error {
+	return repeat(func() error { return hier.Barrier(ctx, c) })
+})
+
+var multicastingRank = withTimeout("multicasting", 10*time.Minute, func(ctx context.Context, c *hier.Comm) error {
+	message, sender := make([]byte, 1000), 0
+	return repeat(func() error {
+		if sender = (sender + 1) % c.Size(); sender != c.Rank() {
+			return hier.Recv(ctx, c, message, sender, 0)
+		}
+		return hier.Multicast(ctx, c, message, slices.Delete([]int{0, 1, 2, 3, 4, 5}, sender, sender+1), 0)
+	})
+})
+
+// The timeout is long, so only the watch on the link can end these.
+func TestACutBetweenTwoHostsIsNamedByAll(t *testing.T) {
+	for name, k := range map[string]struct {
+		nodeOf  []int
+		program []string
+		culprit int
+		hosts   []string
+	}{
+		"no control link": {[]int{0, 1, 2, 3}, smallSumsRank, 2, []string{"rank 0, pid", "rank 2, pid"}},
+		"one way":         {[]int{0, 0, 1, 1, 2, 2}, multicastingRank, 4, []string{"ranks 0, 1, pid", "ranks 4, 5, pid"}},
+	} {
+		t.Run(strings.ReplaceAll(name, " ", "-"), func(t *testing.T) {
+			if t.Parallel(); !testkit.InNetlab(t, 4, "none") {
+				return
+			}
+			ranks := startOnHosts(t, k.nodeOf, nil, k.program...)
+			awaitAll(ranks, "running")
+			time.Sleep(100 * time.Millisecond)
+			cut := time.Now()
+			if drop(t, 0, from(2)); name != "one way" {
+				drop(t, 2, from(0))
+			}
+			for rank, p := range ranks {
+				p.Wait()
+				testkit.Contains(t, p.Output(), append(k.hosts, "the link between two hosts is cut", "on node0", "on node2", fmt.Sprint("culprit: ", k.culprit))...)
+				t.Logf("rank %d ended after %v", rank, p.Ended.Sub(cut).Round(time.Millisecond))
+			}
+		})
 	}
 }
 
@@ -76,7 +133,7 @@ func TestAHostThatDropsOffTheNetworkIsNamed(t *testing.T) {
 	for rank, p := range ranks {
 		p.Wait()
 		testkit.Contains(t, p.Output(), "kind: peer")
-		if culprit := field(p.Output(), "culprit"); rank/2 != 1 && culprit != "2" && culprit != "3" {
+		if culprit := field(p.Output(), "culprit"); culprit != "2" {
 			t.Errorf("rank %d blames another host:\n%s", rank, p.Output())
 		}
 		t.Logf("rank %d ended after %v", rank, p.Ended.Sub(cut).Round(time.Millisecond))

@@ -1,0 +1,97 @@
+package test
+
+import (
+	"bytes"
+	"context"
+	"encoding/xml"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
+)
+
+// editedReport saves a benchmark's JSON with one text replaced.
+func editedReport(t *testing.T, old, replacement string) string {
+	text, err := os.ReadFile("testdata/bench-format-1.json")
+	path := filepath.Join(t.TempDir(), "edited.json")
+	if err != nil || !bytes.Contains(text, []byte(old)) || os.WriteFile(path, bytes.ReplaceAll(text, []byte(old), []byte(replacement)), 0o600) != nil {
+		t.Fatal("cannot edit the report: ", err)
+	}
+	return path
+}
+
+func TestResultsThatDoNotFitLeaveTheEarlierFile(t *testing.T) {
+	for flag, name := range map[string]string{"--json": "results.json", "--plot": "results.svg"} {
+		path := filepath.Join(t.TempDir(), name)
+		if err := os.WriteFile(path, []byte("earlier"), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		output, status := testkit.Run(t, nil, "sh", "-c", `ulimit -f 1; exec "$@"`, "sh", testkit.Build(t, "cmd/hiercoll"),
+			"bench", "--from", "testdata/bench-format-1.json", flag, path)
+		text, _ := os.ReadFile(path)
+		if left, _ := os.ReadDir(filepath.Dir(path)); status == 0 || string(text) != "earlier" || len(left) != 1 {
+			t.Errorf("%s: status %d, and the folder has %v with %.20q:\n%s", flag, status, left, text, output)
+		}
+	}
+}
+
+func TestAPlotOfOddResultsIsValidOrRefused(t *testing.T) {
+	hiercoll, plot := testkit.Build(t, "cmd/hiercoll"), filepath.Join(t.TempDir(), "plot.svg")
+	output, _ := testkit.Run(t, nil, hiercoll, "bench", "--plot", plot, "--from", editedReport(t, `"time_us": `, `"time_us": 1.7e308, "was": `))
+	testkit.Contains(t, output, "row 1", "0 to a year")
+
+	testkit.MustRun(t, nil, hiercoll, "bench", "--plot", plot, "--from", editedReport(t, `"float32"`, `"a\u0001<b>\u001b"`))
+	text, _ := os.ReadFile(plot)
+	if err := xml.Unmarshal(text, new(struct{})); err != nil || !strings.Contains(string(text), "&lt;b&gt;") {
+		t.Errorf("the plot is malformed: %v", err)
+	}
+}
+
+func TestAKilledRanksSocketIsRemoved(t *testing.T) {
+	dir, err := os.MkdirTemp("", "s") // the test's own folder has too long a name for a socket
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer os.RemoveAll(dir)
+	env := []string{"HIER_SOCKET_DIR=" + dir}
+	for _, killed := range []int{1, 3} {
+		ranks := testkit.StartRanks(t, "3", env, splitLoopRank...)
+		awaitAll(ranks, "running")
+		for _, p := range ranks[:killed] {
+			p.Signal(syscall.SIGSTOP)
+		}
+		for _, p := range ranks[:killed] {
+			p.Kill()
+		}
+		for _, p := range ranks {
+			p.Wait()
+		}
+		left, _ := filepath.Glob(dir + "/*")
+		if killed == 3 { // with no survivor, a later job does it
+			for _, path := range left {
+				_ = os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour))
+			}
+			succeed(t, "2", env, idleRank)
+			left, _ = filepath.Glob(dir + "/*")
+		}
+		if len(left) > 0 {
+			t.Errorf("after %d kills there are %v", killed, left)
+		}
+	}
+}
+
+var idleRank = asRank("nothing", func(context.Context, *hier.Comm, []string) error { return nil })
+
+func TestErrorsUnderLimitsNameTheLimit(t *testing.T) {
+	for limit, want := range map[string]string{"-f 100": "ulimit -f", "-n 16": "ulimit -n"} {
+		for _, p := range testkit.StartRanks(t, "2", nil, append([]string{"sh", "-c", "ulimit " + limit + `; exec "$@"`, "sh"}, idleRank...)...) {
+			p.Wait()
+			testkit.Contains(t, p.Output(), want)
+		}
+	}
+}

@@ -1,0 +1,66 @@
+package test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
+)
+
+// lock takes the trace's lock, as a rank does while it writes.
+func lock(path string) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	return file, syscall.Flock(int(file.Fd()), syscall.LOCK_EX)
+}
+
+var lockHoldingRank = withTimeout("lock holder", time.Second, func(ctx context.Context, c *hier.Comm) error {
+	if c.Rank() == 1 {
+		file, err := lock(os.Getenv("HIER_TRACE"))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		stopSelf()
+	}
+	return repeat(func() error { return hier.Barrier(ctx, c) })
+})
+
+func TestAStoppedRankThatHoldsTheTracesLockHangsNobody(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "trace.json")
+	ranks := testkit.StartRanks(t, "3", []string{"HIER_TRACE=" + path, "HIER_TIMEOUT=5s"}, lockHoldingRank...)
+	allBlame(t, ranks, 1, "timed out")
+
+	for _, p := range testkit.StartRanks(t, "2", []string{"HIER_TRACE=" + path, "HIER_TIMEOUT=1s"}, lockHoldingRank...) {
+		p.Wait()
+		testkit.Contains(t, p.Output(), "Init", "timed out")
+	}
+}
+
+var fullDiskRank = testkit.Register("full disk", func(ctx context.Context, _ []string) error {
+	c, err := hier.Init(ctx)
+	err = errors.Join(err, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 400_000, Max: 400_000}))
+	for i := 0; i < 5000 && err == nil; i++ {
+		err = hier.Barrier(ctx, c)
+	}
+	return errors.Join(err, c.Close())
+})
+
+func TestATraceThatRunsOutOfRoomStaysValid(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "trace.json")
+	output, _ := testkit.Run(t, []string{"HIER_TRACE=" + path}, fullDiskRank...)
+	testkit.Contains(t, output, "writing the trace", "ulimit -f")
+	if text, _ := os.ReadFile(path); !json.Valid(text) {
+		t.Errorf("it ends with %q", text[max(0, len(text)-100):])
+	}
+}
