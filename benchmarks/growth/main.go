@@ -25,8 +25,8 @@ var jobs = []struct {
 	small int
 	run   job
 }{
-	{"messages, received in order", 20_000, messages(8, false)},
-	{"messages, tags in reverse order", 20_000, messages(8, true)},
+	{"messages, received in order", 50_000, messages(8, false)},
+	{"messages, tags in reverse order", 50_000, messages(8, true)},
 	{"messages of 100 KB, in reverse order", 1_000, messages(100_000, true)},
 	{"queued Allreduces", 2_000, queued},
 	{"communicators", 100, dups},

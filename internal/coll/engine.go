@@ -1,6 +1,8 @@
 package coll
 
 import (
+	"cmp"
+
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -45,27 +47,43 @@ type Engine struct {
 
 // Run checks a collective's arguments, plans it and runs it.
 func (e *Engine) Run(a *call.Args) error {
-	size := e.inputs.Size()
-	s, err := a.Signature(size, len(a.Dst), len(a.Src))
-	if err != nil {
-		return e.invalid(err)
-	}
-	if s.Kind.Is(call.Varying) {
-		return e.runVarying(s, a)
-	}
-	p := &e.plans[s.Kind]
-	if p.Signature != s || p.run == nil {
-		if err := s.CheckOp(); err != nil {
+	p := &e.plans[a.Kind]
+	if !p.madeFor.matches(a) {
+		if a.Kind.Is(call.Varying) {
+			return e.runVarying(a)
+		}
+		if err := e.plan(p, a); err != nil {
 			return e.invalid(err)
 		}
-		p.Choose(s, s, &e.inputs)
 	}
-	if err := p.CheckBuffers(e.rank, size, call.ExtentOf(a.Dst), call.ExtentOf(a.Src)); err != nil {
+	if err := p.CheckBuffers(e.rank, e.inputs.Size(), call.ExtentOf(a.Dst), call.ExtentOf(a.Src)); err != nil {
 		return e.invalid(err)
 	}
 	e.last, e.userOp = p, a.Fold
 	dst, src := p.InUse(e.rank, a.Dst, a.Src)
 	return p.run(e, p, dst, src)
+}
+
+func (e *Engine) plan(p *Plan, a *call.Args) error {
+	s, err := a.Signature(e.inputs.Size(), len(a.Dst), len(a.Src))
+	if err := cmp.Or(err, s.CheckOp()); err != nil {
+		return err
+	}
+	p.Choose(s, s, &e.inputs)
+	p.madeFor = planKey{true, a.Type, a.Op, a.Root, len(a.Dst), len(a.Src)}
+	return nil
+}
+
+// A planKey is the arguments that a plan was made for. Comparing them is faster than making their signature.
+type planKey struct {
+	isSet                    bool
+	typ                      kernel.Type
+	op                       kernel.Op
+	root, dstBytes, srcBytes int
+}
+
+func (k *planKey) matches(a *call.Args) bool {
+	return k.isSet && k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.typ == a.Type && k.op == a.Op && k.root == a.Root
 }
 
 // RunStep runs the collective s as one step of the program's call. It has equal counts, and good arguments.

@@ -29,7 +29,8 @@ type Plan struct {
 	// route describes a method whose data moves after its round. It is nil for the others.
 	route *route
 	// padded is what run does, with varying counts, once it has padded the blocks to one length.
-	padded method
+	padded  method
+	madeFor planKey
 }
 
 // A method is one way to run a collective. A buffer that the rank does not use is nil.

@@ -15,7 +15,11 @@ import (
 // AllgatherV and ReduceScatterV by their total length, and the others by that of their longest block.
 
 // runVarying is Run for a collective with varying counts.
-func (e *Engine) runVarying(s call.Signature, a *call.Args) error {
+func (e *Engine) runVarying(a *call.Args) error {
+	s, err := a.Signature(e.inputs.Size(), len(a.Dst), len(a.Src))
+	if err != nil {
+		return e.invalid(err)
+	}
 	defer e.forgetBlocks()
 	longest, err := e.agreeOnBlocks(s, a)
 	if err != nil {

@@ -15,8 +15,17 @@ var ErrNilContext = errors.New("the context is nil: pass context.Background() if
 var errPanicked = errors.New("the call panicked")
 
 // Run makes one collective call.
-func (c *Comm) Run(ctx context.Context, a *call.Args) error {
-	return c.Do(ctx, a.Kind, func() error { return c.run(a) })
+func (c *Comm) Run(ctx context.Context, a *call.Args) (err error) {
+	if c.Size() == 0 || ctx == nil || c.newest.Load() != nil {
+		return c.Do(ctx, a.Kind, func() error { return c.run(a) })
+	}
+	// The usual case is doNow written out, which spares a small call three levels of functions.
+	if err := c.enter(ctx, a.Kind); err != nil {
+		return err
+	}
+	err = errPanicked
+	defer func() { err = c.leave(a.Kind, err) }()
+	return c.run(a)
 }
 
 // RunOnValue is Run in place on one element, which is the start of value. It keeps that off the heap.

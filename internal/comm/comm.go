@@ -86,7 +86,12 @@ var noComm = Comm{rank: -1, localRank: -1}
 func (c *Comm) Rank() int { return cmp.Or(c, &noComm).rank }
 
 // Size is the number of ranks.
-func (c *Comm) Size() int { return len(cmp.Or(c, &noComm).members) }
+func (c *Comm) Size() int {
+	if c == nil {
+		return 0
+	}
+	return len(c.members)
+}
 
 // LocalRank is this rank's number among the communicator's ranks on its node.
 func (c *Comm) LocalRank() int { return cmp.Or(c, &noComm).localRank }
