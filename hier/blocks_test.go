@@ -101,7 +101,7 @@ func TestSmallBlocksCrossOnceBetweenTwoNodes(t *testing.T) {
 		messages += cost.Messages - barrier.Ranks[rank].Messages
 	}
 	if e.Algorithm.Name != "combined" || messages != 4*3 {
-		t.Errorf("%d messages beside the opening:\n%v", messages, e)
+		t.Errorf("%d messages beside the signature exchange:\n%v", messages, e)
 	}
 	hiertest.Run(t, "5,1,6:cyclic", func(ctx context.Context, c *hier.Comm) (err error) {
 		k := oracle.Case{Signature: call.Signature{Kind: call.Alltoall, Count: 2000}, Size: c.Size()}

@@ -40,7 +40,7 @@ func limitedCgroup(t *testing.T, bytes int) []string {
 		if match == nil {
 			continue
 		}
-		dir, err := os.MkdirTemp(filepath.Join("/sys/fs/cgroup", match[1], match[2]), "hiercoll-test-")
+		dir, err := os.MkdirTemp(filepath.Join("/sys/fs/cgroup", match[1], match[2]), "hiercoll-test-") //nolint:usetesting // it is a cgroup
 		if err != nil {
 			continue
 		}

@@ -53,7 +53,7 @@ func TestAPlotOfOddResultsIsValidOrRefused(t *testing.T) {
 }
 
 func TestAKilledRanksSocketIsRemoved(t *testing.T) {
-	dir, err := os.MkdirTemp("", "s") // the test's own folder has too long a name for a socket
+	dir, err := os.MkdirTemp("", "s") //nolint:usetesting // the test's own folder has too long a name for a socket
 	if err != nil {
 		t.Fatal(err)
 	}

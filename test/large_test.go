@@ -46,12 +46,12 @@ func TestWaitingTenSecondsIsPolite(t *testing.T) { succeed(t, "2x2", nil, patien
 
 func TestTheInterleavingTestMissesNoWait(t *testing.T) {
 	for _, cut := range []struct{ what, file, from, to string }{
-		{"for a stage slot's readers", "shm/flow.go", "k < f.chunks && n.stageIsFree(k) {", "k < f.chunks {"},
-		{"for a result slot's readers", "shm/flow.go", "n.addendsAreReady(k) && n.resultIsFree(k)", "n.addendsAreReady(k)"},
-		{"for a group sum's readers", "shm/flow.go", " && n.allPassed(summed, k-f.groupSum.depth)", ""},
-		{"for the network", "shm/flow.go", "n.layout.Distributed() && !n.hasCrossed(k) || ", ""},
-		{"for a failed rank's word", "shm/flow.go", "n.header.quit.Load() != 0", "false"},
-		{"that two posts save", "shm/opening.go", "int(n.round & 1)", "0"},
+		{"for a stage slot's readers", "shm/pipeline.go", "k < f.chunks && n.stageIsFree(k) {", "k < f.chunks {"},
+		{"for a result slot's readers", "shm/pipeline.go", "n.addendsAreReady(k) && n.resultIsFree(k)", "n.addendsAreReady(k)"},
+		{"for a group sum's readers", "shm/pipeline.go", " && n.allPassed(summed, k-f.groupSum.depth)", ""},
+		{"for the network", "shm/pipeline.go", "n.layout.Distributed() && !n.hasCrossed(k) || ", ""},
+		{"for a failed rank's word", "shm/fence.go", "return n.header.failed.Load() == 0 && n.pass", "return n.pass"},
+		{"that two envelopes save", "shm/exchange.go", "int(n.round & 1)", "0"},
 		{"before sleeping", "shm/node.go", "bell.Ring(ringer)", "_, _ = bell, ringer"},
 	} {
 		source, err := os.ReadFile(testkit.Path(cut.file))
@@ -63,7 +63,7 @@ func TestTheInterleavingTestMissesNoWait(t *testing.T) {
 		if err := errors.Join(os.WriteFile(mutant, []byte(strings.Replace(string(source), cut.from, cut.to, 1)), 0o600), os.WriteFile(overlay, replacement, 0o600)); err != nil {
 			t.Fatal(err)
 		}
-		output, _ := testkit.Run(t, nil, "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestForcedInterleavings", testkit.Path("hier"))
+		output, _ := testkit.Run(t, nil, "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestForcedInterleavings", testkit.Path("internal", "coll"))
 		if t.Logf("without the wait %s: %.200s", cut.what, output); !strings.Contains(output, "--- FAIL: TestForcedInterleavings") {
 			t.Error("the test did not fail")
 		}

@@ -128,7 +128,8 @@ func (d *dryRun) BeginRound(*call.Signature) (uint64, error) { return 1, d.Check
 func (d *dryRun) Stalled(time.Duration, []int) error         { return nil }
 
 func (d *dryRun) Check() error {
-	if d.steps++; d.steps > maxExplainedSteps {
+	d.steps++
+	if d.steps > maxExplainedSteps {
 		return errTooLong
 	}
 	return nil

@@ -58,9 +58,10 @@ func (e *Engine) flush() error {
 // CopyAmong copies data from the first of some ranks to the others, in messages. Only those ranks call it.
 func (e *Engine) CopyAmong(ranks []int, data []byte) error {
 	for _, rank := range ranks[1:] {
-		if e.rank == ranks[0] {
+		switch e.rank {
+		case ranks[0]:
 			e.send(rank, data)
-		} else if e.rank == rank {
+		case rank:
 			e.recv(ranks[0], data)
 		}
 	}

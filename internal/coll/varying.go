@@ -45,12 +45,11 @@ func offsetsOf(counts []int, reused *[]int) []int {
 	if len(counts) == 0 || slices.Min(counts) == slices.Max(counts) {
 		return nil
 	}
-	offsets := append((*reused)[:0], 0)
+	*reused = append((*reused)[:0], 0)
 	for rank, count := range counts {
-		offsets = append(offsets, offsets[rank]+count)
+		*reused = append(*reused, (*reused)[rank]+count)
 	}
-	*reused = offsets
-	return offsets
+	return *reused
 }
 
 // Counts returns the length of each rank's block, if they differ and every rank knows them.

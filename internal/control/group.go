@@ -199,7 +199,8 @@ func (n *network) Link(ctx context.Context, rank int) (gone bool) {
 func (n *network) Ask(ctx context.Context, rank int) failure.Report {
 	var report failure.Report
 	reach, err := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, answerTimeout, &report)
-	if report.Reach = reach; reach == failure.Unreachable {
+	report.Reach = reach
+	if reach == failure.Unreachable {
 		report.Loss = n.plane.diagnose(ctx, rank, err)
 	}
 	return report

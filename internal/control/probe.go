@@ -113,7 +113,8 @@ func (p *Plane) relink(peer int, cause error, hadLink bool) (gone bool) {
 				return false
 			}
 		}
-		if cause = p.link(p.ctx, peer); cause != nil && !hasGone(cause) {
+		cause = p.link(p.ctx, peer)
+		if cause != nil && !hasGone(cause) {
 			_ = wire.Sleep(p.ctx, relinkPause) // the loop looks at the context
 		}
 	}

@@ -69,7 +69,8 @@ func (p *Phases) Mark(phase Phase, moved bool) bool {
 func (p *Phases) mark(phase Phase, moved bool) {
 	now := time.Now()
 	if span := &p.spans[phase]; moved && !p.began.IsZero() {
-		if span.to = now; span.from.IsZero() {
+		span.to = now
+		if span.from.IsZero() {
 			span.from = p.marked
 		}
 	}

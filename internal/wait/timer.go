@@ -26,7 +26,8 @@ func (s *Stopwatch) Elapsed() time.Duration {
 // Lap is the time for which the process has run since the last look. Use either Lap or Elapsed.
 func (s *Stopwatch) Lap() time.Duration {
 	last := s.last
-	if s.last = now(); last == 0 {
+	s.last = now()
+	if last == 0 {
 		return 0
 	}
 	return min(s.last-last, longestGap)

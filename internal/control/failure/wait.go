@@ -53,7 +53,8 @@ func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
 	if idle < w.lastIdle { // the operation has moved since
 		w.End()
 	}
-	if w.lastIdle = idle; idle < publishAfter && op.Beside == nil {
+	w.lastIdle = idle
+	if idle < publishAfter && op.Beside == nil {
 		return nil
 	}
 	d := w.Detector
