@@ -2,6 +2,7 @@ package hier
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
@@ -24,8 +25,15 @@ var (
 
 var errNilFunction = errors.New("the function is nil")
 
-// A RankError names the rank that caused a failure. It has two fields:
-//
-//	Rank int   // the culprit's rank, in the communicator of the call
-//	Err  error // the cause
-type RankError = fault.RankError
+// A RankError names the rank that caused a failure, in the communicator of the call.
+type RankError struct {
+	Rank int
+	Err  error
+}
+
+func (e *RankError) Error() string { return fmt.Sprintf("rank %d: %v", e.Rank, e.Err) }
+func (e *RankError) Unwrap() error { return e.Err }
+
+func init() {
+	fault.WithRank = func(rank int, err error) error { return &RankError{rank, err} }
+}

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -200,4 +201,14 @@ func TestAPanicInAStartedFunctionFailsEveryRank(t *testing.T) {
 		return errors.Join(err, hier.Barrier(ctx, c))
 	})
 	expect(t, errs, hier.ErrPeerFailed, 1, "panicked", "divide by zero")
+}
+
+func TestAStartedFunctionThatEndsItsGoroutineIsNoSuccess(t *testing.T) {
+	for _, err := range failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		return hier.StartAllreduceFunc(ctx, c, []int{0}, []int{1}, func(int, int) int { runtime.Goexit(); return 0 }).Wait()
+	}) {
+		if err == nil {
+			t.Error("Wait returned nil")
+		}
+	}
 }

@@ -33,6 +33,9 @@ func AsStructs[S any, N Number](numbers []N) ([]S, error) {
 }
 
 func checkMadeOf(whole, number reflect.Type) error {
+	if whole.Kind() == reflect.Pointer {
+		return fmt.Errorf("%v is a pointer: use a slice of the structs themselves", whole)
+	}
 	count, err := countNumbers(whole, number, whole.String())
 	if err == nil && (count == 0 || count*number.Size() != whole.Size()) {
 		err = fmt.Errorf("%v is empty or has padding: give it a field of %v, and do not end it with a field of no size", whole, number)
@@ -45,12 +48,12 @@ func countNumbers(t, number reflect.Type, path string) (count uintptr, err error
 	// As in Number, a type defined on uint8 or uint16 may be another library's small float.
 	mayBeRenamed := number.Kind() != reflect.Struct && number.Kind() != reflect.Uint8 && number.Kind() != reflect.Uint16
 	switch {
-	case t == number || mayBeRenamed && t.Kind() == number.Kind():
+	case t == number || mayBeRenamed && t.Kind() == number.Kind() || number.Kind() == reflect.Struct && t.ConvertibleTo(number):
 		return 1, nil
 	case t.Kind() == reflect.Array:
 		count, err = countNumbers(t.Elem(), number, path+"[0]")
 		return count * uintptr(t.Len()), err
-	case t.Kind() != reflect.Struct || t == reflect.TypeFor[Float16]() || t == reflect.TypeFor[BFloat16]():
+	case t.Kind() != reflect.Struct || t.ConvertibleTo(reflect.TypeFor[Float16]()) || t.ConvertibleTo(reflect.TypeFor[BFloat16]()):
 		return 0, fmt.Errorf("%s has type %v, not %v: give all fields one number type, or use AllreduceFunc", path, t, number)
 	}
 	for i := 0; i < t.NumField() && err == nil; i++ {

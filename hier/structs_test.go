@@ -35,6 +35,7 @@ func TestStructsAreSummedFieldByField(t *testing.T) {
 
 func TestStructsOfOtherFieldsAreRefused(t *testing.T) {
 	type small uint16
+	type half hier.Float16
 	for want, err := range map[string]error{
 		"bin.Count has type hier_test.weight, not float32": second(hier.AsNumbers[float32]([]bin{})),
 		".n[0] has type int64":                             second(hier.AsNumbers[float64]([]struct{ n [1]int64 }{})),
@@ -42,6 +43,8 @@ func TestStructsOfOtherFieldsAreRefused(t *testing.T) {
 		"hier_test.small, not uint16":                      second(hier.AsNumbers[uint16]([]struct{ s small }{})),
 		"hier.Float16, not uint16":                         second(hier.AsNumbers[uint16]([]struct{ h hier.Float16 }{})),
 		"hier.BFloat16, not hier.Float16":                  second(hier.AsNumbers[hier.Float16]([]struct{ h hier.BFloat16 }{})),
+		"hier_test.half, not uint16":                       second(hier.AsNumbers[uint16]([]struct{ h half }{})),
+		"is a pointer":                                     second(hier.AsNumbers[float64]([]*bin{})),
 		"is empty":                                         second(hier.AsStructs[struct{}]([]int{1})),
 		"a multiple of 5":                                  second(hier.AsStructs[bin](make([]float64, 7))),
 		"has padding": second(hier.AsNumbers[int]([]struct {

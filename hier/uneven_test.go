@@ -98,6 +98,8 @@ func TestCountsToExplainAreChecked(t *testing.T) {
 	for want, what := range map[string]hier.Call{
 		"one for each of the 3 ranks": {Collective: "allgatherv", Counts: "1,2"},
 		`rank 1 is "x"`:               {Collective: "allgatherv", Counts: "1,x,2"},
+		`rank 1 is ""`:                {Collective: "allgatherv", Counts: "1,,2"},
+		"too long to explain":         {Collective: "allgatherv", Counts: "1000000000000,1,1"},
 		"use 0 or more":               {Collective: "reducescatterv", Counts: "1,-1,2"},
 		"only allgatherv":             {Collective: "allgather", Counts: "1,1,2"},
 	} {
@@ -106,5 +108,25 @@ func TestCountsToExplainAreChecked(t *testing.T) {
 	e, err := hier.Predict("3x1", hier.Call{Collective: "allgatherv", Counts: " [3, 0 7] "})
 	if err != nil || e.Call.Counts != "3,0,7" || e.Call.Count != 7 {
 		t.Errorf("got %+v, %v", e, err)
+	}
+}
+
+func TestTheRankWithOddCountsIsNamed(t *testing.T) {
+	for text, odd := range map[string]struct {
+		own    int
+		counts []int
+	}{"counts[2] is 3": {4, []int{1, 2, 3}}, "the counts must agree": {3, []int{2, 1, 3}}} {
+		for _, reduces := range []bool{false, true} {
+			expect(t, failures(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
+				own, whole, counts := make([]int, 1+c.Rank()), make([]int, 6), []int{1, 2, 3}
+				if c.Rank() == 2 {
+					own, counts = make([]int, odd.own), odd.counts
+				}
+				if reduces {
+					return hier.ReduceScatterV(ctx, c, own, whole, counts, hier.Sum)
+				}
+				return hier.AllgatherV(ctx, c, whole, own, counts)
+			}), hier.ErrMismatch, 2, text)
+		}
 	}
 }

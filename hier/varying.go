@@ -19,13 +19,14 @@ func ScatterV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int
 }
 
 // AllgatherV is [Allgather] with blocks of any lengths. Counts has each rank's
-// number of elements, and dst their sum. Nothing is padded to the longest block.
+// number of elements, and is the same on all ranks. So src has counts[Rank] elements, and
+// dst their sum. Nothing is padded to the longest block.
 func AllgatherV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int) error {
 	return c.core().Run(ctx, varying(call.AllgatherV, dst, counts, src, nil, Sum, 0))
 }
 
 // ReduceScatterV is [ReduceScatter] with blocks of any lengths. Counts has each rank's
-// number of elements, and src their sum.
+// number of elements, and is the same on all ranks. So dst has counts[Rank] elements, and src their sum.
 func ReduceScatterV[T Number](ctx context.Context, c *Comm, dst, src []T, counts []int, op Op) error {
 	return c.core().Run(ctx, varying(call.ReduceScatterV, dst, nil, src, counts, op, 0))
 }

@@ -35,6 +35,7 @@ func explainCommand() *cobra.Command {
 	machine := flags.String("machine", "", "bind each node's ranks as on the machine whose sysfs is under this folder; / is this one")
 	asJSON := flags.Bool("json", false, "print JSON")
 	settings := addSettingFlags(flags)
+	cmd.MarkFlagsMutuallyExclusive("count", "counts")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		var nameErr, countErr error
 		what.Collective, nameErr = oneCollective(args)

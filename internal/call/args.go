@@ -147,6 +147,17 @@ func (s *Signature) InUse(rank int, dst, src []byte) ([]byte, []byte) {
 	return dst, src
 }
 
+// SharedCounts returns the counts of a kind that SharesCounts, and otherwise nil.
+func (a *Args) SharedCounts() []int {
+	switch {
+	case !a.Kind.SharesCounts():
+		return nil
+	case a.Kind.Reduces():
+		return a.SrcCounts
+	}
+	return a.DstCounts
+}
+
 // Blocks checks a rank's buffers in a collective with varying counts. It fills in, by
 // rank, the part of Src that goes to that rank and the part of Dst that comes from it.
 func (a *Args) Blocks(rank int, sends, receives [][]byte) error {
@@ -176,7 +187,7 @@ func (a *Args) divide(blocks [][]byte, peers, holders Party, rank int, name stri
 		return nil
 	}
 	if len(counts) != len(blocks) {
-		return fmt.Errorf("%s has %d counts: give one for each of the %d ranks", name, len(counts), len(blocks))
+		return fmt.Errorf("there are %d counts for %s: give one for each of the %d ranks", len(counts), name, len(blocks))
 	}
 	rest, elements := buffer, a.Type.Count(len(buffer))
 	for peer, count := range counts {
@@ -191,7 +202,11 @@ func (a *Args) divide(blocks [][]byte, peers, holders Party, rank int, name stri
 		return fmt.Errorf("%s has %d elements, and its counts add up to %d: make them equal", name, elements, elements-a.Type.Count(len(rest)))
 	}
 	if ExtentOf(buffer).Overlaps(ExtentOf(other)) && raw.Address(other) != raw.Address(blocks[rank]) {
-		return fmt.Errorf("dst and src overlap: the other slice must be apart from %s, or be this rank's own block of it", name)
+		start := 0
+		for _, count := range counts[:rank] {
+			start += count
+		}
+		return fmt.Errorf("dst and src overlap: the short slice must be apart from %s, or be its elements [%d:%d]", name, start, start+counts[rank])
 	}
 	return nil
 }

@@ -2,10 +2,10 @@ package call
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 )
 
 // A Description is all that a call's plan depends on, apart from the ranks and the settings.
@@ -17,11 +17,14 @@ type Description struct {
 	Alloc bool
 }
 
+var separator = regexp.MustCompile(`\s*,\s*|\s+`)
+
 // ParseCounts reads a list such as "3,0,7" into Counts, and its largest into Count. An empty text changes nothing.
 func (d *Description) ParseCounts(text string, size int) error {
-	items := strings.FieldsFunc(strings.Trim(text, `[]"' `), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+	text = strings.Trim(strings.TrimSpace(text), `[]"' `)
+	items := separator.Split(text, -1)
 	switch {
-	case len(items) == 0:
+	case text == "":
 		return nil
 	case !d.Kind.SharesCounts():
 		return fmt.Errorf("only allgatherv and reducescatterv take a list of counts: give %v one count", d.Kind)
@@ -31,7 +34,7 @@ func (d *Description) ParseCounts(text string, size int) error {
 	for rank, item := range items {
 		count, err := strconv.Atoi(item)
 		if err != nil {
-			return fmt.Errorf("the count for rank %d is %.32q: use a whole number of elements", rank, item)
+			return fmt.Errorf("the count for rank %d is %.32q: write a whole number of elements, in digits", rank, item)
 		}
 		if err := CheckCount(count, d.Type, size); err != nil {
 			return err

@@ -18,6 +18,7 @@ import (
 const (
 	maxExplainedLocal = 2048
 	maxExplainedSteps = 80_000_000 // 40 million messages, each sent and received
+	chunkSteps        = 16         // what a chunk costs a dry run, beside its blocks
 )
 
 var errTooLong = errors.New("the call has more than 40 million messages, the limit for explaining: use fewer ranks or elements")
@@ -39,6 +40,10 @@ type dryRun struct {
 func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 	if d.MostLocal > maxExplainedLocal {
 		return nil, fmt.Errorf("a node has %d ranks: the limit for explaining is %d", d.MostLocal, maxExplainedLocal)
+	}
+	// Chunks of uneven blocks all differ, so each rank must go through each block's piece of each.
+	if r, size := &p.round, int64(d.Size()); r.Offsets != nil && int64(r.Chunks()) > maxExplainedSteps/size/(size+chunkSteps) {
+		return nil, fmt.Errorf("with a list of counts, %d chunks on %d ranks take too long to explain: use smaller counts, or one count for all", r.Chunks(), size)
 	}
 	// In a pipeline, each lap of one chunk for every lane costs the same. So a short run and one with a lap more tell all.
 	laps, lap, short, long := int64(0), int64(p.round.Piece*d.Lanes), *p, *p

@@ -127,7 +127,12 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 		e.flat.node.Begin(number, &r.Round, dst, src)
 		err = e.flat.node.End(e.large(e.flat, r))
 	default:
-		err = e.large(e.levels, r)
+		if r.Piggybacked && !node.InPlace() { // only some ranks' buffers are from Alloc, so it needs the rings after all
+			err = node.Reserve(nil)
+		}
+		if err == nil {
+			err = e.large(e.levels, r)
+		}
 	}
 	e.Waiter.Pipelining, r.inPlace = false, node.InPlace() && r.algorithm != inter.Linear
 	return node.End(err)

@@ -27,14 +27,7 @@ func (e *Engine) runVarying(a *call.Args) error {
 	}
 	s.Count = int64(longest)
 	p := &e.plans[s.Kind]
-	p.round.Offsets = nil
-	if s.Kind.SharesCounts() {
-		counts := a.DstCounts
-		if s.Kind.Reduces() {
-			counts = a.SrcCounts
-		}
-		p.round.Offsets = offsetsOf(counts, &e.offsets)
-	}
+	p.round.Offsets = offsetsOf(a.SharedCounts(), &e.offsets)
 	p.Choose(s, s, &e.inputs)
 	e.last = p
 	return p.run(e, p, nilIfEmpty(a.Dst), nilIfEmpty(a.Src))
@@ -77,7 +70,17 @@ func (e *Engine) agreeOnBlocks(s call.Signature, a *call.Args) (longest int, err
 	if err := cmp.Or(s.CheckOp(), a.Blocks(e.rank, e.sends, e.receives)); err != nil {
 		return 0, e.invalid(err)
 	}
-	bytes, err := e.compareCounts(s)
+	if counts := a.SharedCounts(); counts != nil {
+		name, own := "src", a.Src
+		if s.Kind.Reduces() {
+			name, own = "dst", a.Dst
+		}
+		if length := s.Type.Count(len(own)); length != counts[e.rank] {
+			return 0, fault.New(fault.Mismatch, e.rank, "in %v, %s has %d elements on rank %d, and counts[%[4]d] is %d; make them equal",
+				s.Kind, name, length, e.rank, counts[e.rank])
+		}
+	}
+	bytes, err := e.compareCounts(s, a.SharedCounts())
 	return s.Type.Count(bytes), err
 }
 
@@ -89,7 +92,7 @@ func (e *Engine) forgetBlocks() {
 
 // compareCounts returns the bytes in the longest block of any rank. Each rank adds a fingerprint of every
 // block that it sends and takes away one of every block that it expects, so the sum is 0 if all agree.
-func (e *Engine) compareCounts(s call.Signature) (longest int, err error) {
+func (e *Engine) compareCounts(s call.Signature, sharedCounts []int) (longest int, err error) {
 	type summary struct{ balance, longest uint64 }
 	var total summary
 	for rank := range e.sends {
@@ -107,7 +110,7 @@ func (e *Engine) compareCounts(s call.Signature) (longest int, err error) {
 		total = summary{total.balance + theirs.balance, max(total.longest, theirs.longest)}
 	}
 	if total.balance != 0 {
-		return 0, e.findMismatch(s)
+		return 0, e.findMismatch(s, sharedCounts)
 	}
 	return int(total.longest), nil
 }
@@ -123,7 +126,11 @@ func fingerprint(from, to, bytes int) uint64 {
 
 // findMismatch has each rank tell each what it would send. One that expects
 // something else fails, and so ends the others' wait in a last round.
-func (e *Engine) findMismatch(s call.Signature) error {
+func (e *Engine) findMismatch(s call.Signature, sharedCounts []int) error {
+	odd, err := e.oddOneOut(s, sharedCounts)
+	if err != nil {
+		return err
+	}
 	lengths := make([]int64, len(e.sends))
 	for rank, block := range e.sends {
 		lengths[rank] = int64(len(block))
@@ -133,11 +140,31 @@ func (e *Engine) findMismatch(s call.Signature) error {
 	}
 	for rank, block := range e.receives {
 		if int(lengths[rank]) != len(block) {
-			return fault.New(fault.Mismatch, rank, "in %v, rank %d gives %d %v to rank %d, which expects %d; the counts must agree",
+			culprit := rank
+			if odd != fault.NoRank {
+				culprit = odd
+			}
+			return fault.New(fault.Mismatch, culprit, "in %v, rank %d gives %d %v to rank %d, which expects %d; the counts must agree",
 				s.Kind, rank, s.Type.Count(int(lengths[rank])), s.Type, e.rank, s.Type.Count(len(block)))
 		}
 	}
 	return e.RunStep(s, call.Signature{Kind: call.Barrier}, nil, nil)
+}
+
+// oddOneOut returns the first rank whose counts differ from those of most ranks, where all must give the same.
+func (e *Engine) oddOneOut(s call.Signature, sharedCounts []int) (rank int, err error) {
+	if sharedCounts == nil {
+		return fault.NoRank, nil
+	}
+	own, all := []uint64{0}, make([]uint64, len(sharedCounts))
+	for rank, count := range sharedCounts {
+		own[0] += fingerprint(rank, rank, count)
+	}
+	if err := e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint64, Count: 1}, raw.Bytes(all), raw.Bytes(own)); err != nil {
+		return fault.NoRank, err
+	}
+	median := slices.Sorted(slices.Values(all))[len(all)/2] // the majority's, if there is one
+	return slices.IndexFunc(all, func(theirs uint64) bool { return theirs != median }), nil
 }
 
 // adaptToVaryingCounts changes the plan of a Gather, Scatter or Alltoall to that of GatherV, ScatterV or AlltoallV.

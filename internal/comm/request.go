@@ -2,6 +2,7 @@ package comm
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -10,6 +11,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/p2p"
 )
+
+var errGoexit = errors.New("the program's function ended its goroutine, as t.Fatal does")
 
 // A Request is a call that runs while its caller goes on. Like Comm, it must have no exported field.
 type Request struct {
@@ -92,6 +95,7 @@ func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Re
 		defer close(r.done)
 		defer c.newest.CompareAndSwap(r, nil)
 		c.awaitTurn(ctx, previous)
+		r.err = fault.InCall(c.front, kind, errGoexit) // unless the call returns
 		r.err = c.doNow(ctx, kind, func() error {
 			c.engine.Waiter.Background = true
 			defer func() { c.engine.Waiter.Background = false }()

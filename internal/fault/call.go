@@ -5,14 +5,9 @@ import (
 	"fmt"
 )
 
-// A RankError names the rank that caused a failure, in the communicator of the call.
-type RankError struct {
-	Rank int
-	Err  error
-}
-
-func (e *RankError) Error() string { return fmt.Sprintf("rank %d: %v", e.Rank, e.Err) }
-func (e *RankError) Unwrap() error { return e.Err }
+// WithRank puts the culprit's rank before an error. Package hier sets it to make a
+// RankError, a type that it must define itself for its users.
+var WithRank = func(rank int, err error) error { return fmt.Errorf("rank %d: %w", rank, err) }
 
 // InCall returns err as a program sees it, from the function name of the package front. Nil stays nil.
 func InCall(front string, name any, err error) error {
@@ -21,7 +16,7 @@ func InCall(front string, name any, err error) error {
 	case err == nil:
 		return nil
 	case isFault && f.Rank != NoRank:
-		err = &RankError{f.Rank, f}
+		err = WithRank(f.Rank, f)
 	case isFault:
 		err = f
 	case IsClosed(err):
