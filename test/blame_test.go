@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -135,7 +136,9 @@ func TestTheCulpritIsFoundAcrossCommunicators(t *testing.T) {
 	testkit.Contains(t, ranks[2].Output(), "waits on another communicator for world rank 0", "stopped")
 }
 
-var splitLoopRank = withTimeout("split loop", time.Minute, func(ctx context.Context, c *hier.Comm) error {
+var splitLoopRank = withTimeout("split loop", time.Minute, splitUntilFailure)
+
+func splitUntilFailure(ctx context.Context, c *hier.Comm) error {
 	return repeat(func() error {
 		child, err := c.Split(ctx, 0, 0)
 		if err != nil {
@@ -144,16 +147,39 @@ var splitLoopRank = withTimeout("split loop", time.Minute, func(ctx context.Cont
 		defer child.Close()
 		return hier.Barrier(ctx, child)
 	})
-})
+}
 
 func TestAKillDuringSplitIsBlamedOnTheKilledRank(t *testing.T) {
 	for range *chaosRuns {
-		ranks, victim := testkit.StartRanks(t, "2x2", nil, splitLoopRank...), rand.IntN(4)
+		ranks, victim := testkit.StartRanks(t, "3x2", nil, splitLoopRank...), rand.IntN(6)
 		awaitAll(ranks, "running")
 		time.Sleep(time.Duration(rand.IntN(10_000)) * time.Microsecond)
 		ranks[victim].Kill()
-		allBlame(t, ranks, victim)
+		if allBlame(t, ranks, victim); t.Failed() {
+			return
+		}
 	}
+}
+
+// Some ranks may finish a Split that fails on others.
+func TestAnAbortDuringSplitIsBlamedOnTheAbortingRank(t *testing.T) {
+	hiertest.Run(t, "3x2", func(ctx context.Context, world *hier.Comm) error {
+		for round := range 150 {
+			c, err := world.Dup(ctx)
+			if err != nil {
+				return err
+			}
+			if c.Rank() == round%c.Size() {
+				time.AfterFunc(time.Duration(rand.IntN(5000))*time.Microsecond, func() { c.Abort(errors.New("chaos")) })
+			}
+			err = splitUntilFailure(ctx, c)
+			if culprit, _ := errors.AsType[*hier.RankError](err); culprit == nil || culprit.Rank != round%c.Size() {
+				return fmt.Errorf("round %d: %w", round, err)
+			}
+			_ = c.Close()
+		}
+		return nil
+	})
 }
 
 var oddOneRank = withTimeout("odd one", time.Minute, func(ctx context.Context, c *hier.Comm) error {
@@ -201,6 +227,9 @@ func TestAQueueThatDrainsSteadilyNeverTimesOut(t *testing.T) {
 
 var manyReceivesRank = withTimeout("many receives", time.Second, func(ctx context.Context, c *hier.Comm) error {
 	if c.Rank() == 1 {
+		if os.Getenv("STOPS") != "" {
+			stopSelf()
+		}
 		time.Sleep(time.Hour)
 	}
 	var requests []*hier.Request
@@ -222,6 +251,7 @@ var manyReceivesRank = withTimeout("many receives", time.Second, func(ctx contex
 func TestManyReceivesThatTimeOutShareOneInquiry(t *testing.T) {
 	t.Parallel()
 	allBlame(t, testkit.StartRanks(t, "2", nil, manyReceivesRank...), 1, "did not make the call")
+	allBlame(t, testkit.StartRanks(t, "2", []string{"STOPS=1"}, manyReceivesRank...), 1, "stopped")
 }
 
 var abortAfterRank = withTimeout("abort after", time.Minute, func(ctx context.Context, world *hier.Comm) error {

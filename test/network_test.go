@@ -123,7 +123,7 @@ func TestAHostThatDropsOffTheNetworkIsNamed(t *testing.T) {
 	if !testkit.InNetlab(t, 3, "none") {
 		return
 	}
-	s := newScenario(1, "kill")
+	s := newScenario(1, "pause host") // its ranks go on until they fail
 	ranks := startOnHosts(t, []int{0, 0, 1, 1, 2, 2}, nil, s.command()...)
 	for _, rank := range ranks {
 		rank.Await("running")

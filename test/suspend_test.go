@@ -34,10 +34,10 @@ var connectingRank = withTimeout("connecting", 0, func(ctx context.Context, c *h
 func TestJobsGoOnAfterAPauseLongerThanAnyDeadline(t *testing.T) {
 	t.Parallel()
 	var jobs [][]*testkit.Process
-	for i := range 25 {
-		ranks := testkit.StartRanks(t, []string{"3", "3x1", "2,1"}[i%3], nil, connectingRank...)
+	for i := range 60 {
+		ranks := testkit.StartRanks(t, []string{"3", "3x1", "2,1", "3x1"}[i%4], nil, connectingRank...)
 		awaitAll(ranks, "connecting")
-		time.Sleep(time.Duration(rand.IntN(20_000)) * time.Microsecond)
+		time.Sleep(time.Duration(20_000+rand.IntN(20_000)) * time.Microsecond)
 		ranks[i%2].Signal(syscall.SIGSTOP)
 		ranks[2].Signal(syscall.SIGSTOP)
 		jobs = append(jobs, ranks)

@@ -49,6 +49,12 @@ func (t *Transport) Trial(w *wait.Waiter, to, from int) error {
 			nReceived, err = t.Recv(w, from, in)
 		}
 		out, in = out[nSent:], in[nReceived:]
+		if len(out) > 0 {
+			w.OnRemote(to)
+		}
+		if len(in) > 0 {
+			w.OnRemote(from)
+		}
 		if err == nil {
 			err = w.Turn(nSent+nReceived > 0)
 		}

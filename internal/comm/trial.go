@@ -95,7 +95,7 @@ func (t *trial) open() (err error) {
 
 // exchangePatterns passes a pattern round each lane. All ranks take their lanes in the same order.
 func (t *trial) exchangePatterns() error {
-	w := &wait.Waiter{Bell: t.child.engine.Waiter.Bell, Goroutines: t.child.engine.Waiter.Goroutines, Monitor: trialMonitor{&t.parent.monitor}}
+	w := &wait.Waiter{Bell: t.child.engine.Waiter.Bell, Goroutines: t.child.engine.Waiter.Goroutines, Monitor: &trialMonitor{monitor: &t.parent.monitor, ranks: t.ranks}}
 	err := t.parent.monitor.expectRound() // a fault in the Allgather that follows ends the trial too
 	for i := 0; err == nil && i < len(t.channels); i++ {
 		ranks := t.channels[i].Ranks
@@ -128,16 +128,31 @@ func (t *trial) firstObjection(own error) (objector int, why string, err error) 
 	return objector, best.Text, nil
 }
 
-// A trialMonitor ends a trial when its call must end, or when nothing has arrived for too long.
-type trialMonitor struct{ *monitor }
+// A trialMonitor ends a trial when its call must end, or when nothing has arrived for too long from ranks that run.
+type trialMonitor struct {
+	*monitor
+	ranks      []int         // the child's, in the parent
+	excused    time.Duration // how much of the wait was for a stopped rank
+	wasStopped bool
+}
 
-func (m trialMonitor) Stalled(idle time.Duration, _ []int) error {
+func (m *trialMonitor) Stalled(idle time.Duration, awaitedInChild []int) error {
 	limit := trialTimeout
 	if timeout := m.comm.settings.Timeout; timeout > 0 {
 		limit = min(limit, timeout/3) // end before the ranks that are done warn of this one, or time out
 	}
-	if idle > limit {
+	m.excused = min(m.excused, idle)
+	if idle-m.excused <= limit && !m.wasStopped {
+		return nil
+	}
+	var awaited []int
+	for _, rank := range awaitedInChild {
+		awaited = append(awaited, m.ranks[rank])
+	}
+	isStopped := m.failures.AnyStopped(m.ctx, awaited)
+	if !isStopped && !m.wasStopped {
 		return fmt.Errorf("nothing arrived for %v; %w", limit, errHeardNothing)
 	}
-	return nil
+	m.excused, m.wasStopped = idle, isStopped
+	return m.monitor.Stalled(idle, awaited) // that is no fault of the network's, so only the timeout ends it
 }

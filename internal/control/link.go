@@ -3,7 +3,6 @@ package control
 import (
 	"context"
 	"errors"
-	"io"
 	"maps"
 	"net"
 	"slices"
@@ -196,6 +195,8 @@ func (l *link) listen(ctx context.Context) {
 			l.handle(f)
 		}
 	})
+	_, isLocal := l.conn.(*net.UnixConn)
+	hasEnded := isLocal || sys.PeerHasClosed(l.conn.(syscall.Conn))
 	l.unwatch()
 	_ = l.conn.Close()
 	p.mu.Lock()
@@ -208,7 +209,7 @@ func (l *link) listen(ctx context.Context) {
 	case !l.greeted:
 		l.opened <- err
 	case ctx.Err() != nil || p.world.Failures.Gone(l.peer) != nil:
-	case p.isLocal(l.peer) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+	case hasEnded:
 		p.lose(failure.Loss{Kind: failure.ProcessDied, Rank: l.peer})
 	default: // a reset may come from a live rank's host, which has given up on the link
 		p.relink(l.peer, err, true)

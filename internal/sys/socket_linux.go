@@ -53,6 +53,17 @@ func SendNow(conn syscall.Conn, data []byte) (n int, err error) {
 	return n, err
 }
 
+// PeerHasClosed reports whether the other end of a TCP connection was closed in order. The end of the data
+// does not show that: a reset or a timeout looks the same to a reader, once a writer has been given its error.
+func PeerHasClosed(conn syscall.Conn) (closed bool) {
+	_ = control(conn, func(fd int) error { // if the state is not known, neither is the answer
+		info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+		closed = err == nil && info.State == unix.BPF_TCP_CLOSE_WAIT
+		return nil
+	})
+	return closed
+}
+
 // Detach takes a connection away from Go's poller: it closes conn and returns
 // its socket.
 func Detach(conn *net.TCPConn) (FD, error) {

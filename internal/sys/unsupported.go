@@ -52,6 +52,7 @@ func IgnoreTerminalStops()                             {}
 func SignalGroup(int, syscall.Signal)                  {}
 func Park([]PollFD, time.Duration)                     {}
 func (FD) Dup() (FD, error)                            { return NoFD, errUnsupported }
+func PeerHasClosed(syscall.Conn) bool                  { return false }
 func MakeReadOnly([]byte) error                        { return errUnsupported }
 
 type CopyOnWrite struct{}

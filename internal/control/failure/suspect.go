@@ -90,6 +90,12 @@ func (d *Detector) Confirm(ctx context.Context, suspicion *fault.Fault) *fault.F
 	return found
 }
 
+// AnyStopped reports whether one of some ranks does not answer, though its host does.
+func (d *Detector) AnyStopped(ctx context.Context, ranks []int) bool {
+	reports := d.askAll(ctx, d.inWorld(Waiting{For: ranks}).For)
+	return slices.ContainsFunc(reports, func(r Report) bool { return r.Reach == Mute })
+}
+
 // OutVote gives a mismatch between two ranks' calls the right culprit: the
 // one whose call differs from that of a few other ranks in the same round.
 func (w *Wait) OutVote(f *fault.Fault, round uint64) *fault.Fault {
