@@ -284,3 +284,55 @@ var abortAfterRank = withTimeout("abort after", time.Minute, func(ctx context.Co
 func TestACollectiveThatTheFailedRankFinishedSucceedsEverywhere(t *testing.T) {
 	succeed(t, "3x1", nil, abortAfterRank)
 }
+
+var recoveringRank = withTimeout("recovering", time.Minute, func(ctx context.Context, c *hier.Comm) error {
+	dup, err := c.Dup(ctx)
+	if c.Rank() == 2 {
+		dup.Abort(errors.New("an old story"))
+	}
+	if hier.Barrier(ctx, dup) == nil {
+		return errors.New("the abort went unheard")
+	}
+	if err = errors.Join(err, hier.SendRecv(ctx, c, []int{0}, (c.Rank()+2)%3, []int{0}, (c.Rank()+1)%3, 0)); err != nil || c.Rank() == 1 {
+		return err
+	}
+	return hier.Barrier(ctx, c)
+})
+
+func TestAFailureThatTheProgramGotOverIsNotBlamedLater(t *testing.T) {
+	allBlame(t, testkit.StartRanks(t, "3", nil, recoveringRank...), 1, "without making this call")
+}
+
+// Ranks 1 and 4 have a link for messages and none for news, and rank 0's departure keeps that of rank 4 from spreading.
+var closeThenStopRank = withTimeout("close then stop", time.Minute, func(ctx context.Context, world *hier.Comm) error {
+	c, err := world.Dup(ctx)
+	if other := 5 - world.Rank(); err == nil && (other == 1 || other == 4) {
+		err = hier.SendRecv(ctx, c, []int{0}, other, []int{0}, other, 0)
+	}
+	if world.Rank() == 0 {
+		err = errors.Join(err, c.Close())
+	}
+	err = errors.Join(err, hier.Barrier(ctx, world))
+	switch world.Rank() {
+	case 4:
+		err = errors.Join(err, c.Close())
+		stopSelf()
+	case 1, 2:
+		time.Sleep(2 * time.Second)
+		err = errors.Join(err, hier.SendRecv(ctx, c, []int{0}, 3-world.Rank(), []int{0}, 3-world.Rank(), 0))
+		fmt.Println("exchanged")
+	}
+	return errors.Join(err, hier.Barrier(ctx, world))
+})
+
+func TestARankThatClosesAndIsThenStoppedBreaksNothing(t *testing.T) {
+	t.Parallel()
+	ranks := testkit.StartRanks(t, "6x1", nil, closeThenStopRank...)
+	ranks[1].Await("exchanged")
+	ranks[4].Signal(syscall.SIGCONT)
+	for rank, p := range ranks {
+		if p.Wait() != 0 {
+			t.Errorf("rank %d: %s", rank, p.Output())
+		}
+	}
+}

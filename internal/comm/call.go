@@ -88,9 +88,7 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 		return err
 	}
 	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{Kind: kind}
-	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
-		c.failureBeforeCall.Store(last)
-	}
+	c.noteCall()
 	c.engine.Phases.Begin()
 	return nil
 }

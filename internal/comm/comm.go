@@ -49,7 +49,7 @@ type Comm struct {
 	messages messages
 	observer observer
 
-	// failureBeforeCall is the job's last failure when the latest collective began here.
+	// failureBeforeCall is the job's last failure when the latest call began here.
 	failureBeforeCall atomic.Pointer[jobFailure]
 
 	value     [2]uint64 // see RunOnValue

@@ -62,6 +62,13 @@ func (c *Comm) noteFailure(cause *fault.Fault) {
 	c.job.lastFailure.Store(&jobFailure{cause, culprit})
 }
 
+// noteCall shows that the program has gone on after the job's last failure.
+func (c *Comm) noteCall() {
+	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
+		c.failureBeforeCall.Store(last)
+	}
+}
+
 // departure is what the other ranks hear when this one closes the communicator. If a call on another has
 // failed since its last call on this one, that is why it leaves, and they must not blame this rank for it.
 func (c *Comm) departure() *fault.Fault {

@@ -48,6 +48,7 @@ func (c *Comm) admitMessage(ctx context.Context, kind call.Kind, tag int, ops []
 	if err := c.checkMessage(ctx, tag, ops); err != nil {
 		return nil, c.messageError(kind, c.Failures().Fail(fault.New(fault.Invalid, c.rank, "%w", err)))
 	}
+	c.noteCall()
 	for i := range ops {
 		ops[i].Tag = int32(tag)
 	}

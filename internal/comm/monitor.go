@@ -115,3 +115,6 @@ func (m *monitor) Completed(rank int) (round uint64, known bool) {
 	}
 	return 0, false
 }
+
+// InCall reports whether a collective is in progress.
+func (m *monitor) InCall() bool { return m.comm.gate.inCall() }

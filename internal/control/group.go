@@ -69,6 +69,9 @@ func (g *Group) Start(setup failure.Setup) {
 	}
 	g.Failures.Start(setup)
 	g.started.Store(true)
+	if g == g.plane.world {
+		close(g.plane.ready)
+	}
 	g.plane.mu.Lock()
 	losses := g.plane.losses
 	g.plane.mu.Unlock()

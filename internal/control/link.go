@@ -212,7 +212,11 @@ func (l *link) listen(ctx context.Context) {
 	case hasEnded:
 		p.lose(failure.Loss{Kind: failure.ProcessDied, Rank: l.peer})
 	default: // a reset may come from a live rank's host, which has given up on the link
-		p.relink(l.peer, err, true)
+		select {
+		case <-p.ready:
+			p.relink(l.peer, err, true)
+		case <-ctx.Done():
+		}
 	}
 }
 

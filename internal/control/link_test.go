@@ -19,6 +19,7 @@ import (
 
 type idleOwner struct{}
 
+func (idleOwner) InCall() bool                 { return false }
 func (idleOwner) Wake()                        {}
 func (idleOwner) Completed(int) (uint64, bool) { return 0, false }
 

@@ -64,6 +64,7 @@ type Plane struct {
 	rank    int
 	servers []*wire.Server
 	world   *Group
+	ready   chan struct{} // closed when the world has started, and so Peers is set
 	waits   failure.Waits
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -102,7 +103,7 @@ func Listen(job Job, rank int, ip string) (p *Plane, world *Group, addr string, 
 // New returns a control plane that nobody can reach, for a world of one rank.
 func New(job Job, rank int) *Plane {
 	p := &Plane{
-		job: job, rank: rank, groups: map[ID]*Group{}, links: map[*link]bool{},
+		job: job, rank: rank, ready: make(chan struct{}), groups: map[ID]*Group{}, links: map[*link]bool{},
 		linked: map[int]int{}, dialing: map[int]int{}, watchers: map[int]*watcher{}, knownLosses: map[failure.Loss]bool{},
 	}
 	p.ctx, p.cancel = context.WithCancel(context.Background())

@@ -69,7 +69,7 @@ func TestOnlyProgressAmongEarlierTransfersRestartsAClock(t *testing.T) {
 		l.receives.tick(time.Second, begun)
 		return l.receives.idle / time.Second
 	}
-	oldest, second, _ := begin(), begin(), begin()
+	oldest, second, newest := begin(), begin(), begin()
 	idleAfterASecond()
 	for _, step := range []struct {
 		what string
@@ -80,6 +80,8 @@ func TestOnlyProgressAmongEarlierTransfersRestartsAClock(t *testing.T) {
 		{"a later transfer", func() { begin().leavePending() }, 2},
 		{"one that was queued already", second.leavePending, 0},
 		{"nothing", func() {}, 1},
+		{"a longer queue", func() { begin(); newest = begin() }, 2},
+		{"the newest of that", func() { newest.leavePending() }, 0},
 		{"a step of the oldest", func() { oldest.transfer.request.moves++ }, 0},
 		{"nothing", func() {}, 1},
 		{"the oldest's end", oldest.leavePending, 0},

@@ -15,14 +15,16 @@ const checkGap = 5 * time.Millisecond
 // pending lists a link's unfinished sends, or receives, oldest first. Only the oldest is timed, so a look
 // at the timeouts costs nothing for each message, and a long queue that drains steadily never times out.
 //
-// Its clock starts again whenever it moves, or one that was already in the list when it became the oldest.
+// Its clock starts again whenever it moves, or one that had begun when the list last grew to a new length.
 // Later ones do not count, or a stream of other messages could keep a lost one waiting for ever.
 type pending struct {
 	oldest, newest *address
+	length         int
 	awaited        int // how many have a goroutine that sleeps for them
 
 	timed, horizon uint64 // numbers of transfers: one more than the oldest's, and the first that does not count
 	moves          uint32 // of the oldest's request, when last seen
+	longest        int    // the list, since it had this oldest
 	advanced       bool
 	idle           time.Duration
 }
@@ -43,6 +45,7 @@ func (a *address) joinPending() {
 		a.older.newer = a
 	}
 	p.newest = a
+	p.length++
 }
 
 func (a *address) leavePending() {
@@ -57,6 +60,7 @@ func (a *address) leavePending() {
 	} else {
 		a.newer.older = a.older
 	}
+	p.length--
 	if a.transfer.request.awaited {
 		p.awaited--
 	}
@@ -89,13 +93,16 @@ func (p *pending) tick(passed time.Duration, begun uint64) {
 	t := p.oldest.transfer
 	switch {
 	case p.timed != t.number+1:
-		p.timed, p.horizon, p.idle = t.number+1, begun, 0
+		p.timed, p.longest, p.idle = t.number+1, 0, 0
 	case p.advanced || p.moves != t.request.moves:
 		p.idle = 0
 	default:
 		p.idle += passed
 	}
 	p.advanced, p.moves = false, t.request.moves
+	if p.length > p.longest {
+		p.longest, p.horizon = p.length, begun
+	}
 }
 
 // checkTimeouts tells the failure model what this rank's messages wait for, and fails if it says so.

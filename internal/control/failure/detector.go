@@ -37,6 +37,8 @@ type Owner interface {
 	Wake()
 	// Completed is the last round that a rank has finished, if shared memory shows that.
 	Completed(rank int) (round uint64, known bool)
+	// InCall reports whether a collective is in progress.
+	InCall() bool
 }
 
 // A Setup is what a Detector knows of its communicator.
@@ -89,7 +91,7 @@ func NewDetector(network Network, waits *Waits) *Detector {
 func (d *Detector) Start(setup Setup) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.Setup, d.state.Rank, d.running = setup, setup.Rank, true
+	d.Setup, d.state.Rank, d.state.Size, d.running = setup, setup.Rank, len(setup.Members), true
 	d.rankOf = make(map[int]int, len(d.Members))
 	for rank, worldRank := range d.Members {
 		d.rankOf[worldRank] = rank
@@ -223,6 +225,12 @@ func (d *Detector) IsFinishing() (is bool) {
 	return completed < round && round < d.state.Limit().Round
 }
 
+func (d *Detector) isInCall() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.running && d.Owner.InCall()
+}
+
 // Gone is State.Gone. It is sure to learn of a rank's end only after Watch.
 func (d *Detector) Gone(rank int) *fault.Fault {
 	d.mu.Lock()
@@ -250,7 +258,7 @@ func (d *Detector) propose(f *fault.Fault) []Notice {
 }
 
 // Fail is Revoke for a call that must return an error. It returns the cause that all ranks report.
-// That takes one round trip, or the Grace period if the deciding rank is stopped.
+// That takes one round trip, or the Grace period if the rank that should answer is stopped.
 func (d *Detector) Fail(f *fault.Fault) *fault.Fault {
 	d.Revoke(f.Root())
 	cause := d.Cause()

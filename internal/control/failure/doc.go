@@ -22,7 +22,8 @@
 //	└─────────┘
 //
 // So all ranks report one cause, even if several fail at once. They can differ only if the
-// network splits them, or if the deciding rank dies or stalls while it chooses among several.
+// network splits them, or if the deciding rank dies, or continues after a stop,
+// at the very moment of the decision.
 //
 // A timeout finds its culprit in three steps. An operation that makes no progress reports
 // that to its [Wait] (wait.go). When the timeout has passed, the Wait asks the awaited ranks

@@ -97,5 +97,5 @@ func (d *Detector) describeHost(ranks []int) string {
 // ended is the fault of a rank that is found to have gone, and whose reason this rank has not heard.
 func (d *Detector) ended(rank int) *fault.Fault {
 	return fault.New(fault.Left, rank, "its process (%s) ended, or closed the communicator, before this call was done; "+
-		"see its output", d.Describe(rank)).At(unknownRound)
+		"see its output, or if it still runs, check the firewall", d.Describe(rank)).At(unknownRound)
 }

@@ -39,7 +39,7 @@ func (r *Waits) remove(w *Wait) {
 func (r *Waits) Report(d *Detector) Report {
 	report := Report{Closed: d == nil}
 	if d != nil {
-		report.Started = d.Started.Load()
+		report.Started, report.InCall = d.Started.Load(), d.isInCall()
 	}
 	var all []Waiting
 	r.mu.Lock()

@@ -32,7 +32,9 @@ type Report struct {
 	// Closed says that the rank has closed the communicator. Otherwise Started is the last round that it began there.
 	Closed  bool
 	Started uint64
-	Waits   []Waiting
+	// InCall says that it is in a collective there, perhaps in the program's own function between two rounds.
+	InCall bool
+	Waits  []Waiting
 }
 
 // Lasting is the Idle of a wait whose length is not known, and that always counts.
@@ -131,7 +133,7 @@ func (s *searcher) visit(edges []edge, mayBlame bool) (next []edge) {
 	}
 	for i, report := range s.ask(ranks) {
 		rank, round := fresh[i].to, fresh[i].round
-		isHeldUp, hasBegun := false, round > 0 && report.Started >= round
+		isHeldUp, hasBegun := false, report.InCall || round > 0 && report.Started >= round
 		for _, w := range report.Waits {
 			hasBegun = hasBegun || round > 0 && w.Round > 0
 			if mayBlame && (w.Round > 0 || w.Idle >= s.lasting) {

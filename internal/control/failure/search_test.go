@@ -41,6 +41,7 @@ func TestTheSearchNamesTheRankThatIsNotItselfHeldUp(t *testing.T) {
 		"stopped":                       {map[int]Report{0: waiting(7, inRound(1, 2)), 1: waiting(6), 2: {Reach: Mute}}, stopped, 2},
 		"dead":                          {map[int]Report{0: waiting(7, inRound(1)), 1: {Reach: Refused}}, ended, 1},
 		"cut off":                       {map[int]Report{0: waiting(7, inRound(1)), 1: {Reach: Unreachable}}, unreachable, 1},
+		"in its own function":           {map[int]Report{0: waiting(7, inRound(1)), 1: {Started: 6, InCall: true}}, slow, 1},
 		"working":                       {map[int]Report{0: waiting(7, inRound(1)), 1: waiting(7)}, slow, 1},
 		"receiving heartbeats":          {map[int]Report{0: waiting(7, inRound(1)), 1: waiting(6, forMessage(brief, 2)), 2: waiting(6)}, absent, 1},
 		"receiving from the caller":     {map[int]Report{0: waiting(7, inRound(1)), 1: waiting(6, forMessage(long, 0))}, blocked, 1},

@@ -27,13 +27,14 @@ type Notice struct {
 // A State is what one rank knows of a communicator's failures. Each method
 // that changes it returns the notices to send. Hearing a notice twice does no harm.
 type State struct {
-	// Rank is this rank.
-	Rank int
+	// Rank is this rank, among Size.
+	Rank, Size int
 
 	gone       map[int]*fault.Fault // by rank
 	firstDeath *fault.Fault
 	departure  *fault.Fault // the earliest
 	proposal   *fault.Fault // the best, with the earliest round of any
+	choice     *fault.Fault // what this rank has announced as the cause, if it is the one to choose
 	cause      *fault.Fault
 	limit      *fault.Fault
 }
@@ -98,13 +99,13 @@ func (s *State) Settle() []Notice {
 	if s.proposal == nil || s.cause != nil {
 		return nil
 	}
-	s.cause = s.proposal
+	s.cause = cmp.Or(s.choice, s.proposal)
 	return []Notice{{Decided, s.cause}}
 }
 
 // News is all that the other end of a new link should hear.
 func (s *State) News() []Notice {
-	all := []Notice{{Proposed, s.proposal}, {Decided, s.cause}, {Departed, s.departure}, {Departed, s.gone[s.Rank]}}
+	all := []Notice{{Proposed, s.proposal}, {Decided, cmp.Or(s.cause, s.choice)}, {Departed, s.departure}, {Departed, s.gone[s.Rank]}}
 	return slices.DeleteFunc(all, func(n Notice) bool { return n.Fault == nil || n.Step == Departed && n.Fault.Kind != fault.Left })
 }
 
@@ -147,10 +148,15 @@ func (s *State) merge(f *fault.Fault) (tell []Notice) {
 	return s.arbitrate([]Notice{{Proposed, merged}})
 }
 
-// arbitrate decides, if that is up to this rank. One that was found stopped
-// leaves it to the others: they have settled by now, and their notice is on its way.
+// arbitrate chooses the cause, if that is up to this rank. It takes its choice as decided only when another rank
+// passes it back: if this rank was stopped, the others have settled without it, and their notice comes first.
 func (s *State) arbitrate(tell []Notice) []Notice {
-	if s.proposal == nil || s.cause != nil || s.gone[s.Rank] != nil || slices.Contains(s.proposal.Ranks, s.Rank) {
+	switch {
+	case s.proposal == nil || s.cause != nil || s.gone[s.Rank] != nil:
+		return tell
+	case len(s.gone) == s.Size-1: // there is nobody else
+		return append(tell, s.Settle()...)
+	case s.choice != nil || slices.Contains(s.proposal.Ranks, s.Rank):
 		return tell
 	}
 	for rank := range s.Rank {
@@ -158,7 +164,8 @@ func (s *State) arbitrate(tell []Notice) []Notice {
 			return tell
 		}
 	}
-	return append(tell, s.Settle()...)
+	s.choice = s.proposal
+	return append(tell, Notice{Decided, s.choice})
 }
 
 // precedes orders proposals. One that is likely a cause comes before one that may be its effect.

@@ -31,7 +31,7 @@ func newWorld(seed uint64) *world {
 	size := 2 + w.random.IntN(14)
 	w.states, w.peers, w.halted = make([]State, size), make([][]int, size), make([]bool, size)
 	for rank := range size {
-		w.states[rank].Rank, w.knows = rank, append(w.knows, map[int]bool{})
+		w.states[rank], w.knows = State{Rank: rank, Size: size}, append(w.knows, map[int]bool{})
 		for distance := 1; distance < size; distance *= 4 {
 			other := (rank + distance) % size
 			w.peers[rank], w.peers[other] = append(w.peers[rank], other), append(w.peers[other], rank)
@@ -147,7 +147,7 @@ func TestAllRanksDecideAlikeWhenTheFirstIsStopped(t *testing.T) {
 	for seed := range uint64(1500) {
 		w := newWorld(seed)
 		w.halted[0] = true
-		earliest := w.failSome([]int{0})
+		earliest := w.failSome([][]int{nil, {0}}[seed%2])
 		w.deliverAll()
 		for _, rank := range w.random.Perm(len(w.states)) { // their Grace periods end in any order
 			if !w.halted[rank] {
@@ -156,6 +156,9 @@ func TestAllRanksDecideAlikeWhenTheFirstIsStopped(t *testing.T) {
 			}
 		}
 		w.halted[0] = false
+		if seed%3 == 0 { // its own call fails before it has read the news
+			w.tell(0, w.states[0].Propose(fault.New(fault.Expired, 0, "its own").At(earliest)))
+		}
 		w.deliverAll()
 		w.expectOneCause(t, seed, earliest)
 	}
@@ -168,16 +171,16 @@ func TestANewLinkBringsAllTheNews(t *testing.T) {
 		w.halted[late] = true
 		earliest := w.failSome(nil)
 		w.deliverAll()
-		for _, n := range w.states[0].News() {
-			w.states[late].Hear(n)
-		}
+		clear(w.links) // it has missed all that
 		w.halted[late] = false
+		w.tell(0, w.states[0].News())
+		w.deliverAll()
 		w.expectOneCause(t, seed, earliest)
 	}
 }
 
 func TestDeparturesRevokeNothingAndMostGoNoFurther(t *testing.T) {
-	s := State{Rank: 9}
+	s := State{Rank: 9, Size: 10}
 	for _, k := range []struct {
 		rank         int
 		round, limit uint64
@@ -191,7 +194,7 @@ func TestDeparturesRevokeNothingAndMostGoNoFurther(t *testing.T) {
 }
 
 func TestALostHostTakesAllItsRanks(t *testing.T) {
-	s, lost := State{Rank: 3}, fault.New(fault.Lost, 0, "lost")
+	s, lost := State{Rank: 3, Size: 4}, fault.New(fault.Lost, 0, "lost")
 	lost.Ranks = []int{0, 1}
 	s.Remove(lost)
 	s.Remove(fault.New(fault.Died, 2, "died"))

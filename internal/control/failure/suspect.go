@@ -2,9 +2,12 @@ package failure
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"syscall"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -62,14 +65,26 @@ func (d *Detector) awaitNews(rank int, limit time.Duration) bool {
 func (d *Detector) Suspect(suspicion *fault.Fault) {
 	rank := suspicion.Rank
 	d.once(d.suspected, rank, func() {
-		switch report := d.network.Ask(d.lifetime, d.Members[rank]); {
-		case report.Reach == Refused || report.Closed:
-			d.NoteEnd(rank)
-		case report.Reach == Unreachable && report.Loss != nil:
-			report.Loss.Error = suspicion.Text
-			d.Lose(*report.Loss)
-		case !d.awaitNews(rank, Grace):
-			d.Revoke(suspicion)
+		clock := wait.StartClock()
+		defer clock.Stop()
+		for d.lifetime.Err() == nil && !d.Revoked() {
+			switch report := d.network.Ask(d.lifetime, d.Members[rank]); {
+			// A refusal may come from a firewall or a wrong address. It shows the rank's end only if a link had been made.
+			case report.Closed || report.Reach == Refused && !errors.Is(suspicion, syscall.ECONNREFUSED):
+				d.NoteEnd(rank)
+				return
+			case report.Reach == Unreachable && report.Loss != nil:
+				report.Loss.Error = suspicion.Text
+				d.Lose(*report.Loss)
+				return
+			case d.awaitNews(rank, Grace):
+				return
+			case report.Reach != Mute:
+				d.Revoke(suspicion)
+			case d.Timeout > 0 && clock.Elapsed() > d.Timeout: // until then, it may continue and say that it had closed
+				d.Revoke(fault.New(fault.Timeout, rank, "after %v, rank %d (%s) %s (or raise %s), and its link has broken: %s",
+					d.Timeout, rank, d.Describe(rank), holdupTexts[stopped], config.Timeout, suspicion.Text))
+			}
 		}
 	})
 }

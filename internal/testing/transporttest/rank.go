@@ -131,6 +131,7 @@ type owner struct{ *Rank }
 
 func (owner) Check() error                 { return nil }
 func (owner) Completed(int) (uint64, bool) { return 0, false }
+func (owner) InCall() bool                 { return false }
 func (o owner) Wake()                      { o.waiter.Bell.Ring(wait.Anyone) }
 
 func (o owner) Stalled(idle time.Duration, _ []int) error {
