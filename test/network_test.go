@@ -140,6 +140,21 @@ func TestAHostThatDropsOffTheNetworkIsNamed(t *testing.T) {
 	}
 }
 
+func TestAnInterfaceThatIsDownForAMomentBreaksNothing(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 4, "none") {
+		return
+	}
+	ranks := startOnHosts(t, []int{0, 1, 2, 3}, nil, smallSumsRank...)
+	awaitAll(ranks, "running")
+	shellOn(t, 2, "ip link set eth0 down; sleep 5; ip link set eth0 up")
+	time.Sleep(5 * time.Second)
+	for rank, p := range ranks {
+		if p.HasEnded() {
+			t.Errorf("rank %d: %s", rank, p.Output())
+		}
+	}
+}
+
 const trafficBytes = 48 << 20
 
 func interfaceCounter(name string) float64 {

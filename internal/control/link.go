@@ -214,7 +214,7 @@ func (l *link) listen(ctx context.Context) {
 	default: // a reset may come from a live rank's host, which has given up on the link
 		select {
 		case <-p.ready:
-			p.relink(l.peer, err, true)
+			p.relink(l.peer, err)
 		case <-ctx.Done():
 		}
 	}

@@ -101,28 +101,40 @@ func (p *Plane) answerProbe(ctx context.Context, rank uint64) bool {
 	return reach != failure.Unreachable
 }
 
-// relink follows a link that has failed with cause, or a dial for one. It makes a new link, or else finds what is lost. It
-// reports whether the rank has gone. If it had a link, it would have said so there unless it has died.
-func (p *Plane) relink(peer int, cause error, hadLink bool) (gone bool) {
+// relink makes a link to a rank, or else finds what is lost. It reports whether the rank has gone.
+// Cause is what ended an earlier link, if there was one. On that, the rank would have said that it leaves.
+func (p *Plane) relink(peer int, cause error) (gone bool) {
+	hadLink, clock := cause != nil, wait.StartClock()
+	defer clock.Stop()
+	if !hadLink {
+		cause = p.link(p.ctx, peer)
+	}
 	for cause != nil && p.ctx.Err() == nil && !IsOwnFailure(cause) && !errors.Is(cause, net.ErrClosed) && !hasGone(cause) {
-		if !p.isLocal(peer) {
-			if reach, _ := p.probe(p.ctx, peer); reach == failure.Unreachable {
-				if loss := p.diagnose(p.ctx, peer, cause); p.ctx.Err() == nil {
-					p.lose(*loss)
-				}
+		// A dial can fail at once, while an interface is down for a moment. The host gets as long as a link would give it.
+		if !p.isLocal(peer) && (hadLink || clock.Elapsed() >= wire.LostAfter-probeTimeout) {
+			if isLost := p.reportIfLost(peer, cause); isLost {
 				return false
 			}
 		}
+		_ = wire.Sleep(p.ctx, relinkPause) // the loop looks at the context
 		cause = p.link(p.ctx, peer)
-		if cause != nil && !hasGone(cause) {
-			_ = wire.Sleep(p.ctx, relinkPause) // the loop looks at the context
-		}
 	}
 	// A rank that is closing its world is not dead, though its last notice went down with the old link.
 	if hadLink && hasGone(cause) && !errors.Is(cause, errUngreeted) && p.world.Failures.Gone(peer) == nil {
 		p.lose(failure.Loss{Kind: failure.ProcessDied, Rank: peer})
 	}
 	return hasGone(cause)
+}
+
+// reportIfLost tries a rank's host once more. If that does not answer, it finds out why and tells all.
+func (p *Plane) reportIfLost(peer int, cause error) (isLost bool) {
+	if reach, _ := p.probe(p.ctx, peer); reach != failure.Unreachable {
+		return false
+	}
+	if loss := p.diagnose(p.ctx, peer, cause); p.ctx.Err() == nil {
+		p.lose(*loss)
+	}
+	return true
 }
 
 // watch links this rank to another in the background, however many communicators ask for that.
@@ -136,7 +148,7 @@ func (p *Plane) watch(peer int) *watcher {
 	p.mu.Unlock()
 	if isNew {
 		p.spawn(func() {
-			w.gone = p.relink(peer, p.link(p.ctx, peer), false)
+			w.gone = p.relink(peer, nil)
 			p.mu.Lock()
 			delete(p.watchers, peer)
 			p.mu.Unlock()

@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// lostAfter is how long a host may leave a new connection or a keepalive
+	// LostAfter is how long a host may leave a new connection or a keepalive
 	// unanswered. It is the kernel that answers those, for a stopped process too.
-	lostAfter         = 20 * time.Second
+	LostAfter         = 20 * time.Second
 	keepAliveInterval = 2 * time.Second
 	// A server under a flood drops connections unanswered; Dial tries so often.
 	maxAttempts = 40
@@ -72,13 +72,13 @@ func WatchHost(conn net.Conn, on bool) error {
 	}
 	limit := time.Duration(0)
 	if on {
-		limit = lostAfter
+		limit = LostAfter
 	}
 	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: on, Idle: 2 * keepAliveInterval, Interval: keepAliveInterval}))
 }
 
 func dialOnce(ctx context.Context, address string, key Key, request any) (net.Conn, error) {
-	conn, err := Connect(ctx, address, lostAfter)
+	conn, err := Connect(ctx, address, LostAfter)
 	if err != nil {
 		return nil, err
 	}
