@@ -3,6 +3,7 @@ package hier_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"slices"
 	"sync"
@@ -18,7 +19,13 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// This keeps `go test ./...` short. The command line overrides it, as CI's does.
+	if err := flag.Set("rapid.checks", "30"); err != nil {
+		panic(err)
+	}
+	goleak.VerifyTestMain(m)
+}
 
 type body = func(context.Context, *hier.Comm) error
 

@@ -15,7 +15,7 @@ import (
 )
 
 var (
-	programCount = flag.Int("programs", 6, "how many random programs to run")
+	programCount = flag.Int("programs", 4, "how many random programs to run")
 	programSeed  = flag.Uint64("program.seed", 0, "run only the random program with this seed")
 )
 

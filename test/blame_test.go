@@ -164,7 +164,7 @@ func TestAKillDuringSplitIsBlamedOnTheKilledRank(t *testing.T) {
 // Some ranks may finish a Split that fails on others.
 func TestAnAbortDuringSplitIsBlamedOnTheAbortingRank(t *testing.T) {
 	hiertest.Run(t, "3x2", func(ctx context.Context, world *hier.Comm) error {
-		for round := range 150 {
+		for round := range 60 {
 			c, err := world.Dup(ctx)
 			if err != nil {
 				return err

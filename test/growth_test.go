@@ -1,3 +1,5 @@
+//go:build system
+
 package test
 
 import (
@@ -116,4 +118,4 @@ func TestVaryingCountsNeedNoMoreMemoryThanEqualOnes(t *testing.T) {
 	}
 }
 
-var growthRanks = flag.Int("growth.ranks", 16, "the ranks of the test of Alltoall's memory")
+var growthRanks = flag.Int("growth.ranks", 64, "the ranks of the test of Alltoall's memory")
