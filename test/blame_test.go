@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/signal"
 	"runtime"
 	"strconv"
 	"syscall"
@@ -59,9 +60,14 @@ func awaitAll(ranks []*testkit.Process, text string) {
 	}
 }
 
+// stopSelf returns once the process has been continued. Sending the signal alone would let this thread run on a little.
 func stopSelf() {
+	continued := make(chan os.Signal, 1)
+	signal.Notify(continued, syscall.SIGCONT)
+	defer signal.Stop(continued)
 	self, _ := os.FindProcess(os.Getpid()) // it cannot fail on Linux
 	_ = self.Signal(syscall.SIGSTOP)
+	<-continued
 }
 
 func repeat(call func() error) (err error) {
@@ -316,6 +322,7 @@ var closeThenStopRank = withTimeout("close then stop", time.Minute, func(ctx con
 	switch world.Rank() {
 	case 4:
 		err = errors.Join(err, c.Close())
+		fmt.Println("stopping")
 		stopSelf()
 	case 1, 2:
 		time.Sleep(2 * time.Second)
@@ -328,6 +335,7 @@ var closeThenStopRank = withTimeout("close then stop", time.Minute, func(ctx con
 func TestARankThatClosesAndIsThenStoppedBreaksNothing(t *testing.T) {
 	t.Parallel()
 	ranks := testkit.StartRanks(t, "6x1", nil, closeThenStopRank...)
+	ranks[4].Await("stopping")
 	ranks[1].Await("exchanged")
 	ranks[4].Signal(syscall.SIGCONT)
 	for rank, p := range ranks {
