@@ -14,6 +14,9 @@ import (
 // fail breaks the communicator, and returns the error that this call and all later ones give.
 func (m *monitor) fail(kind call.Kind, err error) error {
 	c := m.comm
+	if c.Closing() { // whatever a peer has done since is an effect of that
+		err = fault.ErrClosed
+	}
 	if fault.IsClosed(err) {
 		m.failures.Revoke(c.departure().Root())
 	} else {

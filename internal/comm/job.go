@@ -115,12 +115,16 @@ func (j *job) close() error {
 	children := j.children
 	j.children = nil
 	j.mu.Unlock()
-	for child := range children { // a call on one may be waiting in another, so all must hear first
-		child.gate.closing.Store(true)
-		child.Failures().Wake()
+	// A call on one may be waiting in another, so all must hear first.
+	all := append(slices.Collect(maps.Keys(children)), j.world)
+	for _, c := range all {
+		c.gate.closing.Store(true)
+		c.Failures().Wake()
+	}
+	for _, c := range all {
+		c.messages.stop()
 	}
 	// A stopped peer's link may have no room for all the notices, and this is the one that says that the process has not crashed.
-	j.world.gate.closing.Store(true)
 	j.world.Failures().Depart(j.world.departure())
 	var errs []error
 	for child := range children {
