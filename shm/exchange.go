@@ -61,12 +61,9 @@ func (n *Node) othersNeedInput() bool {
 
 // await waits for an envelope of the rank writer, and compares its signature with this rank's.
 func (n *Node) await(theirs *envelope, writer int) error {
-	for !n.reached(&theirs.round, n.round, writer) {
-		if err := n.waiter.Idle(); err != nil {
-			return err
-		}
+	if err := n.awaitFlag(&theirs.round, n.round, writer); err != nil {
+		return err
 	}
-	n.waiter.Moved()
 	if theirs.signature != n.plan.Call && !n.meter.Dry {
 		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], theirs.signature)
 	}

@@ -27,6 +27,7 @@ type Node struct {
 	index    int   // where in that group
 
 	reserved need // the first whose pages are not reserved yet
+	present  int  // how many ranks, from the first on, are known to have reserved theirs
 	bells    []wait.Bell
 	waiter   *wait.Waiter
 	meter    *kernel.Meter
@@ -102,6 +103,21 @@ func (n *Node) Reserve(p *plan.Round) error {
 func (n *Node) reserve(needed need) error {
 	for ; n.reserved <= needed && !n.meter.Dry; n.reserved++ {
 		if err := host.Reserve(context.Background(), n.own[n.reserved]...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// AwaitPeers comes after Reserve and before the first round. A page lies on the NUMA node
+// of the rank that touches it first, so nobody may poll an envelope that its owner has not reserved.
+func (n *Node) AwaitPeers() error {
+	if n.present == len(n.Ranks) || n.meter.Dry {
+		return nil
+	}
+	n.raise(&n.flags[n.me].present.Uint64, 1)
+	for ; n.present < len(n.Ranks); n.present++ {
+		if err := n.awaitFlag(&n.flags[n.present].present.Uint64, 1, n.present); err != nil {
 			return err
 		}
 	}
@@ -185,4 +201,14 @@ func (n *Node) reached(flag *atomic.Uint64, count uint64, writer int) bool {
 	}
 	n.waiter.OnLocal(writer, n.Ranks[writer])
 	return false
+}
+
+func (n *Node) awaitFlag(flag *atomic.Uint64, count uint64, writer int) error {
+	for !n.reached(flag, count, writer) {
+		if err := n.waiter.Idle(); err != nil {
+			return err
+		}
+	}
+	n.waiter.Moved()
+	return nil
 }

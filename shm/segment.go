@@ -56,6 +56,7 @@ const (
 type rankFlags struct {
 	bell      word            // see wait.Bell
 	accessing word            // the rank is using its peers' buffers; see fence.go
+	present   flag            // 1 once the rank has reserved the pages that its peers poll
 	completed flag            // the last round that the rank has finished with
 	chunks    [numPhases]flag // how many chunks, over all calls, are past each phase
 }
@@ -84,7 +85,7 @@ func (e *envelope) payload(bytes int) []byte {
 	return e.small[:bytes]
 }
 
-// A segment is a node's shared memory. After the header and the flags, each rank has a
+// A segment is a node's shared memory. After the header and the flags, which all ranks reserve, each has a
 // run of pages that it reserves itself when it first needs them, so they lie on its NUMA node:
 //
 //	every rank       two envelopes, used in turn; a ring of its staged inputs
@@ -102,7 +103,7 @@ type segment struct {
 
 	// pages[i] to pages[i+1] are rank i's to reserve.
 	pages []int
-	// own has the parts of this rank's pages, by what first needs them.
+	// own has what this rank reserves, by what first needs it.
 	own [numNeeds][][]byte
 }
 
@@ -120,7 +121,7 @@ const (
 // carve divides memory into the segment as the node's rank me sees it. With nil memory it only measures.
 func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 	var own [numNeeds][][]byte
-	ranks, used, owner := len(node.Ranks), 0, 0
+	ranks, used, owner := len(node.Ranks), 0, me
 	take := func(bytes int, neededBy need) []byte {
 		used += bytes
 		if memory == nil {
@@ -145,8 +146,9 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 		envelopes: make([][2]*envelope, ranks), stages: make([][]byte, ranks),
 		groupEnvelopes: make([]*envelope, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
 		results: make([][]byte, len(node.Leaders)),
-		pages:   []int{0},
 	}
+	used = roundUp(used, pageBytes)
+	s.pages = []int{used}
 	for rank := range ranks {
 		owner = rank
 		if ranks > 1 {

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
@@ -38,7 +39,7 @@ func TestEachPartOfASegmentHasOneOwnerAndItsOwnCacheLines(t *testing.T) {
 		var parts []call.Extent
 		for _, n := range nodes {
 			_, start, length := Extent(n.layout, n.Ranks[n.me])
-			for _, part := range slices.Concat(n.own[:]...) {
+			for _, part := range slices.Concat(n.own[:]...)[2:] { // the header and the flags are everybody's
 				offset := int(raw.Address(part) - raw.Address(memory))
 				if offset < start || offset+len(part) > start+length || offset%lineBytes != 0 || slices.ContainsFunc(parts, call.ExtentOf(part).Overlaps) {
 					t.Errorf("%s: rank %d has %d bytes at %d", spec, n.me, len(part), offset)
@@ -53,6 +54,22 @@ func TestEachPartOfASegmentHasOneOwnerAndItsOwnCacheLines(t *testing.T) {
 		}
 	}
 }
+
+func TestNoRankBeginsBeforeItsPeersHaveReservedTheirEnvelopes(t *testing.T) {
+	nodes, _ := firstNode("3")
+	gaveUp := errors.New("it would have to wait")
+	for i, n := range append(nodes, nodes[0]) {
+		n.waiter.Monitor = failedMonitor{gaveUp}
+		if err := n.AwaitPeers(); (err != nil) != (i < 2) {
+			t.Errorf("with %d of 3 ranks present, rank %d got %v", min(3, i+1), n.me, err)
+		}
+	}
+}
+
+type failedMonitor struct{ err error }
+
+func (m failedMonitor) Check() error                       { return m.err }
+func (m failedMonitor) Stalled(time.Duration, []int) error { return m.err }
 
 func TestChunksHoldEveryElementOfUnevenBlocksOnce(t *testing.T) {
 	nodes, _ := firstNode("3,2:cyclic")

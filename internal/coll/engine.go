@@ -112,6 +112,9 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 		if err := node.Reserve(&r.Round); err != nil {
 			return err
 		}
+		if err := node.AwaitPeers(); err != nil {
+			return err
+		}
 		r.isReserved = true
 	}
 	node.Begin(number, &r.Round, dst, src)
