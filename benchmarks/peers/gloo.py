@@ -71,6 +71,9 @@ def measure(collective: str, dtype: torch.dtype, size: int, warmups: int, calls:
     if not is_right(collective, whole, own):
         sys.exit(f"rank {rank}: wrong result at {size} bytes")
     median = torch.tensor([statistics.median(times[warmups:])], dtype=torch.float64)
+    if collective in ("reduce", "bcast", "gather"):  # such a call is over when its slowest rank is done
+        dist.all_reduce(median, dist.ReduceOp.MAX)
+        return float(median) * 1e6
     dist.all_reduce(median)
     return float(median) / ranks * 1e6
 

@@ -101,11 +101,12 @@ static double measure(long bytes, int warmups, int calls) {
     check(buffer, count);
     qsort(times + warmups, calls, sizeof *times, ascending);
     double median = times[warmups + calls / 2];
-    MPI_Allreduce(MPI_IN_PLACE, &median, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    int rooted = collective == REDUCE || collective == BCAST || collective == GATHER; // such a call is over when its slowest rank is done
+    MPI_Allreduce(MPI_IN_PLACE, &median, 1, MPI_DOUBLE, rooted ? MPI_MAX : MPI_SUM, MPI_COMM_WORLD);
     free(buffer);
     free(input);
     free(times);
-    return median / ranks;
+    return rooted ? median : median / ranks;
 }
 
 int main(int argc, char **argv) {

@@ -5,8 +5,10 @@ type scenario struct {
 	name   string
 	layout string
 	// rate is that of the links between test hosts: "none" for no limit, or "" for one node.
-	rate  string
-	sizes []int
+	rate string
+	// A run draws its sizes up to longest, unless they are given.
+	longest int
+	sizes   []int
 	// busy puts a process that never sleeps on each core.
 	busy bool
 	// againstFloor, if not 0, is the number of calls to time against the link's own limit, in place of the peers.
@@ -15,16 +17,12 @@ type scenario struct {
 
 const kib, mib = 1 << 10, 1 << 20
 
-var (
-	upTo25M  = []int{8, kib, 16 * kib, 256 * kib, mib, 4 * mib, 25 * mib}
-	upTo160M = append(upTo25M[:len(upTo25M):len(upTo25M)], 160_000_000)
-)
-
 var scenarios = []scenario{
-	{name: "1x2", layout: "2", sizes: upTo160M},
-	{name: "1x8", layout: "8", sizes: upTo25M},
-	{name: "2x1", layout: "2x1", rate: "none", sizes: upTo25M},
-	{name: "2x2", layout: "2x2", rate: "10gbit", sizes: upTo25M},
+	{name: "1x2", layout: "2", longest: 160_000_000},
+	{name: "1x2-listed", layout: "2", sizes: []int{8, kib, 16 * kib, 256 * kib, mib, 4 * mib, 25 * mib, 160_000_000}},
+	{name: "1x8", layout: "8", longest: 25 * mib},
+	{name: "2x1", layout: "2x1", rate: "none", longest: 25 * mib},
+	{name: "2x2", layout: "2x2", rate: "10gbit", longest: 25 * mib},
 	{name: "2x2-busy", layout: "2x2", rate: "10gbit", sizes: []int{8, 16 * kib}, busy: true},
 	{name: "4,4", layout: "4,4", rate: "1gbit", sizes: []int{25 * mib}, againstFloor: 5},
 	{name: "3,1,2", layout: "3,1,2", rate: "1gbit", sizes: []int{25 * mib}, againstFloor: 5},

@@ -15,9 +15,22 @@ import (
 // A contender is one library, with one set of options, to time in the scenario.
 type contender struct {
 	name    string
-	ours    bool
+	role    role
 	command []string
 }
+
+type role int
+
+const (
+	peer role = iota
+	ours
+	bareLoop // benchmarks/peers/bare.c, which shows what the hardware allows
+)
+
+// The contenders whose buffers are shared have this after their names.
+const withAlloc = ", Alloc"
+
+const hiercoll, cLoop = "hiercoll", "C loop"
 
 func (r *race) tool(elements ...string) string {
 	return filepath.Join(r.tools, filepath.Join(elements...))
@@ -58,22 +71,29 @@ func (r *race) contenders() []contender {
 	for _, size := range r.sizes {
 		sizes = append(sizes, strconv.Itoa(size))
 	}
-	ours := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.outOfPlace()), "--json", "-",
+	command := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.outOfPlace()), "--json", "-",
 		"-w", r.warmups(), "-n", strconv.Itoa(r.againstFloor), "--sizes", strings.Join(sizes, ",")}, r.placement())
-	all := []contender{{"hiercoll", true, ours}}
+	all := []contender{{hiercoll, ours, command}}
 	if r.againstFloor > 0 {
 		return all
-	}
-	if r.rate == "" && !r.oversubscribed() && !r.outOfPlace() {
-		all = append(all, contender{"hiercoll, Alloc", true, append(slices.Clone(ours), "--alloc")})
 	}
 	args := []string{r.collective, r.datatype, r.warmups()}
 	for _, size := range r.sizes {
 		args = append(args, fmt.Sprintf("%d:%d", size, bench.Iterations(size)))
 	}
-	for _, peer := range slices.Concat(r.openMPI(), r.mpich(), r.gloo()) {
-		if r.only == nil || r.only.MatchString(peer.name) {
-			all = append(all, contender{peer.name, false, slices.Concat(peer.command, args)})
+	hasCores := r.rate == "" && !r.oversubscribed()
+	if hasCores && !r.outOfPlace() {
+		all = append(all, contender{hiercoll + withAlloc, ours, append(slices.Clone(command), "--alloc")})
+	}
+	if hasCores && r.ranks == 2 && r.datatype == "float32" && !slices.Contains([]string{"reduce", "reducescatter", "barrier"}, r.collective) {
+		all = append(all, contender{cLoop, bareLoop, slices.Concat([]string{r.tool("bare"), "private"}, args)})
+		if r.collective == "allreduce" {
+			all = append(all, contender{cLoop + withAlloc, bareLoop, slices.Concat([]string{r.tool("bare"), "shared"}, args)})
+		}
+	}
+	for _, c := range slices.Concat(r.openMPI(), r.mpich(), r.gloo()) {
+		if r.only == nil || r.only.MatchString(c.name) {
+			all = append(all, contender{c.name, peer, slices.Concat(c.command, args)})
 		}
 	}
 	return all

@@ -6,8 +6,10 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"math/rand/v2"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/hiercoll/hiercoll/internal/config"
@@ -18,7 +20,7 @@ import (
 type settings struct {
 	tools, plots         string
 	collective, datatype string
-	rounds               int
+	rounds, count        int
 	only                 *regexp.Regexp
 }
 
@@ -26,16 +28,29 @@ func main() {
 	log.SetFlags(0)
 	var s settings
 	var sizes []int
+	seeds := []uint64{rand.Uint64N(1e6), rand.Uint64N(1e6), rand.Uint64N(1e6)}
 	flag.StringVar(&s.tools, "tools", "", "the folder that benchmarks/run has filled")
 	flag.StringVar(&s.plots, "plots", "", "a folder for a plot of each case")
 	flag.StringVar(&s.collective, "collective", "allreduce", "allreduce, reduce, bcast, allgather, reducescatter, barrier, gather, alltoall or pingpong")
 	flag.StringVar(&s.datatype, "type", "float32", "float32, float64 or bfloat16")
-	flag.IntVar(&s.rounds, "rounds", 5, "turns for each contender")
+	flag.IntVar(&s.rounds, "rounds", 3, "turns for each contender, in each run")
+	flag.IntVar(&s.count, "count", 16, "how many sizes a run draws")
+	flag.Func("seeds", "a seed for each run, with commas (default: three random ones)", func(list string) error {
+		seeds = nil
+		for text := range strings.SplitSeq(list, ",") {
+			seed, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
+			if err != nil {
+				return err
+			}
+			seeds = append(seeds, seed)
+		}
+		return nil
+	})
 	flag.Func("peers", "race only the peers whose names match this regular expression", func(text string) (err error) {
 		s.only, err = regexp.Compile(text)
 		return err
 	})
-	flag.Func("sizes", "these sizes, with commas, in place of each case's own", func(list string) error {
+	flag.Func("sizes", "these sizes, with commas, in place of drawn ones", func(list string) error {
 		for text := range strings.SplitSeq(list, ",") {
 			size, err := config.ParseSize(text)
 			sizes = append(sizes, size)
@@ -58,10 +73,10 @@ func main() {
 	if flag.NArg() > 0 {
 		chosen = flag.Args()
 	}
-	if s.rounds < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
+	if s.rounds < 1 || s.count < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
 		slices.ContainsFunc(chosen, func(name string) bool { return !slices.Contains(names, name) }) {
 		flag.Usage()
-		log.Fatal("race: a case, the type or the number of rounds is not one of those above")
+		log.Fatal("race: a case, the type or a number is not one of those above")
 	}
 	if s.collective == "barrier" {
 		sizes = []int{0}
@@ -73,8 +88,14 @@ func main() {
 		if sizes != nil {
 			c.sizes = sizes
 		}
-		if err := newRace(s, c).run(); err != nil {
-			log.Fatalf("race: %s: %v", name, err)
+		var runs [][]summary
+		for _, seed := range seeds {
+			r := newRace(s, c, seed)
+			if err := r.run(); err != nil {
+				log.Fatalf("race: %s: %v", name, err)
+			}
+			runs = append(runs, r.summaries)
 		}
+		printHeadline(s.collective+", "+name, runs)
 	}
 }

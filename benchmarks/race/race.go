@@ -29,14 +29,27 @@ type race struct {
 	scenario
 	ranks       int
 	ranksByNode []int
+	seed        uint64
 	results
+	summaries []summary
 }
 
-func newRace(s settings, c scenario) *race {
+func newRace(s settings, c scenario, seed uint64) *race {
 	nodeOf, _ := plan.ParseSpec(c.layout) // the layouts are constants
-	r := &race{settings: s, scenario: c, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
+	r := &race{settings: s, scenario: c, seed: seed, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
 	for _, node := range nodeOf {
 		r.ranksByNode[node]++
+	}
+	unit := map[string]int{"bfloat16": 2, "float32": 4, "float64": 8}[s.datatype]
+	if slices.Contains([]string{"allgather", "reducescatter", "gather", "alltoall"}, s.collective) {
+		unit *= r.ranks
+	}
+	switch {
+	case c.sizes != nil:
+	case s.collective == "allreduce":
+		r.sizes = drawSizes(seed, s.count, 8, c.longest, unit)
+	default:
+		r.sizes = drawSizes(seed, s.count, shortestOther, longestOther, unit)
 	}
 	return r
 }
@@ -52,19 +65,19 @@ func (r *race) run() error {
 	for range r.rounds {
 		for _, c := range r.contenders() {
 			times, err := r.turn(c)
-			if err != nil && c.ours {
+			if err != nil && c.role == ours {
 				return err
 			} else if err != nil {
 				log.Printf("%s failed, and misses this round: %v", c.name, err)
 			}
-			r.add(c.name, c.ours, times)
+			r.add(c.name, c.role, times)
 		}
 		if r.againstFloor > 0 {
 			times, err := r.floor()
 			if err != nil {
 				return err
 			}
-			r.add(wireFloor, false, times)
+			r.add(wireFloor, peer, times)
 		}
 	}
 	return r.report()
@@ -94,11 +107,15 @@ func (r *race) turn(c contender) (times []float64, err error) {
 		return nil, err
 	}
 	var report bench.Report
-	if c.ours {
+	if c.role == ours {
 		err = json.Unmarshal(output, &report)
 	}
 	for _, row := range report.Rows {
-		times = append(times, cmp.Or(row.OutOfPlace, row.InPlace).Microseconds)
+		if result := cmp.Or(row.OutOfPlace, row.InPlace); row.Root >= 0 { // such a call is over when its slowest rank is done
+			times = append(times, result.Slowest)
+		} else {
+			times = append(times, result.Microseconds)
+		}
 	}
 	for line := range strings.Lines(string(output)) {
 		var size, time float64

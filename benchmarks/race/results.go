@@ -17,23 +17,38 @@ import (
 // A series is one contender's times, by round and size. A round that it missed is nil.
 type series struct {
 	name   string
-	ours   bool
+	role   role
 	rounds [][]float64
 }
 
 type results []*series
 
-func (rs *results) add(name string, ours bool, times []float64) {
-	if !slices.ContainsFunc(*rs, func(s *series) bool { return s.name == name }) {
-		*rs = append(*rs, &series{name: name, ours: ours})
+func (rs results) find(name string) *series {
+	if i := slices.IndexFunc(rs, func(s *series) bool { return s.name == name }); i >= 0 {
+		return rs[i]
 	}
-	s := (*rs)[slices.IndexFunc(*rs, func(s *series) bool { return s.name == name })]
+	return nil
+}
+
+func (rs *results) add(name string, role role, times []float64) {
+	s := rs.find(name)
+	if s == nil {
+		s = &series{name: name, role: role}
+		*rs = append(*rs, s)
+	}
 	s.rounds = append(s.rounds, times)
+}
+
+func median(figures []float64) float64 {
+	if len(figures) == 0 {
+		return math.NaN()
+	}
+	return slices.Sorted(slices.Values(figures))[len(figures)/2]
 }
 
 // medians returns, for each size, the median over the rounds of a figure.
 func (s *series) medians(sizes int, figure func(round, size int) float64) []float64 {
-	medians := slices.Repeat([]float64{math.NaN()}, sizes)
+	medians := make([]float64, sizes)
 	for size := range medians {
 		var figures []float64
 		for round, times := range s.rounds {
@@ -41,10 +56,7 @@ func (s *series) medians(sizes int, figure func(round, size int) float64) []floa
 				figures = append(figures, figure(round, size))
 			}
 		}
-		slices.Sort(figures)
-		if len(figures) > 0 {
-			medians[size] = figures[len(figures)/2]
-		}
+		medians[size] = median(figures)
 	}
 	return medians
 }
@@ -52,7 +64,7 @@ func (s *series) medians(sizes int, figure func(round, size int) float64) []floa
 func (rs results) bestPeer(round, size int) float64 {
 	best := math.Inf(1)
 	for _, s := range rs {
-		if !s.ours && s.rounds[round] != nil {
+		if s.role == peer && s.rounds[round] != nil {
 			best = min(best, s.rounds[round][size])
 		}
 	}
@@ -64,7 +76,7 @@ func (r *race) report() error {
 	if r.rate != "" {
 		title += ", link rate " + r.rate
 	}
-	fmt.Printf("\n%s, in µs\n\n| Bytes |", title)
+	fmt.Printf("\n%s, seed %d, in µs\n\n| Bytes |", title, r.seed)
 	for _, size := range r.sizes {
 		fmt.Printf(" %s |", config.FormatSize(size))
 	}
@@ -83,8 +95,8 @@ func (r *race) report() error {
 		}
 	}
 	for _, s := range r.results {
-		if s.ours {
-			r.printRatios(s)
+		if s.role != peer {
+			r.compare(s)
 		}
 	}
 	if r.plots == "" || r.againstFloor > 0 {
@@ -93,19 +105,54 @@ func (r *race) report() error {
 	return bench.Draw(filepath.Join(r.plots, r.collective+"-"+r.name+".svg"), title, curves)
 }
 
-func (r *race) printRatios(s *series) {
-	ratios := s.medians(len(r.sizes), func(round, size int) float64 { return r.bestPeer(round, size) / s.rounds[round][size] })
-	logs := 0.0
-	for i, ratio := range ratios {
-		logs += math.Log(ratio)
-		if r.againstFloor > 0 {
-			ratios[i] = 1 / ratio
-		}
-	}
+// A summary is one run's ratios over all sizes. Above 1, the contender after the slash is faster.
+type summary struct {
+	name        string
+	worst, mean float64
+}
+
+// compare prints how a series of ours, or of the bare loop, stands against what it is measured by.
+func (r *race) compare(s *series) {
 	if r.againstFloor > 0 {
-		printRow("**time over the floor**", ratios, 4)
-	} else {
-		printRow(fmt.Sprintf("**best peer / %s** (geometric mean %.2f)", s.name, math.Exp(logs/float64(len(ratios)))), ratios, 3)
+		r.summarize(wireFloor, s, r.bestPeer)
+		return
+	}
+	r.summarize("best peer", s, r.bestPeer)
+	loop := r.find(strings.Replace(s.name, hiercoll, cLoop, 1))
+	if s.role == ours && loop != nil && !slices.ContainsFunc(loop.rounds, func(times []float64) bool { return times == nil }) {
+		r.summarize(loop.name, s, func(round, size int) float64 { return loop.rounds[round][size] })
+	}
+}
+
+func (r *race) summarize(name string, s *series, other func(round, size int) float64) {
+	ratios := s.medians(len(r.sizes), func(round, size int) float64 { return other(round, size) / s.rounds[round][size] })
+	logs := 0.0
+	for _, ratio := range ratios {
+		logs += math.Log(ratio)
+	}
+	result := summary{name + " / " + s.name, slices.Min(ratios), math.Exp(logs / float64(len(ratios)))}
+	r.summaries = append(r.summaries, result)
+	printRow(fmt.Sprintf("**%s** (geometric mean %.2f)", result.name, result.mean), ratios, 3)
+}
+
+// medianOfRuns returns the median over the runs of each figure.
+func medianOfRuns(runs [][]summary) (medians []summary) {
+	for _, first := range runs[0] {
+		var worst, means []float64
+		for _, s := range slices.Concat(runs...) {
+			if s.name == first.name {
+				worst, means = append(worst, s.worst), append(means, s.mean)
+			}
+		}
+		medians = append(medians, summary{first.name, median(worst), median(means)})
+	}
+	return medians
+}
+
+func printHeadline(title string, runs [][]summary) {
+	fmt.Printf("\n| %s: median of %d runs | Worst size | Geometric mean |\n|---|---|---|\n", title, len(runs))
+	for _, s := range medianOfRuns(runs) {
+		printRow(s.name, []float64{s.worst, s.mean}, 3)
 	}
 }
 

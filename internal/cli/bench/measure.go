@@ -127,12 +127,13 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 		return m.measureOnGPU(ctx, k, dst, src)
 	}
 	fill := k.Filler(c.Rank())
-	typical, err := Time(ctx, c, m.Warmups, cmp.Or(m.Iterations, Iterations(s.Bytes(c.Size()))),
+	mean, slowest, err := timeRanks(ctx, c, m.Warmups, cmp.Or(m.Iterations, Iterations(s.Bytes(c.Size()))),
 		func() { fill(src) }, (*comm.Comm)(c).Bind(ctx, s, dst, src))
 	if err != nil {
 		return nil, err
 	}
-	result := newResult(s, c.Size(), typical)
+	result := newResult(s, c.Size(), mean)
+	result.Slowest = slowest
 	if c.Rank() == 0 {
 		explanation, err := c.Explain(hier.Call{
 			Collective: s.Kind.String(), Count: int(s.Count), Type: s.Type.String(), Op: hier.Op(s.Op), Root: int(s.Root), Alloc: m.Alloc,
@@ -158,25 +159,35 @@ func (m *measurer) checked(ctx context.Context, c *hier.Comm, k oracle.Case, dst
 // ranks. Before each run comes prepare, and a barrier: an input that is left
 // untouched stays in its readers' caches, and flatters shared memory.
 func Time(ctx context.Context, c *hier.Comm, warmups, iterations int, prepare func(), run func() error) (float64, error) {
+	mean, _, err := timeRanks(ctx, c, warmups, iterations, prepare, run)
+	return mean, err
+}
+
+// timeRanks is Time, and also returns the longest of the ranks' medians.
+func timeRanks(ctx context.Context, c *hier.Comm, warmups, iterations int, prepare func(), run func() error) (mean, slowest float64, err error) {
 	times, epoch := make([]time.Duration, warmups+iterations), time.Now()
 	runtime.GC() // or the collection that the buffers began would run on into the timing
 	for i := range times {
 		prepare()
 		if err := hier.Barrier(ctx, c); err != nil {
-			return 0, err
+			return 0, 0, err
 		}
 		start := time.Since(epoch)
 		if err := run(); err != nil {
-			return 0, err
+			return 0, 0, err
 		}
 		times[i] = time.Since(epoch) - start
 	}
 	// A rank that is done must not take the core from one that is still timing.
 	if err := hier.Barrier(ctx, c); err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	slices.Sort(times[warmups:])
 	median := []float64{float64(times[warmups+iterations/2]) / float64(time.Microsecond)}
-	err := hier.Allreduce(ctx, c, median, median, hier.Avg)
-	return median[0], err
+	medians := make([]float64, c.Size())
+	err = hier.Allgather(ctx, c, medians, median)
+	for _, each := range medians {
+		mean += each / float64(c.Size())
+	}
+	return mean, slices.Max(medians), err
 }

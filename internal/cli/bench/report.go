@@ -52,7 +52,9 @@ type Row struct {
 
 // A Result is one measurement.
 type Result struct {
+	// Microseconds is the mean of the ranks' medians, and Slowest the longest of them. GPU calls have no Slowest.
 	Microseconds float64 `json:"time_us"`
+	Slowest      float64 `json:"slowest_us,omitempty"`
 	// AlgBW is the size over the time, in GB/s. BusBW scales it to what each link must carry.
 	AlgBW     float64 `json:"algbw"`
 	BusBW     float64 `json:"busbw"`
