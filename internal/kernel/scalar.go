@@ -10,8 +10,8 @@ import (
 // small because the accumulator is cleared on every call, however short.
 const scalarBlock = 32
 
-// fewElements is the most that are summed faster one by one.
-const fewElements = 4
+// fewElements is the most that are summed faster one by one. It covers what AVX2 and NEON leave over.
+const fewElements = 7
 
 type integer interface {
 	int8 | int16 | int32 | int64 | uint8 | uint16 | uint32 | uint64

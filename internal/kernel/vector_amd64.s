@@ -3,7 +3,7 @@
 //go:build !purego
 
 // func avx512SumFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, SSE2
 TEXT ·avx512SumFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -194,11 +194,51 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z2
+	VMOVUPS     Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z3
+	VMOVUPS     Z3, Z3
+	VADDPS      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPS  $0x03, Z2, Z2, K2
+	VMOVAPS Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z2, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, SSE2
 TEXT ·avx512SumFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -388,11 +428,51 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z2
+	VMOVUPS     Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z3
+	VMOVUPS     Z3, Z3
+	VADDPD      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPD Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPD  $0x03, Z2, Z2, K2
+	VMOVAPD Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z2, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -592,11 +672,52 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y2
+	VCVTPH2PS   Y2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y3
+	VCVTPH2PS   Y3, Z3
+	VADDPS      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPS    $0x03, Z2, Z2, K2
+	VMOVAPS   Z0, K2, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	MOVQ      DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y2, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -865,11 +986,59 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y4
+	VPMOVZXWD   Y4, Z4
+	VPSLLD      $0x10, Z4, Z4
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y5
+	VPMOVZXWD   Y5, Z5
+	VPSLLD      $0x10, Z5, Z5
+	VADDPS      Z5, Z4, Z4
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z3, Z4, Z4
+
+dividedMasked:
+	VCMPPS  $0x03, Z4, Z4, K2
+	VMOVAPS Z0, K2, Z4
+	VPSRLD  $0x10, Z4, Z0
+	VANDPS  Z1, Z0, Z0
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z0, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y4, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumInt32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512SumInt32(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -1018,11 +1187,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPADDD      Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z0, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumInt64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512SumInt64(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -1171,11 +1373,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPADDQ      Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z0, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512MinFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -1363,11 +1598,48 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z1
+	VMOVUPS     Z1, Z1
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z2
+	VMOVUPS     Z2, Z2
+	VMINPS      Z1, Z2, Z3
+	VMINPS      Z2, Z1, Z1
+	VORPS       Z3, Z1, Z1
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPS  $0x03, Z1, Z1, K2
+	VMOVAPS Z0, K2, Z1
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z1, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512MinFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -1555,11 +1827,48 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z1
+	VMOVUPS     Z1, Z1
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z2
+	VMOVUPS     Z2, Z2
+	VMINPD      Z1, Z2, Z3
+	VMINPD      Z2, Z1, Z1
+	VORPS       Z3, Z1, Z1
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPD  $0x03, Z1, Z1, K2
+	VMOVAPD Z0, K2, Z1
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z1, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512MinFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -1756,11 +2065,49 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y1
+	VCVTPH2PS   Y1, Z1
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y2
+	VCVTPH2PS   Y2, Z2
+	VMINPS      Z1, Z2, Z3
+	VMINPS      Z2, Z1, Z1
+	VORPS       Z3, Z1, Z1
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPS    $0x03, Z1, Z1, K2
+	VMOVAPS   Z0, K2, Z1
+	VCVTPS2PH $0x00, Z1, Y1
+	MOVQ      DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y1, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512MinBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -2026,11 +2373,56 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y3
+	VPMOVZXWD   Y3, Z3
+	VPSLLD      $0x10, Z3, Z3
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y4
+	VPMOVZXWD   Y4, Z4
+	VPSLLD      $0x10, Z4, Z4
+	VMINPS      Z3, Z4, Z5
+	VMINPS      Z4, Z3, Z3
+	VORPS       Z5, Z3, Z3
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPS  $0x03, Z3, Z3, K2
+	VMOVAPS Z0, K2, Z3
+	VPSRLD  $0x10, Z3, Z0
+	VANDPS  Z1, Z0, Z0
+	VPADDD  Z2, Z3, Z3
+	VPADDD  Z0, Z3, Z3
+	VPSRLD  $0x10, Z3, Z3
+	VPMOVDW Z3, Y3
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y3, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinInt32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512MinInt32(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -2179,11 +2571,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPMINSD     Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z0, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MinInt64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512MinInt64(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -2332,11 +2757,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPMINSQ     Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z0, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512MaxFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -2554,11 +3012,51 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z2
+	VMOVUPS     Z2, Z2
+	VXORPS      Z1, Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z3
+	VMOVUPS     Z3, Z3
+	VXORPS      Z1, Z3, Z3
+	VMINPS      Z2, Z3, Z4
+	VMINPS      Z3, Z2, Z2
+	VORPS       Z4, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VXORPS  Z1, Z2, Z2
+	VCMPPS  $0x03, Z2, Z2, K2
+	VMOVAPS Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z2, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512MaxFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -2776,11 +3274,51 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z2
+	VMOVUPS     Z2, Z2
+	VXORPS      Z1, Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z3
+	VMOVUPS     Z3, Z3
+	VXORPS      Z1, Z3, Z3
+	VMINPD      Z2, Z3, Z4
+	VMINPD      Z3, Z2, Z2
+	VORPS       Z4, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VXORPS  Z1, Z2, Z2
+	VCMPPD  $0x03, Z2, Z2, K2
+	VMOVAPD Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z2, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512MaxFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -3007,11 +3545,52 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y2
+	VCVTPH2PS   Y2, Z2
+	VXORPS      Z1, Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y3
+	VCVTPH2PS   Y3, Z3
+	VXORPS      Z1, Z3, Z3
+	VMINPS      Z2, Z3, Z4
+	VMINPS      Z3, Z2, Z2
+	VORPS       Z4, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VXORPS    Z1, Z2, Z2
+	VCMPPS    $0x03, Z2, Z2, K2
+	VMOVAPS   Z0, K2, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	MOVQ      DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y2, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512MaxBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -3307,11 +3886,59 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y4
+	VPMOVZXWD   Y4, Z4
+	VPSLLD      $0x10, Z4, Z4
+	VXORPS      Z1, Z4, Z4
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y5
+	VPMOVZXWD   Y5, Z5
+	VPSLLD      $0x10, Z5, Z5
+	VXORPS      Z1, Z5, Z5
+	VMINPS      Z4, Z5, Z6
+	VMINPS      Z5, Z4, Z4
+	VORPS       Z6, Z4, Z4
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VXORPS  Z1, Z4, Z4
+	VCMPPS  $0x03, Z4, Z4, K2
+	VMOVAPS Z0, K2, Z4
+	VPSRLD  $0x10, Z4, Z0
+	VANDPS  Z2, Z0, Z0
+	VPADDD  Z3, Z4, Z4
+	VPADDD  Z0, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y4, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxInt32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512MaxInt32(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -3460,11 +4087,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPMAXSD     Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z0, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512MaxInt64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512MaxInt64(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -3613,6 +4273,39 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPMAXSQ     Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z0, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
@@ -3766,6 +4459,39 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ       DI, SI
+	JLE        doneMasked
+	XORQ       R8, R8
+	BTSQ       SI, R8
+	DECQ       R8
+	KMOVQ      R8, K1
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z0
+	VMOVUPS    Z0, Z0
+	LEAQ       24(AX), AX
+	CMPQ       AX, CX
+	JE         foldedMasked
+
+foldMasked:
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z1
+	VMOVUPS    Z1, Z1
+	VPADDB     Z1, Z0, Z0
+	ADDQ       $0x18, AX
+	CMPQ       AX, CX
+	JNE        foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ     (AX), SI
+	VMOVDQU8 Z0, K1, (SI)(DI*1)
+	ADDQ     $0x18, AX
+	CMPQ     AX, BX
+	JNE      storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
@@ -3919,11 +4645,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Z0
+	VMOVUPS     Z0, Z0
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Z1
+	VMOVUPS     Z1, Z1
+	VPADDW      Z1, Z0, Z0
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Z0, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512ProdFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512ProdFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -4093,11 +4852,46 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z1
+	VMOVUPS     Z1, Z1
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z2
+	VMOVUPS     Z2, Z2
+	VMULPS      Z2, Z1, Z1
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPS  $0x03, Z1, Z1, K2
+	VMOVAPS Z0, K2, Z1
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z1, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512ProdFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512ProdFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -4267,11 +5061,46 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVQ       R8, K1
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z1
+	VMOVUPS     Z1, Z1
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU64.Z (SI)(DI*8), K1, Z2
+	VMOVUPS     Z2, Z2
+	VMULPD      Z2, Z1, Z1
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	VCMPPD  $0x03, Z1, Z1, K2
+	VMOVAPD Z0, K2, Z1
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU64 Z1, K1, (SI)(DI*8)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512AndUint8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512AndUint8(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -4420,11 +5249,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ       DI, SI
+	JLE        doneMasked
+	XORQ       R8, R8
+	BTSQ       SI, R8
+	DECQ       R8
+	KMOVQ      R8, K1
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z0
+	VMOVUPS    Z0, Z0
+	LEAQ       24(AX), AX
+	CMPQ       AX, CX
+	JE         foldedMasked
+
+foldMasked:
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z1
+	VMOVUPS    Z1, Z1
+	VANDPS     Z1, Z0, Z0
+	ADDQ       $0x18, AX
+	CMPQ       AX, CX
+	JNE        foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ     (AX), SI
+	VMOVDQU8 Z0, K1, (SI)(DI*1)
+	ADDQ     $0x18, AX
+	CMPQ     AX, BX
+	JNE      storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512OrUint8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512OrUint8(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -4573,11 +5435,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ       DI, SI
+	JLE        doneMasked
+	XORQ       R8, R8
+	BTSQ       SI, R8
+	DECQ       R8
+	KMOVQ      R8, K1
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z0
+	VMOVUPS    Z0, Z0
+	LEAQ       24(AX), AX
+	CMPQ       AX, CX
+	JE         foldedMasked
+
+foldMasked:
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z1
+	VMOVUPS    Z1, Z1
+	VORPS      Z1, Z0, Z0
+	ADDQ       $0x18, AX
+	CMPQ       AX, CX
+	JNE        foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ     (AX), SI
+	VMOVDQU8 Z0, K1, (SI)(DI*1)
+	ADDQ     $0x18, AX
+	CMPQ     AX, BX
+	JNE      storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512XorUint8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·avx512XorUint8(SB), $0-64
 	MOVQ   srcs_base+24(FP), AX
 	MOVQ   srcs_len+32(FP), CX
@@ -4726,11 +5621,44 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ       DI, SI
+	JLE        doneMasked
+	XORQ       R8, R8
+	BTSQ       SI, R8
+	DECQ       R8
+	KMOVQ      R8, K1
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z0
+	VMOVUPS    Z0, Z0
+	LEAQ       24(AX), AX
+	CMPQ       AX, CX
+	JE         foldedMasked
+
+foldMasked:
+	MOVQ       (AX), SI
+	VMOVDQU8.Z (SI)(DI*1), K1, Z1
+	VMOVUPS    Z1, Z1
+	VXORPS     Z1, Z0, Z0
+	ADDQ       $0x18, AX
+	CMPQ       AX, CX
+	JNE        foldMasked
+
+foldedMasked:
+	MOVQ DX, AX
+
+storeMasked:
+	MOVQ     (AX), SI
+	VMOVDQU8 Z0, K1, (SI)(DI*1)
+	ADDQ     $0x18, AX
+	CMPQ     AX, BX
+	JNE      storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -4921,11 +5849,51 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y2
+	VCVTPH2PS   Y2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y3
+	VCVTPH2PS   Y3, Z3
+	VADDPS      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPS  $0x03, Z2, Z2, K2
+	VMOVAPS Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z2, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumFloat32ToFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumFloat32ToFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -5125,11 +6093,52 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z2
+	VMOVUPS     Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z3
+	VMOVUPS     Z3, Z3
+	VADDPS      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPS    $0x03, Z2, Z2, K2
+	VMOVAPS   Z0, K2, Z2
+	VCVTPS2PH $0x00, Z2, Y2
+	MOVQ      DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y2, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumBFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumBFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -5338,11 +6347,53 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y2
+	VPMOVZXWD   Y2, Z2
+	VPSLLD      $0x10, Z2, Z2
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU16.Z (SI)(DI*2), K1, Y3
+	VPMOVZXWD   Y3, Z3
+	VPSLLD      $0x10, Z3, Z3
+	VADDPS      Z3, Z2, Z2
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z1, Z2, Z2
+
+dividedMasked:
+	VCMPPS  $0x03, Z2, Z2, K2
+	VMOVAPS Z0, K2, Z2
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU32 Z2, K1, (SI)(DI*4)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 
 // func avx512SumFloat32ToBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512DQ, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, SSE2
 TEXT ·avx512SumFloat32ToBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -5593,6 +6644,52 @@ store1:
 	JMP     step1
 
 done1:
+	SUBQ        DI, SI
+	JLE         doneMasked
+	XORQ        R9, R9
+	BTSQ        SI, R9
+	DECQ        R9
+	KMOVQ       R9, K1
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z4
+	VMOVUPS     Z4, Z4
+	LEAQ        24(AX), AX
+	CMPQ        AX, CX
+	JE          foldedMasked
+
+foldMasked:
+	MOVQ        (AX), SI
+	VMOVDQU32.Z (SI)(DI*4), K1, Z5
+	VMOVUPS     Z5, Z5
+	VADDPS      Z5, Z4, Z4
+	ADDQ        $0x18, AX
+	CMPQ        AX, CX
+	JNE         foldMasked
+
+foldedMasked:
+	TESTQ  R8, R8
+	JE     dividedMasked
+	VDIVPS Z3, Z4, Z4
+
+dividedMasked:
+	VCMPPS  $0x03, Z4, Z4, K2
+	VMOVAPS Z0, K2, Z4
+	VPSRLD  $0x10, Z4, Z0
+	VANDPS  Z1, Z0, Z0
+	VPADDD  Z2, Z4, Z4
+	VPADDD  Z0, Z4, Z4
+	VPSRLD  $0x10, Z4, Z4
+	VPMOVDW Z4, Y4
+	MOVQ    DX, AX
+
+storeMasked:
+	MOVQ      (AX), SI
+	VMOVDQU16 Y4, K1, (SI)(DI*2)
+	ADDQ      $0x18, AX
+	CMPQ      AX, BX
+	JNE       storeMasked
+
+doneMasked:
 	VZEROUPPER
 	RET
 

@@ -2,7 +2,7 @@
 //
 // Every kernel has the same shape. For each step of four registers it loads the
 // first source, folds in the others, and stores to every destination. A second
-// loop of one register finishes what is left.
+// loop of one register does what is left, and with AVX-512 a masked step the last elements.
 package main
 
 import (
@@ -101,8 +101,11 @@ func declarations(sets ...instructionSet) ([]byte, error) {
 	for _, set := range sets {
 		fmt.Fprintf(&out, "\nvar %sKernels = map[variant]vectorKernel{\n", set.name)
 		for _, v := range variants() {
-			fmt.Fprintf(&out, "{%s, %s, %s}: {%s, %d},\n",
-				v.op, v.in.name, v.out.name, v.function(set.name), set.registerBytes/v.in.laneSize())
+			width := set.registerBytes / v.in.laneSize()
+			if set == avx512 {
+				width = 1
+			}
+			fmt.Fprintf(&out, "{%s, %s, %s}: {%s, %d},\n", v.op, v.in.name, v.out.name, v.function(set.name), width)
 		}
 		out.WriteString("}\n\n")
 		for _, v := range variants() {

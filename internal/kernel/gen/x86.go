@@ -31,6 +31,7 @@ type x86Kernel struct {
 
 	index, count, divisorBits    reg.Register
 	nan, sign, divisor, one, tie reg.VecVirtual
+	mask                         reg.Register // nil before the masked step
 }
 
 func x86Assembly() ([]byte, error) {
@@ -65,6 +66,9 @@ func (k *x86Kernel) emit() {
 	k.pairLoop(2, srcs, dsts)
 	for _, unroll := range unrolls {
 		k.loop(unroll, srcs, srcsEnd, dsts, dstsEnd)
+	}
+	if k.set == avx512 {
+		k.maskedStep(srcs, srcsEnd, dsts, dstsEnd)
 	}
 	k.VZEROUPPER()
 	k.RET()
@@ -149,18 +153,41 @@ func (k *x86Kernel) pairLoop(outputs int, srcs, dsts reg.Register) {
 }
 
 func (k *x86Kernel) loop(unroll int, srcs, srcsEnd, dsts, dstsEnd reg.Register) {
-	label := func(name string) string { return fmt.Sprintf("%s%d", name, unroll) }
+	step, done, next := fmt.Sprint("step", unroll), fmt.Sprint("done", unroll), k.GP64()
+	k.Label(step)
+	k.LEAQ(operand.Mem{Base: k.index, Disp: unroll * k.set.registerBytes / k.in.laneSize()}, next)
+	k.CMPQ(next, k.count)
+	k.JG(operand.LabelRef(done))
+	k.step(fmt.Sprint(unroll), unroll, srcs, srcsEnd, dsts, dstsEnd)
+	k.MOVQ(next, k.index)
+	k.JMP(operand.LabelRef(step))
+	k.Label(done)
+}
+
+// maskedStep does the elements that do not fill a register. It touches no memory past them.
+func (k *x86Kernel) maskedStep(srcs, srcsEnd, dsts, dstsEnd reg.Register) {
+	bits := k.GP64()
+	k.SUBQ(k.index, k.count)
+	k.JLE(operand.LabelRef("doneMasked"))
+	k.XORQ(bits, bits)
+	k.BTSQ(k.count, bits)
+	k.DECQ(bits)
+	k.mask = k.K()
+	k.KMOVQ(bits, k.mask)
+	k.step("Masked", 1, srcs, srcsEnd, dsts, dstsEnd)
+	k.Label("doneMasked")
+}
+
+// step folds unroll registers of every source, and stores them to every destination. Its labels end in suffix.
+func (k *x86Kernel) step(suffix string, unroll int, srcs, srcsEnd, dsts, dstsEnd reg.Register) {
+	label := func(name string) string { return name + suffix }
 	ref := func(name string) operand.LabelRef { return operand.LabelRef(label(name)) }
 	lanes := k.set.registerBytes / k.in.laneSize()
-	next, cursor, buffer := k.GP64(), k.GP64(), k.GP64()
+	cursor, buffer := k.GP64(), k.GP64()
 	at := func(e element, i int) operand.Mem {
 		return operand.Mem{Base: buffer, Index: k.index, Scale: uint8(e.size), Disp: i * lanes * e.size}
 	}
 
-	k.Label(label("step"))
-	k.LEAQ(operand.Mem{Base: k.index, Disp: unroll * lanes}, next)
-	k.CMPQ(next, k.count)
-	k.JG(ref("done"))
 	k.MOVQ(operand.Mem{Base: srcs}, buffer)
 	accs := make([]reg.VecVirtual, unroll)
 	for i := range accs {
@@ -197,19 +224,30 @@ func (k *x86Kernel) loop(unroll int, srcs, srcsEnd, dsts, dstsEnd reg.Register) 
 	k.Label(label("store"))
 	k.MOVQ(operand.Mem{Base: cursor}, buffer)
 	for i, result := range results {
-		k.VMOVUPS(result, at(k.out, i))
+		k.store(result, at(k.out, i))
 	}
 	k.ADDQ(operand.U8(sliceHeaderBytes), cursor)
 	k.CMPQ(cursor, dstsEnd)
 	k.JNE(ref("store"))
-	k.MOVQ(next, k.index)
-	k.JMP(ref("step"))
-	k.Label(label("done"))
+}
+
+func (k *x86Kernel) store(result reg.Register, to operand.Mem) {
+	if k.mask == nil {
+		k.VMOVUPS(result, to)
+		return
+	}
+	map[int]func(...operand.Op){1: k.VMOVDQU8, 2: k.VMOVDQU16, 4: k.VMOVDQU32, 8: k.VMOVDQU64}[k.out.size](result, k.mask, to)
 }
 
 // load reads one register of lanes. A float Max is computed as -Min(-a, -b).
-func (k *x86Kernel) load(from operand.Mem) reg.VecVirtual {
-	x := k.vector()
+func (k *x86Kernel) load(memory operand.Mem) reg.VecVirtual {
+	x, from := k.vector(), operand.Op(memory)
+	if k.mask != nil {
+		if from = x; k.in.size < k.in.laneSize() {
+			from = x.AsY()
+		}
+		map[int]func(m, k, x operand.Op){1: k.VMOVDQU8_Z, 2: k.VMOVDQU16_Z, 4: k.VMOVDQU32_Z, 8: k.VMOVDQU64_Z}[k.in.size](memory, k.mask, from)
+	}
 	switch k.in {
 	case f16:
 		k.VCVTPH2PS(from, x)
