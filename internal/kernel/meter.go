@@ -44,7 +44,7 @@ func (m *Meter) Copy(dst, src []byte) {
 	if m.Dry {
 		m.Pretend(dst[:len(src)], src)
 	} else {
-		copy(dst[:len(src)], src)
+		Copy(dst, src)
 	}
 }
 
