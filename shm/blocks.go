@@ -84,25 +84,21 @@ func (n *Node) copyOut(slotOf func(sender int) []byte, p piece) {
 	}
 }
 
-func (n *Node) publishedBlocks(sender int) []byte {
-	return n.envelopeOf(sender).payload(n.plan.Kind.Receivers().Blocks(len(n.Ranks)) * n.blockBytes())
-}
-
 func (n *Node) publishBlocks() {
 	if n.sendsBlocks() {
-		n.copyIn(n.publishedBlocks(n.me), piece{0, n.blockBytes()})
+		n.copyIn(n.payloadOf(n.me), piece{0, n.blockBytes()})
 	}
 }
 
 func (n *Node) collectBlocks() {
 	if whole := (piece{0, n.blockBytes()}); n.receivesBlocks() {
 		n.copyOwn(whole)
-		n.copyOut(n.publishedBlocks, whole)
+		n.copyOut(n.payloadOf, whole)
 	}
 }
 
 func (n *Node) blockSlot(sender, k int) []byte {
-	if n.plan.Kind == call.Alltoall && n.isPair() {
+	if n.plan.Kind == call.Alltoall && n.isPair {
 		return n.swapSlot(n.pipeline.stage, sender, k)
 	}
 	return n.pipeline.stage.slot(n.stages[sender], k)

@@ -35,7 +35,7 @@ func (n *Node) result(k, reducer int, r run) []byte {
 		return n.dstOf(n.me, n.runAt(k, r.at, r.at+r.length))
 	case f.overlaid: // on top of an input, whose lines the reducer has just fetched
 		return r.in(f.stage.slot(n.stages[(reducer+1)%len(n.Ranks)], k), n.plan.Network.InSize)
-	case n.plan.Kind == call.Allgather && n.isPair():
+	case n.plan.Kind == call.Allgather && n.isPair:
 		r.at -= n.pieceStart(k, r.block)
 		return r.in(n.swapSlot(f.result, r.block, k), n.plan.Network.InSize)
 	}

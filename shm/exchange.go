@@ -3,6 +3,8 @@ package shm
 import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -18,11 +20,20 @@ import (
 // envelopeOf is the envelope that a rank writes in this round.
 func (n *Node) envelopeOf(rank int) *envelope {
 	turn := int(n.round & 1)
-	if n.isPair() {
+	if n.isPair {
 		// Each of two ranks writes the envelope that it last read, whose lines are in its cache.
 		return n.envelopes[rank^turn][0]
 	}
 	return n.envelopes[rank][turn]
+}
+
+// payloadOf is where a rank piggybacks its data in this round.
+func (n *Node) payloadOf(rank int) []byte {
+	if bytes := n.plan.Payload; n.isPair && bytes > plan.TinyBytes {
+		// These lines change hands only in the rounds that use them, or a Barrier would undo the trade.
+		return n.envelopes[rank^n.trades&1][0].small[:bytes]
+	}
+	return n.envelopeOf(rank).payload(n.plan.Payload)
 }
 
 // Publish writes this rank's envelope: its signature, with its input if that is piggybacked, or else with where its buffers lie.
@@ -32,28 +43,35 @@ func (n *Node) Publish() {
 		return
 	}
 	p, mine := n.plan, n.envelopeOf(n.me)
+	if p.Payload > plan.TinyBytes {
+		n.trades++
+	}
 	located := false
 	if !p.Piggybacked || p.PrefersInPlace {
 		located = n.shared.locate(n.me, n.dst, n.src) || !p.Piggybacked
 	}
 	if located {
-		raw.As[location](mine.tiny[:])[0] = n.shared.places[n.me]
-		n.shared.located, mine.located = true, 1
+		raw.As[location](mine.tiny)[0] = n.shared.places[n.me]
+		n.shared.located, mine.head().located = true, 1
 	} else {
 		if p.Staged {
 			n.publishBlocks()
 		} else if n.othersNeedInput() {
-			n.meter.Copy(mine.payload(len(n.src)), n.src)
+			n.meter.Copy(n.payloadOf(n.me), n.src)
 		}
-		mine.located = 0
+		mine.head().located = 0
 	}
-	mine.signature = p.Call
-	n.raise(&mine.round, n.round)
+	mine.head().signature = p.Call
+	if n.isOneGroup {
+		sys.StoreRelease(&mine.head().round, n.round) // ReadAll wakes the sleepers
+	} else {
+		n.raise(&mine.head().round, n.round)
+	}
 }
 
 // othersNeedInput is false for the rank that is alone in summing a small message.
 func (n *Node) othersNeedInput() bool {
-	if !n.layout.IsOneGroup() {
+	if !n.isOneGroup {
 		return n.me != n.Leaders[0] || len(n.Groups) > 1
 	}
 	return n.plan.Kind != call.Reduce || n.me != n.root
@@ -61,11 +79,11 @@ func (n *Node) othersNeedInput() bool {
 
 // await waits for an envelope of the rank writer, and compares its signature with this rank's.
 func (n *Node) await(theirs *envelope, writer int) error {
-	if err := n.awaitFlag(&theirs.round, n.round, writer); err != nil {
+	if err := n.awaitFlag(&theirs.head().round, n.round, writer); err != nil {
 		return err
 	}
-	if theirs.signature != n.plan.Call && !n.meter.Dry {
-		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], theirs.signature)
+	if theirs.head().signature != n.plan.Call && !n.meter.Dry {
+		return fault.Disagreement(n.Ranks[n.me], n.plan.Call, n.Ranks[writer], theirs.head().signature)
 	}
 	return nil
 }
@@ -81,10 +99,44 @@ func (n *Node) awaitEnvelopes(ranks []int) error {
 	return nil
 }
 
+// spinOnEnvelopes reports whether all the peers' envelopes came, with this rank's signature, while spinning paid.
+func (n *Node) spinOnEnvelopes() bool {
+	for rank := range n.Ranks {
+		if rank == n.me {
+			continue
+		}
+		var early, late []byte
+		if bytes := n.plan.Payload; bytes > plan.TinyBytes && n.readsPayloadOf(rank) {
+			if late = n.payloadOf(rank)[:min(bytes, prefetchBytes)]; bytes <= polledBytes {
+				early, late = late, nil
+			}
+		}
+		theirs := n.envelopeOf(rank).head()
+		if !spinUntil(n.waiter, &theirs.round, n.round, early) || theirs.signature != n.plan.Call {
+			return false
+		}
+		if late != nil {
+			sys.Prefetch(late)
+		}
+	}
+	n.waiter.Moved()
+	return true
+}
+
+func (n *Node) readsPayloadOf(rank int) bool {
+	kind := n.plan.Kind
+	return (kind.Senders() != call.Root || rank == n.root) && (kind.Receivers() != call.Root || n.me == n.root)
+}
+
 // ReadAll is the signature exchange that does not fan in. It reports whether it delivered the data too.
 func (n *Node) ReadAll() (delivered bool, err error) {
-	if err := n.awaitEnvelopes(n.everyone); err != nil {
-		return false, err
+	// Looking for sleepers takes a fence, which waits until the envelope has left this core. Polling need not wait for that.
+	agreed := !n.meter.Dry && n.header.sleepers.Load() == 0 && n.spinOnEnvelopes()
+	n.raise(&n.fenced, 0)
+	if !agreed {
+		if err := n.awaitEnvelopes(n.everyone); err != nil {
+			return false, err
+		}
 	}
 	p := n.plan
 	if !p.Piggybacked || p.PrefersInPlace {
@@ -114,7 +166,7 @@ func (n *Node) input(rank, bytes int) []byte {
 	if rank == n.me {
 		return n.src
 	}
-	return n.envelopeOf(rank).payload(bytes)
+	return n.payloadOf(rank)[:bytes]
 }
 
 func (n *Node) inputs(ranks []int, offset, bytes int) [][]byte {
@@ -161,8 +213,8 @@ func (n *Node) FanIn() (vector []byte, err error) {
 		if sums {
 			n.meter.Apply(&p.Partial, append(n.dsts[:0], mine.payload(count*p.Partial.OutSize)), n.inputs(group, 0, len(n.src)))
 		}
-		mine.signature = p.Call
-		n.raise(&mine.round, n.round)
+		mine.head().signature = p.Call
+		n.raise(&mine.head().round, n.round)
 	}
 	if !n.Leads(0) {
 		return nil, nil
@@ -200,8 +252,8 @@ func (n *Node) awaitNode() error {
 
 // Release is how the first leader tells its node that all ranks agree.
 func (n *Node) Release() {
-	n.release.signature = n.plan.Call
-	n.raise(&n.release.round, n.round)
+	n.release.head().signature = n.plan.Call
+	n.raise(&n.release.head().round, n.round)
 }
 
 // AwaitRelease ends the signature exchange that fans in. It reports whether it delivered the data too.

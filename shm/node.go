@@ -25,6 +25,8 @@ type Node struct {
 	everyone []int // 0, 1, 2, ...
 	group    int   // which of Groups this rank is in
 	index    int   // where in that group
+	// isOneGroup is the layout's. isPair says that the whole communicator is two ranks of one node.
+	isOneGroup, isPair bool
 
 	reserved need // the first whose pages are not reserved yet
 	present  int  // how many ranks, from the first on, are known to have reserved theirs
@@ -34,7 +36,9 @@ type Node struct {
 
 	// The call in progress.
 	round     uint64
-	completed uint64 // as in this rank's flags
+	trades    int           // rounds so far whose payload was not tiny; see payloadOf
+	fenced    atomic.Uint64 // storing to it orders this rank's stores before its loads
+	completed uint64        // as in this rank's flags
 	plan      *plan.Round
 	dst, src  []byte
 	root      int // -1 if on another node
@@ -51,6 +55,7 @@ type Node struct {
 func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *wait.Waiter, meter *kernel.Meter) *Node {
 	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], waiter: w, meter: meter}
 	n.Node, n.me = locate(l, rank)
+	n.isOneGroup, n.isPair = l.IsOneGroup(), l.Size() == 2 && !l.Distributed()
 	n.segment = carve(memory, n.Node, n.me, l.Distributed())
 	for i, member := range n.Ranks {
 		n.everyone = append(n.everyone, i)
@@ -136,7 +141,11 @@ func (n *Node) Complete() {
 func (n *Node) Begin(round uint64, p *plan.Round, dst, src []byte) {
 	n.Complete()
 	n.round, n.plan, n.dst, n.src, n.root, n.uneven.to = round, p, dst, src, -1, 0
-	if p.Kind.Rooted() {
+	switch {
+	case !p.Kind.Rooted():
+	case !n.layout.Distributed():
+		n.root = int(p.Root)
+	default:
 		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {
 			n.root = index
 		}
@@ -181,9 +190,12 @@ func (n *Node) Completed(rank int) (round uint64, known bool) {
 // raise announces a count, and wakes those who sleep waiting for this rank.
 func (n *Node) raise(flag *atomic.Uint64, count uint64) {
 	flag.Store(count)
-	if n.header.sleepers.Load() == 0 { // or each flag would cost a look at every bell
-		return
+	if n.header.sleepers.Load() != 0 { // or each flag would cost a look at every bell
+		n.ringBells()
 	}
+}
+
+func (n *Node) ringBells() {
 	ringer := wait.LocalRank(n.me)
 	for _, bell := range n.bells {
 		bell.Ring(ringer)

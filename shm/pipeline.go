@@ -44,9 +44,6 @@ func newRing(chunkBytes, maxDepth int) ring {
 
 func (r ring) slot(area []byte, chunk int) []byte { return area[chunk%r.depth*r.stride:] }
 
-// isPair is true where the whole communicator is two ranks of one node.
-func (n *Node) isPair() bool { return len(n.Ranks) == 2 && !n.layout.Distributed() }
-
 // swapSlot is where one of a pair puts chunk k for the other. They trade rings on every lap,
 // from one call to the next too, so each writes the lines that it last read and still has in its cache.
 func (n *Node) swapSlot(r ring, sender, k int) []byte {

@@ -3,6 +3,8 @@ package shm
 import (
 	"sync/atomic"
 
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -14,10 +16,10 @@ const (
 	// A bulk that outgrows the core's own cache moves long messages a quarter faster, so
 	// it is that large as long as a rank's rings to all of its node fit in bulkBudget.
 	minBulk, maxBulk, bulkBudget = 256 << 10, 1 << 20, 4 << 20
-	// bulkPiece is the most that one cell announces, so the reader copies a piece while the writer copies the next.
-	bulkPiece = 32 << 10
-	// CellBytes is the most that the first cell of a write announces, for the same reason.
+	// Write cuts a body in four or more cells, so that the reader copies one while the writer copies the next.
+	// CellBytes and bulkPiece are the least and the most that such a cell announces.
 	CellBytes = 4 << 10
+	bulkPiece = 64 << 10
 
 	// Which of its two reasons to sleep a rank is woken for.
 	forData, forRoom = 0, 1
@@ -72,10 +74,11 @@ func (r *RingEnd) restOfBulk() []byte { return r.bulk[r.bytes&uint64(len(r.bulk)
 
 // Write adds head and then body to the stream, as far as there is room, and returns how many bytes it took.
 func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
+	piece := min(max(CellBytes, len(body)/4&^(lineBytes-1)), bulkPiece, len(r.bulk)/4)
 	for len(head)+len(body) > 0 {
 		inHead, inBody := min(len(head), InlineBytes), 0
 		if inHead == len(head) {
-			inBody = min(len(body), max(CellBytes, n&^(lineBytes-1)), bulkPiece, len(r.restOfBulk()))
+			inBody = min(len(body), piece, len(r.restOfBulk()))
 		}
 		if isWritten := r.WriteCell(head[:inHead], body[:inBody]); !isWritten {
 			w.OnLocal(forRoom, 0)
@@ -102,7 +105,7 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 		}
 	}
 	if piece > 0 {
-		copy(room, body)
+		kernel.Copy(room, body)
 	}
 	c := &r.cells[r.count%ringCells]
 	copy(c.data[:], head)
@@ -114,7 +117,15 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 	r.count, r.bytes = r.count+1, r.bytes+uint64(roundUp(piece, lineBytes))
 	c.stamp.Store(r.count)
 	r.peer.Ring(wait.LocalRank(forData))
+	r.prefetchToWrite(piece)
 	return true
+}
+
+// prefetchToWrite takes the lines that the next cell will use if it is as long as the last, so that its writer need not wait for them.
+func (r *RingEnd) prefetchToWrite(piece int) {
+	if room := r.restOfBulk(); piece <= min(prefetchBytes, len(room)) {
+		sys.PrefetchToWrite(room[:piece])
+	}
 }
 
 func (r *RingEnd) hasRoom(piece int) bool {
@@ -136,7 +147,8 @@ func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
 		if len(*rest) == 0 {
 			rest = &r.restBulk
 		}
-		copied := copy(into[n:], *rest)
+		copied := min(len(into)-n, len(*rest))
+		kernel.Copy(into[n:], (*rest)[:copied])
 		n, *rest = n+copied, (*rest)[copied:]
 		if len(r.restInline)+len(r.restBulk) == 0 {
 			r.DropCell()
@@ -147,6 +159,16 @@ func (r *RingEnd) Read(w *wait.Waiter, into []byte) (n int) {
 
 // HasCell reports whether the reader's current cell has been written.
 func (r *RingEnd) HasCell() bool { return r.cells[r.count%ringCells].stamp.Load() > r.count }
+
+// SpinForCell polls for the reader's current cell for as long as spinning pays, and reports whether it came.
+// A short body of the expected length is fetched meanwhile, as an envelope's payload is.
+func (r *RingEnd) SpinForCell(w *wait.Waiter, headBytes, bodyBytes int) bool {
+	var body []byte
+	if rest := r.restOfBulk(); headBytes+bodyBytes > InlineBytes && bodyBytes <= min(polledBytes, len(rest)) {
+		body = rest[:bodyBytes]
+	}
+	return spinUntil(w, &r.cells[r.count%ringCells].stamp, r.count+1, body)
+}
 
 func (r *RingEnd) contents() (inline, bulk []byte) {
 	c := &r.cells[r.count%ringCells]

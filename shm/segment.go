@@ -68,18 +68,26 @@ type header struct {
 	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 }
 
-// An envelope is one message of the signature exchange. Its writer fills it in and then
-// stores round. Where the payload is tiny, all of it is one cache line or two.
+// An envelope is one message of the signature exchange. Its writer fills it in and then stores round.
+//
+// Its parts are found through slices, not as fields of one struct in the segment: Go checks a pointer
+// by loading from it, and that load would take the head's cache line from a peer about to write it.
 type envelope struct {
+	heads       []head // just one
+	tiny, small []byte // the payload lies in the first that holds it
+}
+
+func (e *envelope) head() *head { return &e.heads[0] }
+
+// A head is the start of an envelope. With a tiny payload, it makes one cache line.
+type head struct {
 	round     atomic.Uint64
 	signature call.Signature
 	located   uint64 // non-zero: tiny holds a location, and no payload is piggybacked
-	tiny      [plan.TinyBytes]byte
-	small     [config.MaxSmall]byte
 }
 
 func (e *envelope) payload(bytes int) []byte {
-	if bytes <= len(e.tiny) {
+	if bytes <= plan.TinyBytes {
 		return e.tiny[:bytes]
 	}
 	return e.small[:bytes]
@@ -134,11 +142,13 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 		return part
 	}
 	takeEnvelope := func() *envelope {
-		start := used
-		take(lineBytes, tinyCalls)
+		line := take(lineBytes, tinyCalls)
 		take(shortBytes, shortCalls)
-		take(raw.SizeOf[envelope]()-lineBytes-shortBytes, smallCalls)
-		return first(raw.As[envelope](memory[min(start, len(memory)):]))
+		take(config.MaxSmall-shortBytes, smallCalls)
+		if memory == nil {
+			return nil
+		}
+		return &envelope{raw.As[head](line)[:1], line[raw.SizeOf[head]():][:plan.TinyBytes], memory[used-config.MaxSmall : used : used]}
 	}
 	s := segment{
 		header:    first(raw.As[header](take(raw.SizeOf[header](), tinyCalls))),

@@ -42,11 +42,11 @@ func (n *Node) readLocations() {
 			continue
 		}
 		theirs := n.envelopeOf(rank)
-		if theirs.located == 0 {
+		if theirs.head().located == 0 {
 			srcs, dsts = false, false
 			continue
 		}
-		s.located, s.places[rank] = true, raw.As[location](theirs.tiny[:])[0]
+		s.located, s.places[rank] = true, raw.As[location](theirs.tiny)[0]
 		srcs = srcs && s.places[rank].src.region == mine.src.region
 		dsts = dsts && s.places[rank].dst.region == mine.dst.region
 	}

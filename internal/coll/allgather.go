@@ -8,7 +8,7 @@ import (
 // chooseAllgather plans for the methods in allreduce.go, with each block's owner as its only sender.
 // It serves AllgatherV too, whose blocks keep their own lengths all the way.
 func (r *round) chooseAllgather(in *Inputs) {
-	r.choose(in, in.smallLimit(smallCopy, config.MaxSmall), allgatherAlgorithm)
+	r.choose(in, in.smallLimit(in.orSmallPair(smallCopy), config.MaxSmall), allgatherAlgorithm)
 }
 
 func allgatherAlgorithm(_ *round, m message) (*inter.Algorithm, string) {

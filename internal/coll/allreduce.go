@@ -22,7 +22,7 @@ const (
 )
 
 func (r *round) chooseAllreduce(in *Inputs) {
-	r.choose(in, in.smallLimit(smallNodeBudget/in.MostLocal, smallOversubscribedBudget/in.MostLocal), allreduceAlgorithm)
+	r.choose(in, in.smallLimit(in.orSmallPair(smallNodeBudget/in.MostLocal), smallOversubscribedBudget/in.MostLocal), allreduceAlgorithm)
 }
 
 func allreduceAlgorithm(r *round, m message) (*inter.Algorithm, string) {

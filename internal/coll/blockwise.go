@@ -66,6 +66,8 @@ func (r *round) chooseStaged(in *Inputs) {
 	width, limit := r.Kind.Receivers().Blocks(in.Size())*r.Type.Size(), stagedSmall
 	if in.oversubscribed() {
 		limit = config.MaxSmall
+	} else if r.Kind == call.Alltoall {
+		limit = in.orSmallPair(limit)
 	}
 	sent := int(r.Count) * width
 	r.Staged, r.PrefersInPlace, r.Wide, r.Strided = true, false, false, false

@@ -118,7 +118,7 @@ func (p *Plan) method(in *Inputs) Choice {
 	case p.route != nil:
 		return p.route.method
 	case c.Name == "tiny":
-		c.Why = "the message fits beside its signature, in the cache lines of one flag"
+		c.Why = "the message fits beside its signature, in the cache line of its flag"
 	case c.Name == "small":
 		c.Why = "the message is piggybacked on the signature exchange, which saves a wait"
 	case r.Strided:

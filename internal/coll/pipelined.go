@@ -17,10 +17,14 @@ import (
 const (
 	// In Bcast, Allgather and ReduceScatter, each rank reads one message's length however many ranks there are.
 	smallCopy = 32 << 10
+	// Two ranks that both send trade their envelopes, and so write to lines that are in their caches already.
+	smallPair = 64 << 10
+	// Even on the largest node, two cache lines are not worth dividing.
+	minSmall = 128
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
 	// From here on, memory from Alloc is worth the second wait that using it in place costs.
-	minInPlace = 4 << 10
+	minInPlace = 24 << 10
 
 	localChunk   = 256 << 10
 	networkChunk = 512 << 10
@@ -47,7 +51,15 @@ func (in *Inputs) smallLimit(ownCores, sharedCores int) int {
 	case in.oversubscribed():
 		return min(config.MaxSmall, max(smallCopy, sharedCores))
 	}
-	return max(plan.TinyBytes, ownCores)
+	return max(minSmall, ownCores)
+}
+
+// orSmallPair is the limit for ranks with their own cores, in a collective where all ranks send to all.
+func (in *Inputs) orSmallPair(limit int) int {
+	if in.Size() == 2 {
+		return smallPair
+	}
+	return limit
 }
 
 // choose picks the small method up to smallLimit bytes. Past it, it picks the large one, with the rule's algorithm.
@@ -179,5 +191,5 @@ func (in *Inputs) copyChunk(bytes int) int {
 	if in.oversubscribed() { // but each chunk costs a turn on the core
 		return min(networkChunk, max(localChunk, bytes/8))
 	}
-	return min(localChunk, max(2*minSlice, bytes/8&^63))
+	return min(localChunk/2, max(4*minSlice, bytes/4&^63))
 }

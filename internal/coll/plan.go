@@ -83,6 +83,10 @@ func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	if s.Kind.Is(call.Varying) && s.Kind.WithEqualCounts().Is(call.Blockwise) {
 		p.adaptToVaryingCounts(in)
 	}
+	p.round.Payload = 0
+	if p.round.Piggybacked {
+		p.round.Payload = p.round.SentBytes(in.Size())
+	}
 }
 
 // useAllgather chooses a method whose round is an Allgather of count elements a rank.

@@ -3,8 +3,8 @@ package p2p
 import (
 	"context"
 
+	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
-	"github.com/hiercoll/hiercoll/shm"
 )
 
 var headerBytes = raw.SizeOf[header]()
@@ -14,7 +14,7 @@ var headerBytes = raw.SizeOf[header]()
 // an endpoint with nothing else to do, and a peer that is prompt. If it returns false,
 // the message has not begun.
 func (e *Endpoint) tryFastPath(ctx context.Context, op *Op) bool {
-	if len(op.Others) > 0 || len(op.Data) > shm.CellBytes {
+	if len(op.Others) > 0 || len(op.Data) > EagerBytes {
 		return false
 	}
 	e.readControlEvents()
@@ -62,10 +62,8 @@ func (e *Endpoint) receiveFast(l *link, op *Op) bool {
 	if !l.matcher.unexpected.isEmpty() || len(l.matcher.early) > 0 || l.stage != itsHeader || len(l.rest) != headerBytes {
 		return false
 	}
-	for !l.in.HasCell() {
-		if !e.Waiter.Spin() {
-			return false
-		}
+	if !l.in.SpinForCell(&e.Waiter, headerBytes, len(op.Data)) {
+		return false
 	}
 	head, body := l.in.PeekCell(headerBytes)
 	h := &raw.As[header](head)[0]
@@ -73,7 +71,7 @@ func (e *Endpoint) receiveFast(l *link, op *Op) bool {
 		h.length != int64(len(op.Data)) || len(body) != len(op.Data) {
 		return false
 	}
-	copy(op.Data, body)
+	kernel.Copy(op.Data, body)
 	l.refunded, l.matcher.nextSeq, l.freed = h.freed, l.matcher.nextSeq+1, l.freed+creditFor(len(body))
 	l.in.DropCell()
 	return true

@@ -7,8 +7,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
-// TinyBytes is what fits beside the signature in a flag's 128 bytes.
-const TinyBytes = 96
+// TinyBytes is what fits in one cache line with a flag and a signature.
+const TinyBytes = 32
 
 // A Round is one signature exchange, and the data that moves in it or right after it.
 // Most calls are one round.
@@ -25,6 +25,8 @@ type Round struct {
 	// chunks that take Piece elements from every block, or in proportion from a shorter block.
 	Piggybacked bool
 	Piece       int
+	// Payload is the most bytes that a rank piggybacks.
+	Payload int
 	// PrefersInPlace says not to piggyback the data after all, if it lies in memory from Alloc.
 	PrefersInPlace bool
 	// Staged says that the round copies the blocks of a Gather, Scatter or Alltoall through the segment.
@@ -57,6 +59,18 @@ func (r *Round) Elements(size int) int {
 
 // Bytes is the size of that buffer.
 func (r *Round) Bytes(size int) int { return r.Elements(size) * r.Type.Size() }
+
+// SentBytes is the most that one of size ranks gives to the others.
+func (r *Round) SentBytes(size int) int {
+	blocks := r.Kind.Receivers().Blocks(size)
+	if r.Staged { // a rank's block for itself is left out
+		blocks = max(1, blocks-1)
+	}
+	if r.Offsets != nil && blocks > 1 {
+		return r.Bytes(size)
+	}
+	return blocks * r.BlockBytes()
+}
 
 // Block returns where a rank's block lies in a buffer that has one for each rank, in elements.
 func (r *Round) Block(rank int) (start, length int) {
