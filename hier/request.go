@@ -16,6 +16,9 @@ import (
 // ranks may make the same call either way. Until a request is done, its buffers
 // belong to the library and its context must stay alive. A slice of counts is
 // copied, and may be changed at once.
+//
+// In a process that is bound to one CPU, the first request of over 64 KiB raises GOMAXPROCS
+// to 2, so that it can run beside the program. It does not if the variable GOMAXPROCS is set.
 type Request comm.Request
 
 // Wait returns the call's error, once it has ended.

@@ -27,6 +27,9 @@ func (c *Comm) StartMessage(ctx context.Context, kind call.Kind, tag int, ops ..
 	if err != nil {
 		return endedRequest(err)
 	}
+	for i := range ops {
+		makeRoomToOverlap(len(ops[i].Data))
+	}
 	return &Request{message: e.Start(ctx, c.network.name, ops...), kind: kind, comm: c}
 }
 

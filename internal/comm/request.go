@@ -64,6 +64,7 @@ func (r *Request) Done() <-chan struct{} {
 
 // Start is Run in a goroutine, which first waits for the request before it. It takes over a, but copies its counts.
 func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
+	makeRoomToOverlap(max(len(a.Dst), len(a.Src)))
 	a.DstCounts, a.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
 	return c.start(ctx, a.Kind, func() (err error) {
 		if a.Fold != nil {
