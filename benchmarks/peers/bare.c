@@ -45,9 +45,14 @@ static void announce(struct count *count, long value) { atomic_store_explicit(&c
 static int reached(struct count *count, long value) { return atomic_load_explicit(&count->value, memory_order_acquire) >= value; }
 static long least(long a, long b) { return a < b ? a : b; }
 
+// Where both processes write, they trade sides on every turn. Each then writes the lines that it last read.
+static struct side *to_write(long turn) { return turn & 1 ? theirs : mine; }
+static struct side *to_read(long turn) { return turn & 1 ? mine : theirs; }
+
 static void barrier(void) {
-    announce(&mine->barriers, ++barriers);
-    while (!reached(&theirs->barriers, barriers)) {}
+    barriers++;
+    announce(&to_write(barriers)->barriers, barriers);
+    while (!reached(&to_read(barriers)->barriers, barriers)) {}
 }
 
 static inline void deliver(float *restrict to, const float *restrict from, long n) {
@@ -64,7 +69,8 @@ static void sum_to_both(float *restrict a, float *restrict b, long n) {
 // Every cache line has its own flag, so the reader fetches all of them at once.
 static void exchange_lines(const float *out, float *in, long n) {
     long lines = (n + LINE_FLOATS - 1) / LINE_FLOATS, stamp = ++stamps;
-    struct line *to = mine->lines[stamp & 1], *from = theirs->lines[stamp & 1];
+    long turn = out && in ? stamp : 0, set = out && in ? 0 : stamp & 1;
+    struct line *to = to_write(turn)->lines[set], *from = to_read(turn)->lines[set];
     for (long i = 0; out && i < lines; i++) {
         memcpy(to[i].data, out + i * LINE_FLOATS, sizeof to->data); // the buffers have room to spare
         atomic_store_explicit(&to[i].stamp, stamp, memory_order_release);
@@ -81,14 +87,15 @@ static void exchange_lines(const float *out, float *in, long n) {
 static void exchange_staged(const float *out, float *in, long n) {
     long chunk = least(SLOT_FLOATS, out && in ? n : (n / 8 & ~15) + 1024);
     for (long at = 0; at < n; at += chunk) {
+        long turn = out && in ? written / SLOTS : 0;
         if (out) {
             while (written >= SLOTS && !reached(&theirs->read, written - SLOTS + 1)) {}
-            memcpy(mine->slots[written % SLOTS], out + at, least(chunk, n - at) * sizeof *out);
+            memcpy(to_write(turn)->slots[written % SLOTS], out + at, least(chunk, n - at) * sizeof *out);
             announce(&mine->written, ++written);
         }
         if (in) {
             while (!reached(&theirs->written, read_so_far + 1)) {}
-            deliver(in + at, theirs->slots[read_so_far % SLOTS], least(chunk, n - at));
+            deliver(in + at, to_read(turn)->slots[read_so_far % SLOTS], least(chunk, n - at));
             announce(&mine->read, ++read_so_far);
         }
     }
