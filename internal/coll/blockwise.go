@@ -45,7 +45,7 @@ func (in *Inputs) canPiggyback(s call.Signature) bool {
 		blocks *= in.Size()
 	}
 	if in.Distributed() {
-		limit = piggybackNetwork
+		limit = max(piggybackNetwork, in.smallLimit(0, 0)) // on two nodes, that is more
 	} else if in.oversubscribed() {
 		limit = piggybackOversubscribed
 	}

@@ -23,8 +23,8 @@ const (
 	minSmall = 128
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
-	// From here on, memory from Alloc is worth the second wait that using it in place costs.
-	minInPlace = 24 << 10
+	// Memory from Alloc is worth the second wait that using it in place costs from 3/8 of the small limit on, but not below this.
+	minInPlace = 4 << 10
 
 	localChunk   = 256 << 10
 	networkChunk = 512 << 10
@@ -109,7 +109,7 @@ func (r *round) chooseOnOneNode(in *Inputs, bytes, smallLimit int, isForced bool
 		bytes *= 2 // groups' sums are float32
 	}
 	r.Piggybacked = bytes <= smallLimit
-	r.PrefersInPlace = r.Piggybacked && bytes >= minInPlace && in.IsOneGroup() && !in.oversubscribed()
+	r.PrefersInPlace = r.Piggybacked && bytes >= max(minInPlace, smallLimit*3/8) && in.IsOneGroup() && !in.oversubscribed()
 	switch {
 	case isForced:
 		r.why = "all ranks share one node, so the forced algorithm has no step between nodes to take"
