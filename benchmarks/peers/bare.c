@@ -223,7 +223,9 @@ static void bind_to_cpu(int index) {
 
 int main(int argc, char **argv) {
     while (argc > 5 && collective < COLLECTIVES && strcmp(argv[2], collectives[collective])) collective++;
-    if (argc <= 5 || collective == COLLECTIVES || strcmp(argv[3], "float32")) {
+    int well_formed = argc > 5;
+    for (int i = 5; i < argc; i++) well_formed &= strchr(argv[i], ':') && atoi(strchr(argv[i], ':') + 1) > 0;
+    if (!well_formed || collective == COLLECTIVES || strcmp(argv[3], "float32")) {
         fputs("usage: bare private|shared COLLECTIVE float32 WARMUPS BYTES:CALLS...\n", stderr);
         return 2;
     }

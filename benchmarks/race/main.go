@@ -3,6 +3,7 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -40,7 +41,7 @@ func main() {
 		for text := range strings.SplitSeq(list, ",") {
 			seed, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
 			if err != nil {
-				return err
+				return errors.New("give whole numbers, with commas")
 			}
 			seeds = append(seeds, seed)
 		}
@@ -78,11 +79,12 @@ func main() {
 		flag.Usage()
 		log.Fatal("race: a case, the type or a number is not one of those above")
 	}
+	sizes = slices.Compact(slices.Sorted(slices.Values(sizes)))
 	if s.collective == "barrier" {
 		sizes = []int{0}
 	}
 
-	fmt.Printf("%s, %s kernels; median of %d rounds\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
+	fmt.Printf("%s, %s kernels; median of %d rounds. Where a ratio is above 1, the name after the slash is faster.\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
 	for _, name := range chosen {
 		c := scenarios[slices.Index(names, name)]
 		if sizes != nil {

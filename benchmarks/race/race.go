@@ -30,31 +30,43 @@ type race struct {
 	ranks       int
 	ranksByNode []int
 	seed        uint64
+	isDrawn     bool // the sizes come from the seed
 	results
 	summaries []summary
 }
 
 func newRace(s settings, c scenario, seed uint64) *race {
 	nodeOf, _ := plan.ParseSpec(c.layout) // the layouts are constants
-	r := &race{settings: s, scenario: c, seed: seed, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
+	r := &race{settings: s, scenario: c, seed: seed, isDrawn: c.sizes == nil, ranks: len(nodeOf), ranksByNode: make([]int, slices.Max(nodeOf)+1)}
 	for _, node := range nodeOf {
 		r.ranksByNode[node]++
-	}
-	unit := map[string]int{"bfloat16": 2, "float32": 4, "float64": 8}[s.datatype]
-	if slices.Contains([]string{"allgather", "reducescatter", "gather", "alltoall"}, s.collective) {
-		unit *= r.ranks
 	}
 	switch {
 	case c.sizes != nil:
 	case s.collective == "allreduce":
-		r.sizes = drawSizes(seed, s.count, 8, c.longest, unit)
+		r.sizes = drawSizes(seed, s.count, 8, c.longest, r.unit())
 	default:
-		r.sizes = drawSizes(seed, s.count, shortestOther, longestOther, unit)
+		r.sizes = drawSizes(seed, s.count, shortestOther, longestOther, r.unit())
 	}
 	return r
 }
 
+// unit is the bytes that every size must be a multiple of.
+func (r *race) unit() int {
+	element := map[string]int{"bfloat16": 2, "float32": 4, "float64": 8}[r.datatype]
+	if slices.Contains([]string{"allgather", "reducescatter", "gather", "alltoall"}, r.collective) {
+		return element * r.ranks
+	}
+	return element
+}
+
 func (r *race) run() error {
+	if r.collective != "barrier" && slices.ContainsFunc(r.sizes, func(size int) bool { return size == 0 || size%r.unit() != 0 }) {
+		return fmt.Errorf("give sizes that are positive multiples of %d bytes", r.unit())
+	}
+	if r.againstFloor == 0 && !slices.ContainsFunc(r.contenders(), func(c contender) bool { return c.role == peer }) {
+		return errors.New("-peers matches no peer of this case: try MPI")
+	}
 	if r.busy {
 		stop, err := occupyCores()
 		defer stop()

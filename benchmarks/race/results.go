@@ -76,7 +76,11 @@ func (r *race) report() error {
 	if r.rate != "" {
 		title += ", link rate " + r.rate
 	}
-	fmt.Printf("\n%s, seed %d, in µs\n\n| Bytes |", title, r.seed)
+	drawn := ""
+	if r.isDrawn {
+		drawn = fmt.Sprintf(", seed %d", r.seed)
+	}
+	fmt.Printf("\n%s%s, in µs\n\n| Bytes |", title, drawn)
 	for _, size := range r.sizes {
 		fmt.Printf(" %s |", config.FormatSize(size))
 	}
@@ -150,7 +154,7 @@ func medianOfRuns(runs [][]summary) (medians []summary) {
 }
 
 func printHeadline(title string, runs [][]summary) {
-	fmt.Printf("\n| %s: median of %d runs | Worst size | Geometric mean |\n|---|---|---|\n", title, len(runs))
+	fmt.Printf("\n| %s: median of %d run(s) | Worst size | Geometric mean |\n|---|---|---|\n", title, len(runs))
 	for _, s := range medianOfRuns(runs) {
 		printRow(s.name, []float64{s.worst, s.mean}, 3)
 	}
