@@ -15,7 +15,8 @@ import (
 // first leader (FanIn). It consults the other nodes, and writes an envelope that releases all (Release, AwaitRelease).
 //
 // No closing barrier is needed. An envelope is reused two rounds later, and nobody
-// gets past a round's signature exchange until everybody has finished the round before.
+// gets past a round's signature exchange until everybody has finished the round before. Where there are
+// just two ranks, it is reused in the next round, but by the rank that was its only reader.
 
 // envelopeOf is the envelope that a rank writes in this round.
 func (n *Node) envelopeOf(rank int) *envelope {
@@ -31,7 +32,7 @@ func (n *Node) envelopeOf(rank int) *envelope {
 func (n *Node) payloadOf(rank int) []byte {
 	if bytes := n.plan.Payload; n.isPair && bytes > plan.TinyBytes {
 		// These lines change hands only in the rounds that use them, or a Barrier would undo the trade.
-		return n.envelopes[rank^n.trades&1][0].small[:bytes]
+		return n.envelopes[rank^(n.trades&1)][0].small[:bytes]
 	}
 	return n.envelopeOf(rank).payload(n.plan.Payload)
 }
@@ -107,8 +108,10 @@ func (n *Node) spinOnEnvelopes() bool {
 		}
 		var early, late []byte
 		if bytes := n.plan.Payload; bytes > plan.TinyBytes && n.readsPayloadOf(rank) {
-			if late = n.payloadOf(rank)[:min(bytes, prefetchBytes)]; bytes <= polledBytes {
-				early, late = late, nil
+			if payload := n.payloadOf(rank); bytes <= polledBytes {
+				early = payload
+			} else if n.plan.Kind.Receivers() != call.Owner || n.isPair && n.plan.Staged { // it is all for this rank
+				late = payload[:min(bytes, prefetchBytes)]
 			}
 		}
 		theirs := n.envelopeOf(rank).head()
@@ -128,11 +131,14 @@ func (n *Node) readsPayloadOf(rank int) bool {
 	return (kind.Senders() != call.Root || rank == n.root) && (kind.Receivers() != call.Root || n.me == n.root)
 }
 
+// wakeSleepers completes Publish, and must come before this rank sleeps. It is apart because it
+// takes a fence, which waits until the envelope has left this core. Polling need not wait for that.
+func (n *Node) wakeSleepers() { n.raise(&n.fenced, 0) }
+
 // ReadAll is the signature exchange that does not fan in. It reports whether it delivered the data too.
 func (n *Node) ReadAll() (delivered bool, err error) {
-	// Looking for sleepers takes a fence, which waits until the envelope has left this core. Polling need not wait for that.
 	agreed := !n.meter.Dry && n.header.sleepers.Load() == 0 && n.spinOnEnvelopes()
-	n.raise(&n.fenced, 0)
+	n.wakeSleepers()
 	if !agreed {
 		if err := n.awaitEnvelopes(n.everyone); err != nil {
 			return false, err

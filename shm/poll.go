@@ -9,7 +9,7 @@ import (
 
 const (
 	// A payload of up to polledBytes is fetched along with each look at its flag, so that the two cross between
-	// the cores together and not in turn. That does what a flag in every cache line does, and measured no slower.
+	// the cores together and not in turn. A flag in every line, as in NCCL's LL128 protocol, measured no faster.
 	// With more lines, the reader would keep taking them from a writer that has not finished.
 	polledBytes = 512
 	// Of a longer payload, prefetchBytes are fetched once its flag is up. The processor then follows on by itself.

@@ -99,6 +99,8 @@ func (e *envelope) payload(bytes int) []byte {
 //	every rank       two envelopes, used in turn; a ring of its staged inputs
 //	a group's first  the group's envelope; a ring of the group's sums
 //	a lane's leader  a ring of the node's results; for lane 0, the release envelope
+//
+// A communicator of just two ranks has only two envelopes. Both ranks write both, so both reserve them, with the flags.
 type segment struct {
 	header         *header
 	flags          []rankFlags
@@ -157,12 +159,19 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 		groupEnvelopes: make([]*envelope, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
 		results: make([][]byte, len(node.Leaders)),
 	}
+	isPair := ranks == 2 && !distributed
+	if isPair {
+		s.envelopes[0][0], s.envelopes[1][0] = takeEnvelope(), takeEnvelope()
+	}
 	used = roundUp(used, pageBytes)
 	s.pages = []int{used}
 	for rank := range ranks {
 		owner = rank
+		if ranks > 1 && !isPair {
+			s.envelopes[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}
+		}
 		if ranks > 1 {
-			s.envelopes[rank], s.stages[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}, take(ringBytes, largeCalls)
+			s.stages[rank] = take(ringBytes, largeCalls)
 		}
 		for g, group := range node.Groups {
 			if group[0] == rank && len(node.Groups) > 1 {

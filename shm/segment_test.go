@@ -39,8 +39,11 @@ func TestEachPartOfASegmentHasOneOwnerAndItsOwnCacheLines(t *testing.T) {
 		var parts []call.Extent
 		for _, n := range nodes {
 			_, start, length := Extent(n.layout, n.Ranks[n.me])
-			for _, part := range slices.Concat(n.own[:]...)[2:] { // the header and the flags are everybody's
+			for _, part := range slices.Concat(n.own[:]...) {
 				offset := int(raw.Address(part) - raw.Address(memory))
+				if offset+len(part) <= n.pages[0] { // it is everybody's
+					continue
+				}
 				if offset < start || offset+len(part) > start+length || offset%lineBytes != 0 || slices.ContainsFunc(parts, call.ExtentOf(part).Overlaps) {
 					t.Errorf("%s: rank %d has %d bytes at %d", spec, n.me, len(part), offset)
 				}
@@ -50,6 +53,20 @@ func TestEachPartOfASegmentHasOneOwnerAndItsOwnCacheLines(t *testing.T) {
 		for _, area := range slices.Concat(nodes[0].stages, nodes[0].groupSums, nodes[0].results) {
 			if area != nil && !slices.Contains(parts, call.ExtentOf(area)) {
 				t.Errorf("%s: nobody reserves a ring", spec)
+			}
+		}
+	}
+}
+
+func TestARankPiggybacksOnlyOnPagesThatItHasReserved(t *testing.T) {
+	for _, spec := range []string{"2", "3", "2,2"} {
+		nodes, _ := firstNode(spec)
+		for round := range uint64(4) {
+			n := nodes[1]
+			n.Begin(round, &plan.Round{Piggybacked: true, Payload: 1000}, nil, nil)
+			n.trades = int(round)
+			if !slices.ContainsFunc(n.own[shortCalls], func(part []byte) bool { return &part[0] == &n.payloadOf(n.me)[0] }) {
+				t.Errorf("%s: in round %d, the payload lies in another rank's pages", spec, round)
 			}
 		}
 	}

@@ -23,7 +23,7 @@ const (
 	minSmall = 128
 	// Between nodes, a leader sums all of its node's small inputs alone.
 	smallLeaderBudget = 512 << 10
-	// Memory from Alloc is worth the second wait that using it in place costs from 3/8 of the small limit on, but not below this.
+	// Using buffers from Alloc in place costs a second wait. That pays from 3/8 of the small limit, but never below minInPlace.
 	minInPlace = 4 << 10
 
 	localChunk   = 256 << 10
@@ -79,7 +79,7 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 		r.chooseOnOneNode(in, bytes, smallLimit, forced != nil)
 	case forced != nil:
 		r.algorithm, r.why = forced, whyForced
-	case bytes <= smallLimit && (!r.Type.IsHalf() || bytes <= config.MaxSmall/2): // sums of halves may be float32
+	case bytes <= smallLimit && (!r.Type.IsHalf() || !r.Kind.Reduces() || bytes <= config.MaxSmall/2): // sums of halves may be float32
 		r.Piggybacked, r.algorithm = true, inter.RecursiveDoubling
 		r.why = "the message is small enough to piggyback on the signature exchange, in log N rounds"
 	default:

@@ -9,8 +9,8 @@ import (
 
 var headerBytes = raw.SizeOf[header]()
 
-// tryFastPath carries out a short message between ranks of one node without making a Request of
-// it, which would take longer than the message does. It serves only the plainest case:
+// tryFastPath carries out an eager message between ranks of one node without making a Request of
+// it, which takes longer than a short message does. It serves only the plainest case:
 // an endpoint with nothing else to do, and a peer that is prompt. If it returns false,
 // the message has not begun.
 func (e *Endpoint) tryFastPath(ctx context.Context, op *Op) bool {
