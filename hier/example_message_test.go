@@ -3,6 +3,7 @@ package hier_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/hiercoll/hiercoll/hier"
@@ -18,6 +19,36 @@ func ExampleSend() {
 		return got, hier.Recv(ctx, c, got, 1, tag)
 	})
 	// Output: [1.5 2.5]
+}
+
+func ExampleRecvNew() {
+	onRanks("3", func(ctx context.Context, c *hier.Comm) (any, error) {
+		if c.Rank() > 0 {
+			return nil, hier.Send(ctx, c, make([]int, 10*c.Rank()), 0, 0)
+		}
+		lengths := map[int]int{}
+		for range c.Size() - 1 {
+			data, source, err := hier.RecvNew[int](ctx, c, hier.AnySource, 0)
+			if err != nil {
+				return nil, err
+			}
+			lengths[source] = len(data)
+		}
+		return lengths, nil
+	})
+	// Output: map[1:10 2:20]
+}
+
+func ExampleRecvUpTo() {
+	onRanks("2", func(ctx context.Context, c *hier.Comm) (any, error) {
+		if c.Rank() == 1 {
+			return nil, hier.Send(ctx, c, []byte("ready"), 0, 0)
+		}
+		buf := make([]byte, 100)
+		status, err := hier.RecvUpTo(ctx, c, buf, hier.AnySource, 0)
+		return fmt.Sprintf("rank %d is %s", status.Source, buf[:status.Count]), err
+	})
+	// Output: rank 1 is ready
 }
 
 func ExampleSendRecv() {

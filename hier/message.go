@@ -24,8 +24,40 @@ func Send[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) error {
 
 // Recv fills buf with the next message from the rank from that has a tag. If its
 // length or type is another, the error is [ErrMismatch] and buf is unchanged.
+// From may be [AnySource].
 func Recv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) error {
 	return c.core().Message(ctx, call.Recv, tag, recv(buf, from))
+}
+
+// AnySource stands for the sender in a receive that takes a message from any rank. It gets the
+// earliest to arrive with its tag. A message goes to the earliest begun of the receives that it fits.
+//
+// Such a receive fails if any rank fails while it waits, or if all the others have closed the communicator.
+const AnySource = p2p.AnySource
+
+// A Status describes a message that has been received.
+type Status struct {
+	Source int // the rank that sent it
+	Count  int // its elements
+}
+
+// RecvUpTo is [Recv] for a message that may be shorter than buf. It leaves the rest of buf unchanged.
+func RecvUpTo[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) (Status, error) {
+	op := recvUpTo(buf, from)
+	if err := c.core().Message(ctx, call.Recv, tag, op); err != nil {
+		return Status{Source: -1}, err
+	}
+	return Status{op.Status.Source, len(raw.As[T](op.Status.Data))}, nil
+}
+
+// RecvNew is [Recv] for a message of any length. It returns it in a new slice, with the rank that sent it.
+func RecvNew[T Number](ctx context.Context, c *Comm, from, tag int) (data []T, source int, err error) {
+	op := recvUpTo[T](nil, from)
+	op.Status.Allocates = true
+	if err := c.core().Message(ctx, call.Recv, tag, op); err != nil {
+		return nil, -1, err
+	}
+	return raw.As[T](op.Status.Data), op.Status.Source, nil
 }
 
 // SendRecv sends src and receives dst at the same time, so ranks that all call it
@@ -53,6 +85,11 @@ func StartRecv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) *
 	return (*Request)(c.core().StartMessage(ctx, call.Recv, tag, recv(buf, from)))
 }
 
+// StartRecvUpTo starts a [RecvUpTo]. [Request.Status] describes its message.
+func StartRecvUpTo[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) *Request {
+	return (*Request)(c.core().StartMessage(ctx, call.Recv, tag, recvUpTo(buf, from)))
+}
+
 // StartSendRecv starts a [SendRecv].
 func StartSendRecv[T Number](ctx context.Context, c *Comm, dst []T, from int, src []T, to, tag int) *Request {
 	return (*Request)(c.core().StartMessage(ctx, call.SendRecv, tag, send(src, to), recv(dst, from)))
@@ -69,4 +106,10 @@ func send[T Number](buf []T, to int) p2p.Op {
 
 func recv[T Number](buf []T, from int) p2p.Op {
 	return p2p.Op{Peer: from, Type: typeOf[T](), Data: raw.Bytes(buf)}
+}
+
+func recvUpTo[T Number](buf []T, from int) p2p.Op {
+	op := recv(buf, from)
+	op.Status = new(p2p.Status)
+	return op
 }

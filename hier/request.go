@@ -30,6 +30,12 @@ func (r *Request) Test() (done bool, err error) { return (*comm.Request)(r).Test
 // Done is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} { return (*comm.Request)(r).Done() }
 
+// Status describes the message of a [StartRecvUpTo] that has succeeded. For any other request, its Source is -1.
+func (r *Request) Status() Status {
+	source, count := (*comm.Request)(r).Received()
+	return Status{source, count}
+}
+
 // StartAllreduce starts an [Allreduce].
 func StartAllreduce[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
 	return c.start(ctx, args(call.Allreduce, dst, src, op, 0))

@@ -13,6 +13,7 @@ func TestTheNumbersThatPythonReliesOn(t *testing.T) {
 	wantNumbers(t, map[call.Kind]uint8{
 		call.Allreduce: 0, call.Reduce: 1, call.Bcast: 2, call.Allgather: 3,
 		call.ReduceScatter: 4, call.Barrier: 5, call.Gather: 6, call.Scatter: 7,
+		call.AlltoallV: 23, call.AllgatherV: 24,
 	})
 	wantNumbers(t, map[kernel.Type]uint8{
 		kernel.Int8: 0, kernel.Int16: 1, kernel.Int32: 2, kernel.Int64: 3,

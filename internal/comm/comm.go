@@ -16,6 +16,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -71,12 +72,13 @@ func (j *job) newComm(group *control.Group, worldRanks []int, settings *config.C
 			c.localSize++
 		}
 	}
-	c.observer = observer{userLog: userLog, log: newLogger(userLog, settings.Log).With(zap.Int("rank", j.Rank)), logged: map[planKey]bool{}}
+	c.observer = observer{userLog: userLog, log: newLogger(userLog, settings.Log, j.labels).With(zap.Int("rank", j.Rank)), logged: map[planKey]bool{}}
 	c.monitor.comm, c.messages.comm, c.network.comm = c, c, c
 	c.monitor.failures, c.monitor.wait.Detector = group.Failures, group.Failures
 	c.failureBeforeCall.Store(j.lastFailure.Load())
 	c.engine.Comm, c.engine.Waiter.Monitor, c.engine.Waiter.Backoff.UnderQuota = &c.monitor, &c.monitor, j.underQuota
-	group.Start(failure.Setup{Owner: &c.monitor, Rank: c.rank, Members: worldRanks, Timeout: settings.Timeout, Log: c.Log()})
+	c.SetTimeout(settings.Timeout)
+	group.Start(failure.Setup{Owner: &c.monitor, Rank: c.rank, Members: worldRanks, Log: c.Log()})
 	return c
 }
 
@@ -110,6 +112,12 @@ func (c *Comm) Log() *zap.Logger { return c.observer.log }
 
 // SetFront names the package that the errors of a new communicator begin with.
 func (c *Comm) SetFront(name string) { c.front = name }
+
+// SetTimeout takes the place of HIER_TIMEOUT on this rank. Any goroutine may call it.
+func (c *Comm) SetTimeout(timeout time.Duration) { c.monitor.failures.SetTimeout(timeout) }
+
+// SetCallTimeout gives this rank's next collectives a timeout of their own, or with 0 the communicator's. Call it between calls.
+func (c *Comm) SetCallTimeout(timeout time.Duration) { c.monitor.timeout = timeout }
 
 // Fault is what has broken the communicator or will, if anything. Any goroutine may call it.
 func (c *Comm) Fault() *fault.Fault { return c.monitor.failures.Limit() }

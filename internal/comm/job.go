@@ -26,6 +26,7 @@ type job struct {
 	*rendezvous.World
 	world      *Comm
 	trace      *trace.File // nil unless calls are recorded
+	labels     *fault.Labels
 	providers  []transport.Provider
 	underQuota bool // a CPU quota limits this process
 
@@ -44,7 +45,7 @@ func Init(ctx context.Context, options *config.Options) (*Comm, error) {
 		return nil, LocalError(call.Init, ErrNilContext)
 	}
 	settings, unfit := config.Load(options.Given, os.Environ())
-	log := newLogger(options.Logger, settings.Log)
+	log := newLogger(options.Logger, settings.Log, options.Labels)
 	for _, warning := range settings.Warnings {
 		log.Warn(warning)
 	}
@@ -53,7 +54,7 @@ func Init(ctx context.Context, options *config.Options) (*Comm, error) {
 		return nil, fault.InCall("hier", call.Init, fault.From(err, fault.NoRank))
 	}
 
-	j := &job{World: world, children: map[*Comm]bool{}, providers: transport.Providers(world.Config.Iface), underQuota: host.CPUQuota() > 0}
+	j := &job{World: world, labels: options.Labels, children: map[*Comm]bool{}, providers: transport.Providers(world.Config.Iface), underQuota: host.CPUQuota() > 0}
 	everyone := make([]int, len(world.Plane.Peers))
 	for rank := range everyone {
 		everyone[rank] = rank
@@ -75,7 +76,7 @@ func (j *job) start() error {
 	c := j.world
 	err := c.setUp(func(ctx *setUpContext) (err error) {
 		if path := c.settings.TracePath; path != "" {
-			if j.trace, err = trace.Open(ctx, path, j.ID, j.Rank, j.Plane.Describe(j.Rank)); err != nil {
+			if j.trace, err = trace.Open(ctx, path, j.ID, j.Rank, j.Plane.Describe(j.Rank), j.labels); err != nil {
 				return fault.New(fault.Invalid, c.rank, "%s: %w", config.Trace, err)
 			}
 		}

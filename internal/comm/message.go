@@ -30,7 +30,11 @@ func (c *Comm) StartMessage(ctx context.Context, kind call.Kind, tag int, ops ..
 	for i := range ops {
 		makeRoomToOverlap(len(ops[i].Data))
 	}
-	return &Request{message: e.Start(ctx, c.network.name, ops...), kind: kind, comm: c}
+	r := &Request{message: e.Start(ctx, c.network.name, ops...), kind: kind, comm: c}
+	if len(ops) == 1 {
+		r.status, r.typ = ops[0].Status, ops[0].Type
+	}
+	return r
 }
 
 func (c *Comm) messageError(kind call.Kind, err error) error {
@@ -71,7 +75,7 @@ func (c *Comm) checkMessage(ctx context.Context, tag int, ops []p2p.Op) error {
 		return call.ErrOverlap
 	}
 	for i := range ops {
-		if err := c.checkPeer(ops[i].Peer); err != nil {
+		if err := c.checkPeer(ops[i].Peer); err != nil && (ops[i].Sends || ops[i].Peer != p2p.AnySource) {
 			return err
 		}
 		if others := ops[i].Others; len(others) > 0 {

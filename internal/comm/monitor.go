@@ -23,6 +23,7 @@ type monitor struct {
 	// The goroutine in the call has these to itself.
 	ctx       context.Context
 	round     uint64
+	timeout   time.Duration  // see SetCallTimeout
 	signature call.Signature // of the program's call
 	failure   error          // what broke the communicator
 	unwatch   func() bool    // stops the context from ringing the bell
@@ -93,7 +94,10 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if idle >= wait.FirstSleep && m.unwatch == nil {
 		m.unwatch = context.AfterFunc(m.ctx, m.failures.Wake)
 	}
-	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature}
+	if m.timeout > 0 && idle >= m.timeout { // a monitored barrier is to name all the ranks that are missing
+		awaited = m.comm.ranksWhere(func(rank int) bool { return rank != m.comm.rank })
+	}
+	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature, Timeout: m.timeout}
 	if f := m.wait.Stalled(idle, &m.operation); f != nil {
 		return f
 	}

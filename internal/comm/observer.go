@@ -1,10 +1,7 @@
 package comm
 
 import (
-	"os"
-
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/coll"
@@ -26,18 +23,6 @@ type planKey struct {
 	kind      call.Kind
 	method    string
 	algorithm coll.Choice
-}
-
-func newLogger(userLog *zap.Logger, levelName string) *zap.Logger {
-	if userLog != nil {
-		return userLog
-	}
-	level, err := zapcore.ParseLevel(levelName)
-	if err != nil { // it is off
-		return zap.NewNop()
-	}
-	encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level)).Named("hiercoll")
 }
 
 // startObserving is called once the communicator can run.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/p2p"
 )
 
@@ -23,6 +24,8 @@ type Request struct {
 	message *p2p.Request
 	kind    call.Kind
 	comm    *Comm
+	status  *p2p.Status
+	typ     kernel.Type
 }
 
 func endedRequest(err error) *Request {
@@ -52,6 +55,14 @@ func (r *Request) Test() (done bool, err error) {
 		runtime.Gosched() // a loop of Tests must not keep the call from running
 		return false, nil
 	}
+}
+
+// Received returns the sender of a receive that has a Status, and the elements in its message. Until it has succeeded they are -1 and 0.
+func (r *Request) Received() (source, count int) {
+	if r.status == nil || !r.message.HasSucceeded() {
+		return -1, 0
+	}
+	return r.status.Source, r.typ.Count(len(r.status.Data))
 }
 
 // Done is closed when the call has ended.

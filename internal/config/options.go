@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
@@ -25,6 +26,8 @@ type Options struct {
 	Places []host.Place
 	// Store, with the rank and size in Given, stands in for a launcher.
 	Store Store
+	// Labels, if not nil, are what the log and the trace call the job and its ranks.
+	Labels *fault.Labels
 }
 
 // Collect applies a program's options, of which any may be nil.

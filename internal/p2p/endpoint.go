@@ -6,7 +6,7 @@
 //
 // A short message is sent eagerly, as long as the sender has credit. A long one goes by rendezvous: the
 // sender sends an RTS, and the data once the receiver has answered with a CTS (send.go, receive.go).
-// Messages are matched to receives by tag, in the order sent (match.go). A message to many ranks is copied
+// Messages are matched to receives by tag, in the order sent (match.go, anysource.go). A message to many ranks is copied
 // once to bounce buffers that the node shares, and crosses the network once for each node (multicast.go).
 //
 // One goroutine at a time makes progress on an Endpoint. Mostly it is a caller that waits for its
@@ -64,6 +64,8 @@ type Op struct {
 	Tag    int32
 	Type   kernel.Type
 	Data   []byte
+	// Status, if not nil, is told of a receive's message, which may then be shorter than Data.
+	Status *Status
 }
 
 // SendToAll returns the operation that sends data to each of some ranks, or none if there are none.
@@ -98,9 +100,11 @@ type Endpoint struct {
 	provider   string
 	links      map[int]*link // by rank
 	all        []*link
-	recent     *link // spares the fast path the map
-	connecting int   // links that are not up yet
-	troubled   int   // links whose peer has gone, and that may still hold its last bytes
+	anyone     link   // holds the receives from AnySource until they are matched; it is not among all
+	arrivals   uint64 // counts the messages that have come
+	recent     *link  // spares the fast path the map
+	connecting int    // links that are not up yet
+	troubled   int    // links whose peer has gone, and that may still hold its last bytes
 
 	requests      []*Request
 	transfers     uint64          // how many have begun
@@ -131,6 +135,7 @@ type Endpoint struct {
 // Open returns an Endpoint, which runs until Stop. It does not call the group.
 func Open(setup Setup) *Endpoint {
 	e := &Endpoint{Setup: setup, links: map[int]*link{}, wait: failure.Wait{Detector: setup.Group.Failures}}
+	e.anyone.rank = AnySource
 	sharers := 0
 	for _, node := range e.NodeOf {
 		if node == e.NodeOf[e.Rank] {
@@ -168,5 +173,5 @@ func (e *Endpoint) Release() {
 	e.setBell(wait.Bell{})
 	e.block.close()
 	e.links, e.all, e.recent, e.relayReceives = nil, nil, nil, nil
-	e.ready, e.needBuffer = queue[transfer]{}, queue[transfer]{}
+	e.ready, e.needBuffer, e.anyone = queue[transfer]{}, queue[transfer]{}, link{rank: AnySource}
 }

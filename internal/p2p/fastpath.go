@@ -14,7 +14,7 @@ var headerBytes = raw.SizeOf[header]()
 // an endpoint with nothing else to do, and a peer that is prompt. If it returns false,
 // the message has not begun.
 func (e *Endpoint) tryFastPath(ctx context.Context, op *Op) bool {
-	if len(op.Others) > 0 || len(op.Data) > EagerBytes {
+	if len(op.Others) > 0 || op.Status != nil || len(op.Data) > EagerBytes {
 		return false
 	}
 	e.readControlEvents()

@@ -44,7 +44,7 @@ func (e *Endpoint) link(rank int) *link {
 		return l
 	}
 	l := &link{rank: rank}
-	l.rest = raw.Bytes(l.header[:])
+	l.rest, l.matcher.anyone = raw.Bytes(l.header[:]), &e.anyone.matcher
 	e.links[rank], e.all = l, append(e.all, l)
 	e.connecting++
 	e.news.Store(true) // it may be known to have gone

@@ -31,6 +31,14 @@ func (q *queue[T]) pushAll(other *queue[T]) {
 	*other = queue[T]{}
 }
 
+// peek returns the first element, or nil.
+func (q *queue[T]) peek() *T {
+	if q.first == nil {
+		return nil
+	}
+	return q.first.element
+}
+
 // pop removes the first element, or returns nil.
 func (q *queue[T]) pop() *T {
 	n := q.first
@@ -69,6 +77,14 @@ func (b *byTag[T]) push(tag int32, element *T, n *node[T]) {
 	b.others[tag] = q
 }
 
+func (b *byTag[T]) peek(tag int32) *T {
+	q := b.tagged
+	if tag != b.tag {
+		q = b.others[tag]
+	}
+	return q.peek()
+}
+
 func (b *byTag[T]) pop(tag int32) *T {
 	if tag == b.tag {
 		return b.tagged.pop()
@@ -91,6 +107,7 @@ func (b *byTag[T]) pop(tag int32) *T {
 type matcher struct {
 	posted     byTag[transfer]      // receives that have no message yet
 	unexpected byTag[envelope]      // messages that have no receive yet
+	anyone     *matcher             // if not nil, it has the receives from any sender
 	nextSeq    uint32               // of the message to match next
 	early      map[uint32]*envelope // messages that have overtaken it, since it was relayed or lacked credit
 }
@@ -114,7 +131,7 @@ func (m *matcher) arrive(message *envelope, matched func(*envelope, *transfer)) 
 		return
 	}
 	for message != nil {
-		if t := m.posted.pop(message.tag); t != nil {
+		if t := m.popReceive(message.tag); t != nil {
 			matched(message, t)
 		} else {
 			m.unexpected.push(message.tag, message, &message.node)
@@ -126,6 +143,16 @@ func (m *matcher) arrive(message *envelope, matched func(*envelope, *transfer)) 
 		message = m.early[m.nextSeq]
 		delete(m.early, m.nextSeq)
 	}
+}
+
+// popReceive removes the receive that began first, of those that a message with a tag can go to. It is nil if there is none.
+func (m *matcher) popReceive(tag int32) *transfer {
+	if m.anyone != nil && !m.anyone.posted.isEmpty() {
+		if own, other := m.posted.peek(tag), m.anyone.posted.peek(tag); other != nil && (own == nil || other.number < own.number) {
+			return m.anyone.posted.pop(tag)
+		}
+	}
+	return m.posted.pop(tag)
 }
 
 // otherTag returns the least tag of a program's, apart from one, that an unexpected message has.

@@ -235,7 +235,7 @@ func (e *Endpoint) progress(sweep bool) (moved bool) {
 		e.checkTimeouts()
 	}
 	// A rank that is about to sleep must be woken by every link.
-	sweep = sweep || e.count%sweepEvery == 0 || e.troubled > 0 || e.Waiter.Bell.Word.Load() != 0
+	sweep = sweep || e.count%sweepEvery == 0 || e.troubled > 0 || e.anyone.receives.oldest != nil || e.Waiter.Bell.Word.Load() != 0
 	for i := 0; i < len(e.all) && e.failure == nil; i++ {
 		if l := e.all[i]; !l.ended && (sweep || l.local || l.sends.oldest != nil || l.receives.oldest != nil || len(l.queue) > 0) {
 			moved = e.advance(l) || moved

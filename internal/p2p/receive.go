@@ -4,14 +4,24 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
+
+// A Status describes the message that a receive has got. It is valid once the receive has succeeded.
+type Status struct {
+	// Allocates is set beforehand, to have the endpoint allocate Data in place of using the Op's.
+	Allocates bool
+	Source    int
+	Data      []byte
+}
 
 // An envelope is a message that has arrived, or whose RTS has.
 type envelope struct {
 	header
 	node     node[envelope] // its place among the unexpected
 	from     *link
+	arrival  uint64    // its place among all that have come
 	receiver *transfer // nil until its receive has begun
 	held     []byte    // its data, if that came first
 	got      int
@@ -131,7 +141,8 @@ func (e *Endpoint) place(from *link, h *header) (*envelope, []byte) {
 	if m == nil {
 		m = new(envelope)
 	}
-	*m = envelope{header: *h, from: from}
+	*m = envelope{header: *h, from: from, arrival: e.arrivals}
+	e.arrivals++
 	from.matcher.arrive(m, e.match)
 	if h.kind == rts {
 		return m, nil
@@ -155,10 +166,36 @@ func (e *Endpoint) beginReceive(t *transfer) {
 	}
 }
 
+// fit gives a receive's Data the length of its message, or says why the two do not go together.
+func (e *Endpoint) fit(m *envelope, t *transfer) *fault.Fault {
+	length, rule := int(m.length), "the length and the type of its message"
+	if s := t.Status; s != nil {
+		if s.Allocates && m.typ == t.Type {
+			if length > pieceBytes { // asking the kernel takes longer than a short message does
+				if err := host.CheckMemory(m.length); err != nil {
+					return fault.New(fault.System, e.Rank, "the message from rank %d has %d MiB, and %w", m.from.rank, length>>20, err)
+				}
+			}
+			t.Data = raw.Bytes(make([]uint64, (length+7)/8))
+		}
+		if rule = "the type of its message, and room for it"; m.typ == t.Type && length <= len(t.Data) {
+			t.Data = t.Data[:length:length]
+			s.Source, s.Data = m.from.rank, t.Data
+		}
+	}
+	if m.typ != t.Type || length != len(t.Data) {
+		return fault.New(fault.Mismatch, m.from.rank, "rank %d sent %d %v, but rank %d had %v; a receive must have %s",
+			m.from.rank, m.typ.Count(length), m.typ, e.Rank, t, rule)
+	}
+	return nil
+}
+
 func (e *Endpoint) match(m *envelope, t *transfer) {
-	if m.typ != t.Type || m.length != int64(len(t.Data)) {
-		e.fail(fault.New(fault.Mismatch, m.from.rank, "rank %d sent %d %v, but rank %d had %v; "+
-			"a receive must have the length and the type of its message", m.from.rank, m.typ.Count(int(m.length)), m.typ, e.Rank, t))
+	if t.Peer == AnySource {
+		t.moveTo(m.from)
+	}
+	if f := e.fit(m, t); f != nil {
+		e.fail(f)
 	}
 	if e.failure != nil {
 		return

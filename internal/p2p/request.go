@@ -109,6 +109,9 @@ func (r *Request) Done() <-chan struct{} {
 	return r.done
 }
 
+// HasSucceeded reports whether the request has ended with no error. It makes no progress.
+func (r *Request) HasSucceeded() bool { return r.hasEnded() && r.err == nil }
+
 func (r *Request) hasEnded() bool {
 	select {
 	case <-r.done:

@@ -71,7 +71,12 @@ func (l *link) answered(seq uint32) *transfer {
 
 // address gives a transfer the links to its ranks, and reports whether the endpoint still works.
 func (e *Endpoint) address(t *transfer) bool {
-	t.addresses = append(t.only[:0], address{link: e.link(t.Peer)})
+	if t.Peer == AnySource {
+		t.addresses = append(t.only[:0], address{link: e.oldestSender(t.Tag)})
+		t.Peer = t.addresses[0].link.rank
+	} else {
+		t.addresses = append(t.only[:0], address{link: e.link(t.Peer)})
+	}
 	for _, rank := range t.Others {
 		t.addresses = append(t.addresses, address{link: e.link(rank)})
 	}

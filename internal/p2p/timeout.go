@@ -2,6 +2,7 @@ package p2p
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/failure"
@@ -120,14 +121,22 @@ func (e *Endpoint) checkTimeouts() {
 	var worst *pending // one that has timed out, or else the one that has been awaited longest
 	var op failure.Operation
 	shown := map[*transfer]bool{}
-	for _, l := range e.all {
+	timeout := failures.Timeout()
+	if oldest := e.anyone.receives.oldest; oldest != nil {
+		if e.checkSenders(oldest.transfer); e.failure != nil {
+			return
+		}
+	}
+	for _, l := range append(slices.Clip(e.all), &e.anyone) {
 		for _, p := range []*pending{&l.sends, &l.receives} {
 			if p.oldest == nil {
 				continue
 			}
 			p.tick(passed, e.transfers)
-			failures.Watch(l.rank, p.idle)
-			if (p.awaited > 0 || failures.Timeout > 0 && p.idle >= failures.Timeout) && (worst == nil || p.idle > worst.idle) {
+			if l.rank != AnySource {
+				failures.Watch(l.rank, p.idle)
+			}
+			if (p.awaited > 0 || timeout > 0 && p.idle >= timeout) && (worst == nil || p.idle > worst.idle) {
 				worst = p
 			}
 			if t := p.oldest.transfer; p.awaited > 0 && !shown[t] {
@@ -159,6 +168,8 @@ func (e *Endpoint) checkTimeouts() {
 // awaitedBy lists the ranks that a transfer waits for.
 func (e *Endpoint) awaitedBy(t *transfer) (ranks []int) {
 	switch {
+	case t.Peer == AnySource:
+		return e.possibleSenders()
 	case t.arrived:
 		return e.holdingUpRelay()
 	case t.needsBuffer:
@@ -187,8 +198,16 @@ func (s stalled) String() string {
 
 func (t *transfer) String() string {
 	what := fmt.Sprintf("%d %v with tag %d", t.Type.Count(len(t.Data)), t.Type, t.Tag)
-	if t.Tag < 0 {
+	switch {
+	case t.Tag < 0:
 		what = fmt.Sprintf("%d bytes of a collective", len(t.Data))
+	case t.Status != nil && t.Status.Allocates:
+		what = fmt.Sprintf("any number of %v with tag %d", t.Type, t.Tag)
+	case t.Status != nil:
+		what = "up to " + what
+	}
+	if t.Peer == AnySource {
+		return what + " to receive from any rank"
 	}
 	if t.Sends {
 		return fmt.Sprintf("%s to send to %s", what, fault.Ranks(append([]int{t.Peer}, t.Others...)))

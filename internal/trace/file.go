@@ -47,8 +47,9 @@ type event struct {
 
 // A File is one rank's end of the trace. A nil File records nothing.
 type File struct {
-	file *os.File // the writing goroutine's alone
-	rank int
+	file   *os.File // the writing goroutine's alone
+	rank   int
+	labels *fault.Labels
 
 	lifetime context.Context
 	end      context.CancelFunc
@@ -62,8 +63,11 @@ type File struct {
 }
 
 // Open joins the trace of a job, and replaces that of any other.
-func Open(ctx context.Context, path, job string, rank int, description string) (*File, error) {
-	f := &File{rank: rank, flushes: make(chan chan error, 1), done: make(chan struct{})}
+func Open(ctx context.Context, path, job string, rank int, description string, labels *fault.Labels) (*File, error) {
+	f := &File{rank: labels.Rank(rank), labels: labels, flushes: make(chan chan error, 1), done: make(chan struct{})}
+	if labels != nil { // the process's other groups write to the same file
+		job, f.tracks = labels.Job, labels.Number
+	}
 	f.lifetime, f.end = context.WithCancel(context.Background())
 	opened := make(chan error, 1)
 	go f.run(path, job, opened)
@@ -77,7 +81,7 @@ func Open(ctx context.Context, path, job string, rank int, description string) (
 		f.end()
 		return nil, err
 	}
-	f.add(event{Name: "process_name", Phase: "M", Args: map[string]any{"name": fmt.Sprintf("rank %d (%s)", rank, description)}})
+	f.add(event{Name: "process_name", Phase: "M", Args: map[string]any{"name": fmt.Sprintf("rank %d (%s)", f.rank, description)}})
 	return f, nil
 }
 

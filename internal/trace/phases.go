@@ -40,11 +40,15 @@ func (f *File) NewPhases(ranks int) *Phases {
 	f.tracks++
 	f.mu.Unlock()
 	p := &Phases{file: f, track: 1 + comm*int(numPhases)}
+	owner := fmt.Sprint("comm ", comm)
+	if f.labels != nil {
+		owner = "group " + f.labels.Group
+	}
 	for phase, name := range phaseNames {
 		if Phase(phase) == SignatureExchange {
 			name = fmt.Sprintf("calls (%d ranks)", ranks)
 		}
-		f.add(event{Name: "thread_name", Phase: "M", Thread: p.track + phase, Args: map[string]any{"name": fmt.Sprintf("comm %d: %s", comm, name)}})
+		f.add(event{Name: "thread_name", Phase: "M", Thread: p.track + phase, Args: map[string]any{"name": owner + ": " + name}})
 	}
 	return p
 }
@@ -84,6 +88,11 @@ func (p *Phases) End(name string, args map[string]any, failure error) {
 	}
 	if failure != nil {
 		args = map[string]any{"error": failure.Error()}
+	}
+	for key, value := range args {
+		if text, isText := value.(string); isText && p.file.labels != nil {
+			args[key] = p.file.labels.Text(text)
+		}
 	}
 	events := []event{p.slice(name, p.track, p.began, time.Now())}
 	events[0].Args = args

@@ -1,6 +1,7 @@
 package failure
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -16,6 +17,7 @@ import (
 // gives report the fault for a timeout, and the part of its text that says why.
 func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why string)) {
 	own, subject, ownFault := d.inWorld(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.String(), op.OwnFault
+	timeout := cmp.Or(op.Timeout, d.Timeout())
 	if op.Subject != nil {
 		subject = "which " + op.Subject.String()
 	}
@@ -33,7 +35,7 @@ func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fau
 			return
 		}
 		b := d.blame(&found, own.For, ownFault)
-		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", d.Timeout, subject, b.why, config.Timeout)
+		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", timeout, subject, b.why, config.Timeout)
 		f.Ranks, f.Outsider = b.mute, b.outsider
 		report(f, b.why)
 		d.Wake()

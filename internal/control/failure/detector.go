@@ -46,7 +46,6 @@ type Setup struct {
 	Owner   Owner
 	Rank    int
 	Members []int // their ranks in the world
-	Timeout time.Duration
 	Log     *zap.Logger
 }
 
@@ -59,6 +58,8 @@ type Detector struct {
 	network Network
 	waits   *Waits
 	rankOf  map[int]int // by world rank
+
+	timeout atomic.Int64
 
 	// Copies from state, for the fast path.
 	limit   atomic.Pointer[fault.Fault]
@@ -101,6 +102,12 @@ func (d *Detector) Start(setup Setup) {
 	}
 	d.early = nil
 }
+
+// Timeout is how long a wait lasts for a rank that is alive and absent. Zero is for ever.
+func (d *Detector) Timeout() time.Duration { return time.Duration(d.timeout.Load()) }
+
+// SetTimeout changes it on this rank, for the waits in progress too.
+func (d *Detector) SetTimeout(timeout time.Duration) { d.timeout.Store(int64(timeout)) }
 
 // Stop ends the Detector's goroutines. What it knows stays as it is.
 func (d *Detector) Stop() {

@@ -81,9 +81,9 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 				return
 			case report.Reach != Mute:
 				d.Revoke(suspicion)
-			case d.Timeout > 0 && clock.Elapsed() > d.Timeout: // until then, it may continue and say that it had closed
+			case d.Timeout() > 0 && clock.Elapsed() > d.Timeout(): // until then, it may continue and say that it had closed
 				d.Revoke(fault.New(fault.Timeout, rank, "after %v, rank %d (%s) %s (or raise %s), and its link has broken: %s",
-					d.Timeout, rank, d.Describe(rank), holdupTexts[stopped], config.Timeout, suspicion.Text))
+					d.Timeout(), rank, d.Describe(rank), holdupTexts[stopped], config.Timeout, suspicion.Text))
 			}
 		}
 	})

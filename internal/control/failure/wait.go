@@ -1,6 +1,7 @@
 package failure
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -29,6 +30,8 @@ type Operation struct {
 	// Round and Call are set for a collective.
 	Round uint64
 	Call  call.Signature
+	// Timeout, if not zero, takes the place of the Detector's.
+	Timeout time.Duration
 	// Subject words any other operation, as in "rank 0 had 8 int32 to send to rank 1".
 	Subject fmt.Stringer
 	// OwnFault, if set, blames this rank in these words, unless some rank does not answer.
@@ -65,14 +68,15 @@ func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
 			return f
 		}
 	}
-	if !w.warned && idle >= config.WarnAfter(d.Timeout) {
+	timeout := cmp.Or(op.Timeout, d.Timeout())
+	if !w.warned && idle >= config.WarnAfter(timeout) {
 		w.warned = true
 		subject := op.logField()
 		d.inquire(idle, op, func(_ *fault.Fault, why string) {
 			d.Log.Warn("still waiting: "+why, subject, zap.Duration("waited", idle.Round(time.Millisecond)))
 		})
 	}
-	if w.timedOut == nil && d.Timeout > 0 && idle >= d.Timeout {
+	if w.timedOut == nil && timeout > 0 && idle >= timeout {
 		timedOut := make(chan *fault.Fault, 1)
 		w.timedOut = timedOut
 		d.inquire(idle, op, func(f *fault.Fault, _ string) { timedOut <- f })
