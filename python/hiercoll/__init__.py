@@ -6,8 +6,9 @@ torch.distributed.init_process_group("hier")
 
 import torch.distributed
 
-from hiercoll._group import ProcessGroup
+from hiercoll._memory import empty
+from hiercoll._register import create as _create
 
-__all__: list[str] = []
+__all__ = ["empty"]
 
-torch.distributed.Backend.register_backend("hier", ProcessGroup, devices=["cpu"])
+torch.distributed.Backend.register_backend("hier", _create, extended_api=True, devices=["cpu"])

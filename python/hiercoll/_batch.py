@@ -1,12 +1,14 @@
 """Turns tensors into the library's calls."""
 
+from array import array
+from datetime import timedelta
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from hiercoll._library import Call, Exchange
+from hiercoll._library import Call, Communicator
 
 
 # The numbers here are those of Go's packages internal/call and internal/kernel.
@@ -20,6 +22,8 @@ class Kind(IntEnum):
     BARRIER = 5
     GATHER = 6
     SCATTER = 7
+    ALLTOALL_V = 23
+    ALLGATHER_V = 24
 
 
 _BYTE = 4
@@ -41,15 +45,23 @@ def _op_for(name: str, dtype: torch.dtype) -> int | None:
     return _OPS["MAX" if (name, dtype) == ("SUM", torch.bool) else name]  # True + True is True
 
 
-_REDUCTIONS = {(int(getattr(ReduceOp, name)), dtype): _op_for(name, dtype) for name in _OPS for dtype in _TYPES}
+# The type and the op of each reduction that is one call. A ReduceOp's hash is its number, and the fastest way to that.
+REDUCTIONS = {
+    (hash(ReduceOp(getattr(ReduceOp, name))), dtype): (number, op)
+    for name in _OPS
+    for dtype, number in _TYPES.items()
+    if (op := _op_for(name, dtype)) is not None
+}
+# The average of these is their sum as int64, divided.
+_AVERAGED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32}
 
 
 def _is_plain(tensor: Tensor) -> bool:
     """Reports whether a tensor's memory is its values in order, and refuses one that has no such form."""
     if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_quantized:
         raise NotImplementedError(
-            f"hier serves dense tensors on the CPU, not a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}: "
-            'convert it with to_dense(), cpu() or dequantize(), or use new_group(backend="gloo")'
+            f"hier: this call takes dense tensors on the CPU, not a {tensor.layout} tensor of {tensor.dtype} "
+            f"on {tensor.device}: convert it with to_dense(), cpu() or dequantize()"
         )
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
@@ -78,19 +90,37 @@ def blank(like: Tensor, *shape: int) -> Tensor:
 def copy(target: Tensor, source: Tensor) -> None:
     """Copies as a collective writes: unseen by autograd, and whatever the two shapes."""
     with torch.inference_mode():
-        target.data.copy_(source.data.reshape(target.shape))
+        target, source = target.data, source.data.reshape(target.shape)
+        if 0 in target.stride() and target.numel():
+            target, source = _without_repeats(target, source)
+        target.copy_(source)
+
+
+def _without_repeats(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Narrows an expanded target to one element for each in its memory, and the source with it."""
+    index = tuple(slice(None if stride else 1) for stride in target.stride())
+    bits = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in (source, source[index].expand_as(source))]
+    if not torch.equal(*bits):
+        raise ValueError(
+            "hier: the result has different values for elements that share a single memory location in the output, "
+            "as after expand(): call clone() on that tensor first"
+        )
+    return target[index], source[index]
 
 
 class Batch:
     """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("calls", "copies", "exchange", "results", "stages", "storages", "tensors")
+    __slots__ = ("averages", "calls", "copies", "counts", "name", "results", "stages", "storages", "tensors", "timeout")
 
-    def __init__(self, results: list[Tensor]) -> None:
+    def __init__(self, name: str, results: list[Tensor]) -> None:
+        self.name = name  # as Gloo has it in the profiler
         self.results = results
+        self.timeout: timedelta | None = None  # in place of the group's
         self.stages: list[tuple[Tensor, Tensor]] = []  # not copied yet: an earlier call may still write the sources
         self.calls: list[Call] = []
-        self.exchange: Exchange | None = None  # in place of calls
+        self.counts: list[array[int]] = []  # that the calls point to
+        self.averages: list[Tensor] = []  # sums that run divides by the number of ranks
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []  # whose memory the calls use
 
@@ -110,13 +140,15 @@ class Batch:
             self.copies.append((tensor, staged))
         return staged
 
-    def move(self, kind: Kind, dst: Tensor, src: Tensor, root: int = 0, op: int = 0) -> None:
+    def move(self, kind: Kind, dst: Tensor, src: Tensor, root: int = 0, op: int = 0, counts: int = 0) -> None:
         self.tensors += dst, src
-        extent = _extent(dst)
         # Any type can be moved as bytes.
-        self.calls.append(
-            (kind, _TYPES.get(src.dtype, _BYTE), op, root, *extent, *(extent if src is dst else _extent(src)))
-        )
+        self.calls.append((kind, _TYPES.get(src.dtype, _BYTE), op, root, *_extent(dst), *_extent(src), counts))
+
+    def move_varying(self, kind: Kind, dst: Tensor, dst_counts: list[int], src: Tensor, src_counts: list[int]) -> None:
+        scale = 1 if src.dtype in _TYPES else src.itemsize
+        self.counts.append(array("q", [scale * count for count in dst_counts + src_counts]))
+        self.move(kind, dst, src, counts=self.counts[-1].buffer_info()[0])
 
     def pack(self, block: Tensor, tensor: Tensor) -> None:
         """Has start copy a tensor to a block."""
@@ -128,17 +160,25 @@ class Batch:
         _is_plain(tensor)
         self.copies.append((tensor, block))
 
-    def all_to_all(self, dst: Tensor, dst_bytes: list[int], src: Tensor, src_bytes: list[int]) -> None:
-        self.tensors += dst, src
-        self.exchange = dst_bytes + src_bytes, *describe(dst), *_extent(src)
-
-    def reduce(self, kind: Kind, dst: Tensor, src: Tensor, op: ReduceOp, root: int = 0) -> None:
-        number = _REDUCTIONS.get((op.op.value, src.dtype))
-        if number is None:
+    def reduce(self, kind: Kind, dst: Tensor | None, src: Tensor, op: ReduceOp, root: int = 0) -> None:
+        """Dst is None on a rank that gets nothing."""
+        if src.dtype in _AVERAGED and op == ReduceOp.AVG:
+            self._average(kind, dst, src, root)
+        elif reduction := REDUCTIONS.get((hash(op), src.dtype)):
+            self.move(kind, src if dst is None else dst, src, root, reduction[1])
+        else:
             raise NotImplementedError(
                 f"hier has no {op.op.name} of {src.dtype}: choose another op, or convert the tensor"
             )
-        self.move(kind, dst, src, root, number)
+
+    def _average(self, kind: Kind, dst: Tensor | None, src: Tensor, root: int) -> None:
+        wide = total = torch.empty(src.shape, dtype=torch.int64, device="cpu")
+        self.stages.append((wide, src))
+        if dst is not None:
+            total = wide if dst is src else torch.empty(dst.shape, dtype=torch.int64, device="cpu")
+            self.averages.append(total)
+            self.copies.insert(0, (dst, total))  # dst may be staged, and copied on in its turn
+        self.move(kind, total, wide, root, _OPS["SUM"])
 
     def hold_memory(self) -> None:
         """Keeps what the calls and the copies point to, should the program give a tensor other data meanwhile."""
@@ -149,6 +189,13 @@ class Batch:
     def start(self) -> None:
         for target, source in self.stages:
             copy(target, source)
+
+    def run(self, communicator: Communicator) -> None:
+        """Comes after start."""
+        communicator.run(self.calls, self.timeout)
+        for total in self.averages:
+            copy(total, total.div(communicator.size, rounding_mode="trunc"))
+        self.finish()
 
     def finish(self) -> None:
         for target, source in self.copies:

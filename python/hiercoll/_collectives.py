@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from hiercoll._batch import Batch, Kind, blank, overlap
+from hiercoll._sparse import SparseAllReduce
 
 # A list of tensors up to this size is packed for one call. Larger ones get a call each, and are not copied.
 _MAX_PACKED_BYTES = 32 << 10
@@ -64,35 +65,37 @@ def _unpack(batch: Batch, name: str, tensors: list[Tensor], own: Tensor) -> Tens
 
 
 def all_reduce(tensors: list[Tensor], op: ReduceOp) -> Batch:
-    batch = Batch(tensors)
+    if len(tensors) == 1 and tensors[0].is_sparse:
+        return SparseAllReduce(tensors[0], op)
+    batch = Batch("all_reduce", tensors)
     for tensor in tensors:
         buffer = batch.output(tensor)
         batch.reduce(Kind.ALLREDUCE, buffer, buffer, op)
     return batch
 
 
-def reduce(tensor: Tensor, op: ReduceOp, root: int) -> Batch:
-    batch = Batch([tensor])
-    buffer = batch.output(tensor)
-    batch.reduce(Kind.REDUCE, buffer, buffer, op, root)
+def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int) -> Batch:
+    batch = Batch("reduce", [tensor])
+    buffer = batch.output(tensor) if rank == root else batch.input(tensor)
+    batch.reduce(Kind.REDUCE, buffer if rank == root else None, buffer, op, root)
     return batch
 
 
 def broadcast(tensor: Tensor, root: int, rank: int) -> Batch:
-    batch = Batch([tensor])
+    batch = Batch("broadcast", [tensor])
     buffer = batch.input(tensor) if rank == root else batch.output(tensor)
     batch.move(Kind.BCAST, buffer, buffer, root)
     return batch
 
 
 def barrier() -> Batch:
-    batch = Batch([])
-    batch.calls.append((Kind.BARRIER, 0, 0, 0, 0, 0, 0, 0))
+    batch = Batch("barrier", [])
+    batch.calls.append((Kind.BARRIER, 0, 0, 0, 0, 0, 0, 0, 0))
     return batch
 
 
 def all_gather_tensors(wholes: list[Tensor], blocks: list[Tensor], rank: int, size: int) -> Batch:
-    batch = Batch(wholes)
+    batch = Batch("all_gather", wholes)
     for whole, block in zip(wholes, blocks, strict=True):
         _check_block("all_gather_into_tensor", whole, block, size)
         batch.move(Kind.ALLGATHER, *_gathering(batch, whole, block, rank))
@@ -100,7 +103,7 @@ def all_gather_tensors(wholes: list[Tensor], blocks: list[Tensor], rank: int, si
 
 
 def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: ReduceOp, rank: int, size: int) -> Batch:
-    batch = Batch(blocks)
+    batch = Batch("reduce_scatter", blocks)
     for block, whole in zip(blocks, wholes, strict=True):
         _check_block("reduce_scatter_tensor", whole, block, size)
         dst, src = batch.output(block), batch.input(whole)
@@ -110,22 +113,36 @@ def reduce_scatter_tensors(blocks: list[Tensor], wholes: list[Tensor], op: Reduc
     return batch
 
 
-def all_gather(outputs: list[Tensor], own: Tensor, rank: int, size: int) -> Batch:
+def _add_all_gather(batch: Batch, outputs: list[Tensor], own: Tensor, rank: int, size: int) -> None:
     _check_list("all_gather", outputs, own, rank, size)
-    batch = Batch(outputs)
     if _packs(outputs):
         batch.move(Kind.ALLGATHER, _unpack(batch, "all_gather", outputs, own), batch.input(own))
-        return batch
+        return
     own, buffers = batch.input(own), [batch.output(tensor) for tensor in outputs]
     batch.pack(buffers[rank], own)
     for root, buffer in enumerate(buffers):
         batch.move(Kind.BCAST, buffer, buffer, root)
+
+
+def all_gather(outputs: list[Tensor], own: Tensor, rank: int, size: int) -> Batch:
+    batch = Batch("all_gather", outputs)
+    _add_all_gather(batch, outputs, own, rank, size)
+    return batch
+
+
+def all_gather_coalesced(outputs: list[list[Tensor]], inputs: list[Tensor], rank: int, size: int) -> Batch:
+    """Outputs has a list for each rank, to hold that rank's inputs."""
+    if len(outputs) != size or any(len(tensors) != len(inputs) for tensors in outputs):
+        raise ValueError(f"hier: all_gather_coalesced needs {size} lists, one for each rank, of {len(inputs)} tensors")
+    batch = Batch("all_gather", [tensor for tensors in outputs for tensor in tensors])
+    for index, own in enumerate(inputs):
+        _add_all_gather(batch, [tensors[index] for tensors in outputs], own, rank, size)
     return batch
 
 
 def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int, size: int) -> Batch:
     _check_list("reduce_scatter", inputs, output, rank, size)
-    batch = Batch([output])
+    batch = Batch("reduce_scatter", [output])
     buffer, inputs = batch.output(output), [batch.input(tensor) for tensor in inputs]
     if _packs(inputs):
         batch.reduce(Kind.REDUCE_SCATTER, buffer, _pack(batch, "reduce_scatter", inputs, output), op)
@@ -135,14 +152,14 @@ def reduce_scatter(output: Tensor, inputs: list[Tensor], op: ReduceOp, rank: int
     ):
         buffer = _temporary_for(batch, output)
     for root, tensor in enumerate(inputs):
-        batch.reduce(Kind.REDUCE, buffer, tensor, op, root)
+        batch.reduce(Kind.REDUCE, buffer if rank == root else None, tensor, op, root)
     return batch
 
 
 def gather(outputs: list[Tensor], own: Tensor, root: int, rank: int, size: int) -> Batch:
     if rank == root:
         _check_list("gather", outputs, own, rank, size)
-    batch = Batch(outputs)
+    batch = Batch("gather", outputs)
     batch.move(Kind.GATHER, _unpack(batch, "gather", outputs, own), batch.input(own), root)
     return batch
 
@@ -151,7 +168,7 @@ def gather_tensor(whole: Tensor, own: Tensor, root: int, rank: int, size: int) -
     if rank != root:
         return gather([], own, root, rank, size)
     _check_block("gather", whole, own, size)
-    batch = Batch([whole])
+    batch = Batch("gather", [whole])
     batch.move(Kind.GATHER, *_gathering(batch, whole, own, rank), root)
     return batch
 
@@ -159,29 +176,29 @@ def gather_tensor(whole: Tensor, own: Tensor, root: int, rank: int, size: int) -
 def scatter(output: Tensor, inputs: list[Tensor], root: int, rank: int, size: int) -> Batch:
     if rank == root:
         _check_list("scatter", inputs, output, rank, size)
-    batch = Batch([output])
+    batch = Batch("scatter", [output])
     batch.move(Kind.SCATTER, batch.output(output), _pack(batch, "scatter", inputs, output), root)
     return batch
 
 
-def _split_bytes(tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
+def _split_counts(tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
     rows = len(tensor) if tensor.dim() else 1
     shares = [operator.index(split) for split in splits] or [rows // size] * size
     if len(shares) != size or sum(shares) != rows or min(shares) < 0:
         how = f"as {shares}" if len(splits) else "equally"
         raise ValueError(f"hier: all_to_all_single cannot divide {rows} rows among {size} ranks {how}")
-    return [share * tensor.nbytes // max(1, rows) for share in shares]
+    return [share * tensor.numel() // max(1, rows) for share in shares]
 
 
 def all_to_all_single(output: Tensor, input: Tensor, got: Sequence[int], given: Sequence[int], size: int) -> Batch:
     """Is always an AlltoallV, since a rank with equal splits cannot know that the others' are equal too."""
     if output.dtype != input.dtype:
         raise ValueError(f"hier: all_to_all_single needs tensors of one type, and got {output.dtype} and {input.dtype}")
-    batch = Batch([output])
+    batch = Batch("all_to_all", [output])
     dst, src = batch.output(output), batch.input(input)
     if overlap(dst, src):
         src = batch.stage(src)
-    batch.all_to_all(dst, _split_bytes(dst, got, size), src, _split_bytes(src, given, size))
+    batch.move_varying(Kind.ALLTOALL_V, dst, _split_counts(dst, got, size), src, _split_counts(src, given, size))
     return batch
 
 

@@ -1,128 +1,139 @@
-"""The process group. Its methods' names and arguments are PyTorch's, which calls them from Python and from C++."""
+"""The backend as PyTorch 2.10 to 2.13 have it: a ProcessGroup, which must itself do what C++ does for a Backend."""
 
-import atexit
+from collections.abc import Callable
 from datetime import timedelta
-from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd import _profiler_enabled
+from torch.distributed import ReduceOp
 
-from hiercoll import _collectives as collectives
-from hiercoll import _library
-from hiercoll._batch import Batch
-from hiercoll._message import Endpoint
-from hiercoll._work import Runner
-
-Tensors = list[Tensor]
-_SUM = c10d.AllreduceOptions()  # it has all that is read from the other reductions' options
+from hiercoll._calls import Calls, Tensors, hide_from_compiler, is_short_form
+from hiercoll._library import Setup
 
 
-def _one(items: list[Tensor]) -> Tensor:
-    if isinstance(items, Tensor) or len(items) != 1:
-        raise ValueError("hier: give a list of one tensor, or use the functions of torch.distributed")
-    return items[0]
+def _options(kind: Callable[[], object], timeout: timedelta | None, **fields: object) -> object:
+    opts = kind()
+    for name, value in ({**fields, "timeout": timeout} if timeout is not None else fields).items():
+        setattr(opts, name, value)
+    return opts
 
 
-class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
-        self._rank, self._size = rank, size
-        self._name = self._description = ""
-        self._runner = Runner(_library.Communicator(store, rank, size, timeout))
-        self._endpoint = Endpoint(self._runner.communicator, self._runner.watcher, size)
-        atexit.register(self._close)  # before Python frees tensors that a call still uses
+class _ShortForms:
+    """The overloads of PyTorch's ProcessGroup that take no options. Each gives the arguments of the long form."""
 
-    def _submit(self, batch: Batch, opts: object) -> dist.Work:
-        return self._runner.submit(batch, getattr(opts, "asyncOp", True))
+    @staticmethod
+    def allreduce(
+        tensor: Tensor | Tensors, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [tensor] if isinstance(tensor, Tensor) else tensor, _options(c10d.AllreduceOptions, timeout, reduceOp=op)
 
-    def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions = _SUM) -> dist.Work:
-        return self._submit(collectives.all_reduce([_one(tensors)], opts.reduceOp), opts)
+    @staticmethod
+    def broadcast(tensor: Tensor, root: int, timeout: timedelta | None = None) -> tuple[object, ...]:
+        return [tensor], _options(c10d.BroadcastOptions, timeout, rootRank=root)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions = _SUM) -> dist.Work:
-        return self._submit(collectives.all_reduce(tensors, opts.reduceOp), opts)
+    @staticmethod
+    def reduce(
+        tensor: Tensor, root: int, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [tensor], _options(c10d.ReduceOptions, timeout, rootRank=root, reduceOp=op)
 
-    def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> dist.Work:
-        return self._submit(collectives.reduce(_one(tensors), opts.reduceOp, opts.rootRank), opts)
+    @staticmethod
+    def allgather(
+        output_tensors: Tensors, input_tensor: Tensor, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [output_tensors], [input_tensor], _options(c10d.AllgatherOptions, timeout)
 
-    def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions | None = None) -> dist.Work:
-        return self._submit(collectives.broadcast(_one(tensors), opts.rootRank if opts else 0, self._rank), opts)
+    @staticmethod
+    def gather(
+        output_tensors: Tensors, input_tensor: Tensor, root: int, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [output_tensors], [input_tensor], _options(c10d.GatherOptions, timeout, rootRank=root)
 
-    def barrier(self, opts: object = None) -> dist.Work:
-        return self._submit(collectives.barrier(), opts)
+    @staticmethod
+    def scatter(
+        output_tensor: Tensor, input_tensors: Tensors, root: int, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [output_tensor], [input_tensors], _options(c10d.ScatterOptions, timeout, rootRank=root)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: object = None) -> dist.Work:
-        return self._submit(collectives.all_gather(outputs[0], _one(inputs), self._rank, self._size), opts)
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> dist.Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
-
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> dist.Work:
-        return self._submit(collectives.all_gather_tensors(outputs, inputs, self._rank, self._size), opts)
-
+    @staticmethod
     def reduce_scatter(
-        self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions = _SUM
-    ) -> dist.Work:
-        return self._submit(
-            collectives.reduce_scatter(_one(outputs), inputs[0], opts.reduceOp, self._rank, self._size), opts
-        )
+        output: Tensor, input: Tensors, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
+    ) -> tuple[object, ...]:
+        return [output], [input], _options(c10d.ReduceScatterOptions, timeout, reduceOp=op)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions = _SUM) -> dist.Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions = _SUM
-    ) -> dist.Work:
-        batch = collectives.reduce_scatter_tensors(outputs, inputs, opts.reduceOp, self._rank, self._size)
-        return self._submit(batch, opts)
-
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> dist.Work:
-        blocks = outputs[0] if outputs else []
-        return self._submit(collectives.gather(blocks, _one(inputs), opts.rootRank, self._rank, self._size), opts)
-
-    def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> dist.Work:
-        return self._submit(collectives.gather_tensor(output, input, opts.rootRank, self._rank, self._size), opts)
-
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> dist.Work:
-        blocks = inputs[0] if inputs else []
-        return self._submit(collectives.scatter(_one(outputs), blocks, opts.rootRank, self._rank, self._size), opts)
-
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> dist.Work:
-        return self._submit(collectives.all_to_all(outputs, inputs, self._size), opts)
-
+    @staticmethod
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: object = None
-    ) -> dist.Work:
-        return self._submit(collectives.all_to_all_single(output, input, output_splits, input_splits, self._size), opts)
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        timeout: timedelta | None = None,
+    ) -> tuple[object, ...]:
+        return output, input, output_split_sizes, input_split_sizes, _options(c10d.AllToAllOptions, timeout)
 
-    def send(self, tensors: Tensors, to: int, tag: int = 0) -> dist.Work:
-        return self._endpoint.start(True, _one(tensors), to, tag)
+    @staticmethod
+    def barrier(timeout: timedelta | None = None) -> tuple[object, ...]:
+        return (_options(c10d.BarrierOptions, timeout),)
 
-    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> dist.Work:
-        return self._endpoint.start(False, _one(tensors), source, tag)
+
+def _in_both_forms(name: str) -> Callable[..., dist.Work]:
+    long_form, lengthen = getattr(Calls, name), getattr(_ShortForms, name)
+
+    def call(self: Calls, *arguments: object, **keywords: object) -> dist.Work:
+        if name == "allreduce" and not _profiler_enabled() and (work := self.runner.all_reduce_at_once(arguments)):
+            return work
+        if is_short_form(name, [*arguments, *keywords.values()]):
+            return long_form(self, *lengthen(*arguments, **keywords))
+        return long_form(self, *arguments, **keywords)
+
+    return call
+
+
+class ProcessGroup(Calls, dist.ProcessGroup):
+    def __init__(self, setup: Setup) -> None:
+        dist.ProcessGroup.__init__(self, setup.rank, len(setup.global_ranks))
+        self._store, self._name, self._description = setup.store, "", ""
+        self.open(setup)
+
+    allreduce = _in_both_forms("allreduce")
+    broadcast = _in_both_forms("broadcast")
+    reduce = _in_both_forms("reduce")
+    allgather = _in_both_forms("allgather")
+    gather = _in_both_forms("gather")
+    scatter = _in_both_forms("scatter")
+    reduce_scatter = _in_both_forms("reduce_scatter")
+    barrier = _in_both_forms("barrier")
+    all_to_all_single = alltoall_base = _in_both_forms("all_to_all_single")
 
     # The names that PyTorch 2.10 uses.
-    alltoall_base = all_to_all_single
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _allgather_base = Calls.all_gather_single
+    allgather_into_tensor_coalesced = Calls.all_gather_single_coalesced
+    _reduce_scatter_base = Calls.reduce_scatter_single
+    reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
+    recvAnysource = Calls.recv_anysource
 
-    def recv_anysource(self, *arguments: object) -> NoReturn:
-        raise NotImplementedError('hier has no recv from any rank: give src, or use new_group(backend="gloo")')
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        super().monitored_barrier(_options(c10d.BarrierOptions, timeout), wait_all_ranks)
 
-    def allgather_coalesced(self, *arguments: object) -> NoReturn:
-        raise NotImplementedError('hier has no all_gather_coalesced: use all_gather, or new_group(backend="gloo")')
+    # PyTorch asks a group's C++ backend for the rest, and this group has none.
 
-    def set_timeout(self, timeout: timedelta) -> NoReturn:
-        raise NotImplementedError("hier cannot change a group's timeout: give it to init_process_group or new_group")
+    supports_coalescing = supports_splitting = False
 
-    recvAnysource = recv_anysource
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
 
-    def getBackendName(self) -> str:
-        return "hier"
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"hier: this process group has no backend for {device}: use tensors on the CPU")
+        return self
 
-    # PyTorch keeps these two in a group's C++ backend, and this group has none.
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
     def getGroupName(self) -> str:
         return self._name
 
@@ -135,20 +146,5 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def abort(self) -> None:
-        _library.refuse_fork()
-        self._runner.communicator.abort("the process group was aborted")
-        self._close()
 
-    def shutdown(self) -> None:
-        try:
-            if not _library.forked:
-                self._runner.drain()
-        finally:
-            self._close()
-
-    def _close(self) -> None:
-        atexit.unregister(self._close)
-        if not _library.forked:
-            self._runner.close()
-            self._endpoint.reap()
+hide_from_compiler(ProcessGroup)

@@ -4,25 +4,32 @@ import ctypes
 import functools
 import itertools
 import os
+import struct
 import threading
+import uuid
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-# A collective, a type, an op and a root; then the address and bytes of the output, and of the input.
-Call = tuple[int, int, int, int, int, int, int, int]
-# An AlltoallV: each rank's bytes in the output and then in the input, a type, and the two buffers as in a Call.
-Exchange = tuple[list[int], int, int, int, int, int]
+# A collective, a type, an op and a root; the address and bytes of the output, and of the input; and the address of
+# the counts, where they vary. These are the fields of Go's type step.
+Call = tuple[int, int, int, int, int, int, int, int, int]
 
 _PATH = str(Path(__file__).with_name("libhiercoll.so"))
 _STORE_KEY = "hiercoll"
+_JOB_KEY = "hiercoll-job"
 _MAX_TEXT = 64 << 10
 _MAX_POLL_MILLISECONDS = 100
 _MAX_TIMEOUT = timedelta(days=100_000)  # Go counts time up to 292 years
 _UNDER_WAY, _SUCCEEDED, _FAILED = range(3)  # what hierAwaitMessage returns
+ANY_SOURCE = -1
+
+# Packs what hierRun takes for a single call: the group, the timeout, the number 1, and a Call.
+pack_one_call = struct.Struct("12q").pack
 
 # True in a child that was forked once Go ran: it has none of Go's threads, and a call into Go could hang.
 forked = False
@@ -47,19 +54,19 @@ def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(_PATH)
     os.register_at_fork(after_in_child=_note_fork)
     number, address, text, flag = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool
-    call = [number] * 5 + [address, number] * 2
-    signatures: list[tuple[Any, Any, list[Any]]] = [
-        (library.hierOpen, number, [number, number, text]),
+    signatures: list[tuple[Any, Any, Any]] = [
+        (library.hierOpen, number, [number, number, text, text, text, text]),
         (library.hierJoined, flag, [number, number]),
         (library.hierGetRootInfo, number, [number, address, number]),
         (library.hierSetRootInfo, None, [number, text]),
         (library.hierFailure, number, [number, address, number]),
-        (library.hierRun, flag, call),
-        (library.hierRunAll, flag, [number, address, number]),
-        (library.hierExchange, flag, [number, address, number, *[address, number] * 2]),
+        (library.hierRun, flag, None),  # it takes bytes, which ctypes passes fastest unchecked
+        (library.hierAlloc, address, [number, number]),
+        (library.hierFree, None, [address]),
+        (library.hierSetTimeout, None, [number, number]),
         (library.hierStartMessage, number, [number, flag, number, number, number, address, number]),
         (library.hierAwaitMessage, number, [number] * 3),
-        (library.hierForgetMessage, None, [number]),
+        (library.hierForgetMessage, number, [number]),
         (library.hierCurrent, number, [number]),
         (library.hierAbort, None, [number, text]),
         (library.hierClose, None, [number]),
@@ -79,8 +86,20 @@ def interrupt_count() -> ctypes.c_long:
     return ctypes.c_long.in_dll(_load(), "hierInterruptCount")
 
 
-def _array(numbers: list[int]) -> object:
-    return (ctypes.c_int64 * len(numbers))(*numbers)
+def _pack(*numbers: int) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _free(address: int) -> None:
+    if not forked:
+        _load().hierFree(address)
+
+
+def _job_of(store: dist.Store) -> bytes:
+    """Returns a name that all of a job's process groups get, so that they write one trace."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return bytes(store.compare_set(_JOB_KEY, "", uuid.uuid4().hex))
 
 
 def _microseconds(timeout: timedelta) -> int:
@@ -93,17 +112,31 @@ def _timeout_setting(timeout: timedelta) -> str:
     return f"{_microseconds(timeout)}us"
 
 
+class Setup(NamedTuple):
+    """What PyTorch tells of a new process group."""
+
+    store: dist.Store
+    rank: int
+    global_ranks: list[int]
+    name: str
+    timeout: timedelta
+
+
 class Communicator:
     """One hier.Comm. Threads take turns at its collectives."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, setup: Setup) -> None:
         refuse_fork()
         self._go = _load()
         self._awaited: dict[int, int] = {}  # the message that each thread waits for
-        self._number = self._go.hierOpen(rank, size, _timeout_setting(timeout).encode())
+        self.rank, self.size = setup.rank, len(setup.global_ranks)
+        self.name, self.global_ranks = setup.name, setup.global_ranks
+        texts = _job_of(setup.store), setup.name.encode(), _timeout_setting(setup.timeout).encode()
+        self.number: int = self._go.hierOpen(self.rank, self.size, _pack(*setup.global_ranks), *texts)
+        self.run_packed: Callable[[bytes], bool] = self._go.hierRun
         try:
-            self._rendezvous(store, rank)
-            self._raise_failure()
+            self._rendezvous(setup.store, self.rank)
+            self.raise_failure()
         except BaseException:
             self.close()
             raise
@@ -111,42 +144,47 @@ class Communicator:
     def _rendezvous(self, store: dist.Store, rank: int) -> None:
         """Passes on where rank 0 listens. The others keep reading, as the store may still hold an old value."""
         pause, published = 1, False
-        while not self._go.hierJoined(self._number, pause):
+        while not self._go.hierJoined(self.number, pause):
             pause = min(pause + 1, _MAX_POLL_MILLISECONDS)
             if rank != 0:
                 if store.check([_STORE_KEY]):
-                    self._go.hierSetRootInfo(self._number, store.get(_STORE_KEY))
+                    self._go.hierSetRootInfo(self.number, store.get(_STORE_KEY))
             elif not published and (info := self._read(self._go.hierGetRootInfo)):
                 store.set(_STORE_KEY, info)
                 published = True
 
     def _read(self, source: Callable[..., int]) -> str:
         buffer = ctypes.create_string_buffer(_MAX_TEXT)
-        length = source(self._number, buffer, _MAX_TEXT)
+        length = source(self.number, buffer, _MAX_TEXT)
         return buffer.raw[:length].decode(errors="replace")
 
-    def _raise_failure(self) -> None:
+    def raise_failure(self) -> None:
         if failure := self._read(self._go.hierFailure):
             # The variable has no effect on a group that was given a timeout.
             raise dist.DistBackendError(failure.replace("raise HIER_TIMEOUT", "raise the group's timeout"))
 
-    def run(self, calls: list[Call]) -> None:
+    def run(self, calls: list[Call], timeout: timedelta | None) -> None:
         """Enters Go once for all the calls, so that no signal handler runs or raises between two of them."""
-        if len(calls) == 1:  # an array would slow a small call
-            succeeded = self._go.hierRun(self._number, *calls[0])
-        else:
-            succeeded = self._go.hierRunAll(self._number, _array(list(itertools.chain(*calls))), len(calls))
-        if not succeeded:
-            self._raise_failure()
+        limit = 0 if timeout is None else max(1, _microseconds(timeout))
+        if not self.run_packed(_pack(self.number, limit, len(calls), *itertools.chain(*calls))):
+            self.raise_failure()
 
-    def exchange(self, exchange: Exchange) -> None:
-        counts, *rest = exchange
-        if not self._go.hierExchange(self._number, _array(counts), *rest):
-            self._raise_failure()
+    def alloc(self, length: int) -> object:
+        """Returns a buffer of shared memory, which is freed with the last reference to it."""
+        address = self._go.hierAlloc(self.number, length)
+        if not address:
+            self.raise_failure()
+        buffer = (ctypes.c_char * length).from_address(address)
+        # Not at exit, when a later handler or another thread may still use it.
+        weakref.finalize(buffer, _free, address).atexit = False  # type: ignore[misc]
+        return buffer
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._go.hierSetTimeout(self.number, _microseconds(timeout))
 
     def start_message(self, sends: bool, peer: int, tag: int, dtype: int, address: int, length: int) -> int:
         """Returns the message's number, which is never 0. Its memory is in use until await_message has seen it end."""
-        return int(self._go.hierStartMessage(self._number, sends, peer, tag, dtype, address, length))
+        return int(self._go.hierStartMessage(self.number, sends, peer, tag, dtype, address, length))
 
     def await_message(self, message: int, timeout: timedelta | None) -> bool:
         """Reports whether a message has ended in time, and raises if it has failed."""
@@ -154,22 +192,23 @@ class Communicator:
         try:
             if limit:
                 self._awaited[thread] = message
-            state = self._go.hierAwaitMessage(self._number, message, limit)
+            state = self._go.hierAwaitMessage(self.number, message, limit)
         finally:
             self._awaited.pop(thread, None)
         if state == _FAILED:
-            self._raise_failure()
+            self.raise_failure()
         return bool(state != _UNDER_WAY)
 
-    def forget_message(self, message: int) -> None:
-        self._go.hierForgetMessage(message)
+    def forget_message(self, message: int) -> int:
+        """Returns the sender of a receive that has succeeded, or else ANY_SOURCE."""
+        return int(self._go.hierForgetMessage(message))
 
     def waits(self) -> set[int]:
         """Numbers the collective in progress and, below 0, the messages that threads wait for."""
-        return {self._go.hierCurrent(self._number), *(-message for message in self._awaited.copy().values())} - {0}
+        return {self._go.hierCurrent(self.number), *(-message for message in self._awaited.copy().values())} - {0}
 
     def abort(self, cause: str) -> None:
-        self._go.hierAbort(self._number, cause.encode())
+        self._go.hierAbort(self.number, cause.encode())
 
     def close(self) -> None:
-        self._go.hierClose(self._number)
+        self._go.hierClose(self.number)

@@ -15,7 +15,7 @@ from hiercoll import _library
 from hiercoll._batch import Batch, describe
 from hiercoll._interrupt import InterruptWatcher
 from hiercoll._library import Communicator
-from hiercoll._work import Finished
+from hiercoll._work import Finished, is_limit
 
 _MAX_TAG = 2**31 - 1
 _AT_ONCE = timedelta(0)
@@ -29,10 +29,13 @@ class Endpoint:
         self.pending: set[Message] = set()
         self._left = 0  # how many the last reap left
 
-    def start(self, sends: bool, tensor: Tensor, peer: int, tag: int) -> "Message":
+    def start(self, sends: bool, tensor: Tensor, peer: int | None, tag: int) -> "Message":
+        """A receive with no peer is from any rank."""
         _library.refuse_fork()
-        peer, tag = operator.index(peer), operator.index(tag)
-        if not 0 <= peer < self._size:
+        tag = operator.index(tag)
+        if peer is None:
+            peer = _library.ANY_SOURCE
+        elif not 0 <= (peer := operator.index(peer)) < self._size:
             raise ValueError(f"hier: {peer} is not a rank of this group: use 0 to {self._size - 1}")
         if not 0 <= tag <= _MAX_TAG:
             raise ValueError(f"hier: {tag} is not a tag: use 0 to {_MAX_TAG}")
@@ -40,13 +43,12 @@ class Endpoint:
         self._left = min(self._left, len(self.pending))
         if len(self.pending) > 2 * self._left:
             self.reap()
-        batch = Batch([tensor])
+        batch = Batch("message", [tensor])
         buffer = batch.input(tensor) if sends else batch.output(tensor)
         description = describe(buffer)
         batch.tensors.append(buffer)
         batch.hold_memory()
-        if sends:
-            batch.start()
+        batch.start()  # a receive too, since its message may not fill it
         message = Message(self, batch, peer)
         self.pending.add(message)  # first, or a Ctrl-C between these lines could free memory that is in use
         message.number = self.communicator.start_message(sends, peer, tag, *description)
@@ -89,15 +91,18 @@ class Message(Finished):
                 if error is None:
                     try:
                         self._batch.finish()
-                    except RuntimeError as failure:  # this message's wait must raise it, not a call that reaps
+                    except (
+                        RuntimeError,
+                        ValueError,
+                    ) as failure:  # this message's wait must raise it, not a call that reaps
                         error = failure
                 self._error, self._batch = error, None
-                self._endpoint.communicator.forget_message(self.number)
+                self._peer = max(self._peer, self._endpoint.communicator.forget_message(self.number))
                 self._endpoint.pending.discard(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._endpoint.watcher.note_call()
-        if not self._ends_within(timeout or None):
+        if not self._ends_within(timeout if is_limit(timeout) else None):
             raise dist.DistBackendError(f"hier: timed out: the message has not ended after {timeout}, and goes on")
         if self._error is not None:
             raise self._error
@@ -110,9 +115,10 @@ class Message(Finished):
         return self._error if self.is_completed() else None
 
     def source_rank(self) -> int:
+        self.is_completed()
         return self._peer
 
     _source_rank = source_rank
 
-    def get_future(self) -> NoReturn:
+    def _get_future(self) -> NoReturn:
         raise NotImplementedError("hier has no future for a send or a receive: call wait")

@@ -1,17 +1,30 @@
 """Runs batches, at once or in the background, and gives PyTorch their Work."""
 
+import contextlib
 import queue
 import threading
 from datetime import timedelta
+from typing import Any, TypeGuard
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllreduceOptions
 from torch.futures import Future
 
 from hiercoll import _library
-from hiercoll._batch import Batch
+from hiercoll._batch import REDUCTIONS, Batch, Kind
 from hiercoll._interrupt import InterruptWatcher
-from hiercoll._library import Communicator
+from hiercoll._library import Communicator, pack_one_call
+
+NO_TIMEOUT: timedelta = AllreduceOptions().timeout
+_ALLREDUCE = int(Kind.ALLREDUCE)
+_search = threading.local()  # see unwrap
+
+
+def is_limit(timeout: timedelta | None) -> TypeGuard[timedelta]:
+    """PyTorch gives zero for no limit, and timedelta.max comes out of its C++ negative."""
+    return timeout is not None and timeout > timedelta(0)
 
 
 class Finished(dist.Work):
@@ -38,9 +51,28 @@ class Finished(dist.Work):
         return self._results
 
     def get_future(self) -> Future[list[Tensor]]:
+        if (found := getattr(_search, "found", None)) is not None:
+            found.append(self)
+        return self._get_future()
+
+    def _get_future(self) -> Future[list[Tensor]]:
         future: Future[list[Tensor]] = Future()
         future.set_result(self._results)
         return future
+
+
+def unwrap(work: dist.Work) -> Finished | None:
+    """Returns the Work of this package that PyTorch's C++ has wrapped in work, if there is one.
+
+    The wrapper passes on only wait and get_future, so the second is how the one inside is found.
+    """
+    _search.found = found = list[Finished]()
+    try:
+        with contextlib.suppress(RuntimeError):  # a message has no future, in any backend
+            work.get_future()
+    finally:
+        _search.found = None
+    return found[0] if found else None
 
 
 class Started(Finished):
@@ -72,7 +104,7 @@ class Started(Finished):
                 "hier: a future's callback cannot wait for a later call on its group, which runs only once the "
                 "callback has returned: attach the callback to the later call"
             )
-        seconds = min(timeout.total_seconds(), threading.TIMEOUT_MAX / 2) if timeout else None
+        seconds = min(timeout.total_seconds(), threading.TIMEOUT_MAX / 2) if is_limit(timeout) else None
         if not in_callback and not self.done.wait(seconds):
             raise dist.DistBackendError(f"hier: timed out: the call has not ended after {timeout}, and goes on")
         if self._error is not None:
@@ -85,7 +117,7 @@ class Started(Finished):
     def exception(self) -> Exception | None:
         return self._error
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def _get_future(self) -> Future[list[Tensor]]:
         return self._future
 
 
@@ -120,8 +152,33 @@ class Runner:
                     return work
         self.drain(batch)
         batch.start()
-        self._run(batch)
+        batch.run(self.communicator)
         return Finished(batch.results)
+
+    def all_reduce_at_once(self, arguments: tuple[Any, ...]) -> Finished | None:
+        """Makes the commonest blocking call without a Batch, which would take longer than a small call does.
+
+        The arguments are those of ProcessGroup.allreduce. For any that need more, it does nothing and returns None.
+        """
+        if len(arguments) != 2 or type(opts := arguments[1]) is not AllreduceOptions or opts.asyncOp:
+            return None
+        if type(tensors := arguments[0]) is not list or len(tensors) != 1 or opts.timeout != NO_TIMEOUT:
+            return None
+        if type(tensor := tensors[0]) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+            return None
+        reduction, newest = REDUCTIONS.get((hash(opts.reduceOp), tensor.dtype)), self._newest
+        if reduction is None or _library.forked or (newest is not None and not newest.is_set()):
+            return None
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not (address := tensor.data_ptr()):
+            return None
+        self.watcher.note_call()
+        (dtype, number), length, communicator = reduction, tensor.nbytes, self.communicator
+        request = pack_one_call(
+            communicator.number, 0, 1, _ALLREDUCE, dtype, number, 0, address, length, address, length, 0
+        )
+        if not communicator.run_packed(request):
+            communicator.raise_failure()
+        return Finished(tensors)
 
     def drain(self, waiting: Batch | None = None) -> None:
         """Waits for the calls that are in the background."""
@@ -130,13 +187,6 @@ class Runner:
             if waiting is not None:
                 waiting.hold_memory()  # their callbacks run meanwhile
             newest.wait()
-
-    def _run(self, batch: Batch) -> None:
-        if batch.exchange is not None:
-            self.communicator.exchange(batch.exchange)
-        else:
-            self.communicator.run(batch.calls)
-        batch.finish()
 
     def _work(self) -> None:
         while entry := self._pending.get():
@@ -154,7 +204,7 @@ class Runner:
     def _settle(self, batch: Batch, work: Started) -> None:
         try:
             self._start_queued(batch)
-            self._run(batch)
+            batch.run(self.communicator)
         except Exception as error:
             work.settle(error)
         else:

@@ -8,24 +8,28 @@ import "C"
 import (
 	"context"
 	"errors"
+	"slices"
 	"structs"
 	"time"
 	"unsafe"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
 func view(address unsafe.Pointer, length int) []byte { return unsafe.Slice((*byte)(address), length) }
 
 //export hierOpen
-func hierOpen(rank, size int, timeout *C.char) int64 {
+func hierOpen(rank, size int, globalRanks unsafe.Pointer, job, name, timeout *C.char) int64 {
 	var environ []string
 	for entry := C.environ; entry != nil && *entry != nil; entry = (**C.char)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(entry))) {
 		environ = append(environ, C.GoString(*entry))
 	}
 	refreshSettings(environ)
-	return open(rank, size, C.GoString(timeout))
+	ranks := slices.Clone(unsafe.Slice((*int)(globalRanks), size))
+	return open(rank, fault.Labels{Job: C.GoString(job), Group: C.GoString(name), Ranks: ranks}, C.GoString(timeout))
 }
 
 // hierJoined waits a little for Init, and reports whether it has ended.
@@ -50,38 +54,18 @@ func hierSetRootInfo(number int64, info *C.char) { find(number).store.set(C.GoSt
 
 //export hierFailure
 func hierFailure(number int64, into unsafe.Pointer, limit int) int {
-	if err := find(number).failure.Load(); err != nil {
-		return copy(view(into, limit), (*err).Error())
-	}
-	return 0
+	return copy(view(into, limit), find(number).failureText())
 }
 
-// hierRun makes a call on the caller's own thread: waking another would cost more than a small call does.
-//
-//export hierRun
-func hierRun(number int64, kind, dtype, op, root int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
-	g := find(number)
-	g.begin()
-	defer g.end()
-	return g.run(step{kind: kind, dtype: dtype, op: op, root: root, dst: dst, dstLength: dstLength, src: src, srcLength: srcLength})
+// A request is what Python packs for hierRun, all in numbers of 64 bits. Its steps follow it.
+type request struct {
+	_            structs.HostLayout
+	group        int64
+	microseconds int64 // the timeout, or 0 for the group's
+	steps        int
 }
 
-// hierRunAll makes the calls of an array of steps, with no other thread's between them.
-//
-//export hierRunAll
-func hierRunAll(number int64, steps unsafe.Pointer, count int) (ok bool) {
-	g := find(number)
-	g.begin()
-	defer g.end()
-	for _, s := range unsafe.Slice((*step)(steps), count) {
-		if !g.run(s) {
-			return false
-		}
-	}
-	return true
-}
-
-// A step is Python's Call: eight numbers of 64 bits.
+// A step is Python's Call.
 type step struct {
 	_                     structs.HostLayout
 	kind, dtype, op, root int
@@ -89,31 +73,58 @@ type step struct {
 	dstLength             int
 	src                   unsafe.Pointer
 	srcLength             int
+	counts                *int // where they vary: each rank's in dst, and then each rank's in src
 }
 
-func (g *group) run(s step) (ok bool) {
+// hierRun makes the calls of a request, with no other thread's between them. It does so on the
+// caller's own thread: waking another would cost more than a small call does.
+//
+//export hierRun
+func hierRun(packed unsafe.Pointer) (ok bool) {
+	r := (*request)(packed)
+	g := find(r.group)
+	g.begin(time.Duration(r.microseconds) * time.Microsecond)
+	defer g.end()
+	for _, s := range unsafe.Slice((*step)(unsafe.Add(packed, unsafe.Sizeof(*r))), r.steps) {
+		if !g.run(&s) {
+			return false
+		}
+	}
+	return true
+}
+
+func (g *group) run(s *step) (ok bool) {
 	args := call.Args{Kind: call.Kind(s.kind), Type: kernel.Type(s.dtype), Op: kernel.Op(s.op), Root: s.root, Dst: view(s.dst, s.dstLength), Src: view(s.src, s.srcLength)}
 	if args.Kind == call.Bcast {
 		args.Src = args.Dst
 	}
+	if size := g.comm.Size(); s.counts != nil {
+		counts := unsafe.Slice(s.counts, 2*size)
+		args.DstCounts, args.SrcCounts = counts[:size], counts[size:]
+	}
 	return g.note(g.comm.Run(context.Background(), &args))
 }
 
-// hierExchange is AlltoallV. Its lengths are bytes: each rank's in dst, and then each rank's in src.
+// hierAlloc is Alloc of at least one byte. It returns nil if it fails.
 //
-//export hierExchange
-func hierExchange(number int64, lengths unsafe.Pointer, dtype int, dst unsafe.Pointer, dstLength int, src unsafe.Pointer, srcLength int) (ok bool) {
+//export hierAlloc
+func hierAlloc(number int64, length int) unsafe.Pointer {
 	g := find(number)
-	g.begin()
+	g.begin(0)
 	defer g.end()
-	t, size := kernel.Type(dtype), g.comm.Size()
-	counts := make([]int, 2*size)
-	for i, length := range unsafe.Slice((*int64)(lengths), len(counts)) {
-		counts[i] = t.Count(int(length))
+	memory, err := g.comm.Alloc(context.Background(), kernel.Uint8, length)
+	g.note(err)
+	return unsafe.Pointer(unsafe.SliceData(memory))
+}
+
+//export hierFree
+func hierFree(address unsafe.Pointer) { _ = comm.Free(view(address, 1)) } // it is from hierAlloc
+
+//export hierSetTimeout
+func hierSetTimeout(number, microseconds int64) {
+	if c := find(number).comm; c != nil {
+		c.SetTimeout(time.Duration(microseconds) * time.Microsecond)
 	}
-	return g.note(g.comm.Run(context.Background(), &call.Args{
-		Kind: call.AlltoallV, Type: t, Dst: view(dst, dstLength), DstCounts: counts[:size], Src: view(src, srcLength), SrcCounts: counts[size:],
-	}))
 }
 
 //export hierCurrent

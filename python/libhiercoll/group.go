@@ -13,9 +13,11 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
 func main() {}
@@ -23,6 +25,7 @@ func main() {}
 // A group is one of PyTorch's process groups.
 type group struct {
 	store  relayStore
+	labels *fault.Labels
 	cancel context.CancelFunc
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
@@ -68,19 +71,20 @@ func refreshSettings(environ []string) {
 }
 
 // open starts Init, which runs while Python passes rank 0's address through PyTorch's store.
-func open(rank, size int, timeout string) (number int64) {
+func open(rank int, labels fault.Labels, timeout string) (number int64) {
 	ctx, cancel := context.WithCancel(context.Background())
-	g := &group{store: relayStore{publishes: rank == 0, isSet: make(chan struct{})}, cancel: cancel, joined: make(chan struct{})}
+	number = lastGroup.Add(1)
+	labels.Number = int(number)
+	g := &group{labels: &labels, store: relayStore{publishes: rank == 0, isSet: make(chan struct{})}, cancel: cancel, joined: make(chan struct{})}
 	go func() {
 		defer close(g.joined)
 		var err error
 		g.comm, err = comm.Init(ctx, config.Collect([]func(*config.Options){
-			func(o *config.Options) { o.Store = &g.store }, config.Set(config.Timeout, timeout),
-			config.Set(config.Rank, strconv.Itoa(rank)), config.Set(config.Size, strconv.Itoa(size)),
+			func(o *config.Options) { o.Store, o.Labels = &g.store, g.labels }, config.Set(config.Timeout, timeout),
+			config.Set(config.Rank, strconv.Itoa(rank)), config.Set(config.Size, strconv.Itoa(len(labels.Ranks))),
 		}))
 		g.note(err)
 	}()
-	number = lastGroup.Add(1)
 	groups.Store(number, g)
 	return number
 }
@@ -94,8 +98,11 @@ func closeGroup(number int64) {
 	}
 }
 
-func (g *group) begin() {
+func (g *group) begin(timeout time.Duration) {
 	g.calling.Lock()
+	if g.comm != nil {
+		g.comm.SetCallTimeout(timeout)
+	}
 	g.calls++
 	g.current.Store(g.calls)
 }
@@ -111,6 +118,18 @@ func (g *group) note(err error) (ok bool) {
 		g.failure.CompareAndSwap(nil, &first)
 	}
 	return err == nil
+}
+
+// failureText is the group's error for people, who know its ranks by their global numbers. It is empty if there is none.
+func (g *group) failureText() string {
+	err := g.failure.Load()
+	switch {
+	case err == nil:
+		return ""
+	case g.labels == nil:
+		return (*err).Error()
+	}
+	return g.labels.Text((*err).Error()) + " [process group " + g.labels.Group + "; ranks are global]"
 }
 
 // A relayStore is the config.Store through which Go and Python hand each other rank 0's address and secret.

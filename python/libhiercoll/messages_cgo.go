@@ -30,12 +30,19 @@ const (
 	failed // its error is then the group's
 )
 
+// hierStartMessage starts a send, or a receive that may be longer than its message. A negative peer is any rank.
+//
 //export hierStartMessage
 func hierStartMessage(number int64, sends bool, peer, tag, dtype int, address unsafe.Pointer, length int) (message int64) {
 	message = lastMessage.Add(1)
 	kind, op := call.Recv, p2p.Op{Sends: sends, Peer: peer, Type: kernel.Type(dtype), Data: view(address, length)}
 	if sends {
 		kind = call.Send
+	} else {
+		op.Status = new(p2p.Status)
+	}
+	if peer < 0 {
+		op.Peer = p2p.AnySource
 	}
 	messages.Store(message, find(number).comm.StartMessage(context.Background(), kind, tag, op))
 	return message
@@ -73,5 +80,14 @@ func endsWithin(r *comm.Request, limit time.Duration) bool {
 	}
 }
 
+// hierForgetMessage is called once for a message that has ended. It returns the sender of a receive that has succeeded, or else -1.
+//
 //export hierForgetMessage
-func hierForgetMessage(message int64) { messages.Delete(message) }
+func hierForgetMessage(message int64) (source int) {
+	value, known := messages.LoadAndDelete(message)
+	if !known {
+		return -1
+	}
+	source, _ = value.(*comm.Request).Received()
+	return source
+}

@@ -61,9 +61,11 @@ class Ranks:
         ]
         for process in self.processes:
             process.start()
-        for process in self.processes:
-            process.join(PATIENCE)
-        assert [process.exitcode for process in self.processes] == [-9 if rank == killed else 0 for rank in range(size)]
+        wanted, deadline = [-9 if rank == killed else 0 for rank in range(size)], time.monotonic() + PATIENCE
+        while (codes := [process.exitcode for process in self.processes]) != wanted:
+            assert all(code in (None, want) for code, want in zip(codes, wanted, strict=True)), codes
+            assert time.monotonic() < deadline, codes
+            time.sleep(0.01)
 
 
 @contextmanager

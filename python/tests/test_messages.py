@@ -203,8 +203,8 @@ def test_a_receive_that_cannot_be_written_fails_its_own_wait(ranks: Ranks) -> No
     def body(rank: int) -> None:
         work = dist.irecv(torch.zeros(1).expand(2), rank)
         for _ in range(5):
-            dist.isend(torch.ones(2), rank).wait()
-        with pytest.raises(RuntimeError, match="single memory location"):
+            dist.isend(torch.arange(2.0), rank).wait()
+        with pytest.raises(ValueError, match="single memory location"):
             work.wait()
 
     ranks.run(1, body)

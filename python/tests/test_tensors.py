@@ -119,13 +119,12 @@ def test_what_is_lacking_says_so_and_leaves_the_group_usable(ranks: Ranks) -> No
     def body(rank: int) -> None:
         one = torch.ones(2)
         for call, message in [
-            (lambda: dist.all_reduce(one.to_sparse()), "sparse_coo"),
+            (lambda: dist.all_reduce(one.to_sparse(), dist.ReduceOp.MAX), "no MAX of a sparse"),
             (lambda: dist.all_gather([one, one], one.to_sparse()), "dense tensors"),
             (lambda: dist.broadcast(one.to("meta"), 0), "on meta"),
-            (lambda: dist.all_reduce(one.long(), dist.ReduceOp.AVG), "no AVG of torch.int64"),
+            (lambda: dist.all_reduce(one.bool(), dist.ReduceOp.AVG), "no AVG of torch.bool"),
             (lambda: dist.all_reduce(one, dist.ReduceOp.BOR), "no BOR of torch.float32"),
             (lambda: dist.all_reduce(one.to(torch.float8_e5m2)), "no SUM of torch.float8_e5m2"),
-            (lambda: dist.recv(one), "no recv from any rank"),
             (lambda: dist.all_to_all_single(one, one, [7, 7], [7, 7]), "cannot divide 2 rows among 2 ranks as"),
             (lambda: dist.all_to_all_single(one[:1], one[:1]), "cannot divide 1 rows among 2 ranks equally"),
             (lambda: dist.all_to_all([one], [one]), "two lists of 2 tensors"),

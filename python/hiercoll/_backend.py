@@ -1,0 +1,110 @@
+"""The backend as PyTorch 2.14 and later have it: a c10d.Backend, behind the dispatcher."""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import _profiler_enabled
+
+from hiercoll._calls import Calls, hide_from_compiler, is_short_form
+from hiercoll._library import Setup
+from hiercoll._work import unwrap
+
+
+class Backend(Calls, c10d.Backend):
+    # PyTorch crashes if it asks for one of these and finds none.
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_time_estimate = supports_reconfigure = supports_window = False
+
+    def __init__(self, setup: Setup) -> None:
+        c10d.Backend.__init__(self, setup.rank, len(setup.global_ranks))
+        self._options = c10d.Backend.Options("hier", setup.timeout)
+        self.open(setup)
+        _complete_work()
+
+    @property
+    def options(self) -> object:
+        return self._options
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        self._options._timeout = timeout
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0 already."""
+
+
+def _direct_unless_watched(name: str) -> Callable[..., dist.Work]:
+    direct, dispatched = getattr(Backend, name), getattr(dist.ProcessGroup, name)
+
+    def call(self: "ProcessGroup", *arguments: object, **keywords: object) -> dist.Work:
+        if not (self._is_hooked or _len_torch_dispatch_stack() or _profiler_enabled()):
+            if name == "allreduce" and (work := self._hier.runner.all_reduce_at_once(arguments)):
+                return work
+            if not (keywords.keys() - {"opts"} or is_short_form(name, [*arguments, *keywords.values()])):
+                return direct(self._hier, *arguments, **keywords)
+        return dispatched(self, *arguments, **keywords)
+
+    # C++ calls a subclass's method unless that is the caller, which it tells by this name.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """A group whose only backend is hier. While nothing watches the dispatcher, its calls go straight to the Backend.
+
+    That halves the time of a small one, and keeps the dispatcher from copying a conjugated output.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.store, setup.rank, len(setup.global_ranks))
+        self._hier, self._is_hooked = Backend(setup), False
+        self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self._hier)
+
+    def getBackendName(self) -> str:
+        return "hier"
+
+    def register_pre_hook(self, *arguments: object, **keywords: object) -> object:
+        self._is_hooked = True
+        return super().register_pre_hook(*arguments, **keywords)
+
+    def register_post_hook(self, *arguments: object, **keywords: object) -> object:
+        self._is_hooked = True
+        return super().register_post_hook(*arguments, **keywords)
+
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: c10d.GatherOptions) -> dist.Work:
+        return self._hier.gather_single(output, input, opts)  # the dispatcher does not pass this one on to Python
+
+
+for _name in (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
+    *("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("alltoall", "all_to_all_single", "send", "recv", "recv_anysource"),
+):
+    setattr(ProcessGroup, _name, _direct_unless_watched(_name))
+hide_from_compiler(ProcessGroup)
+
+
+@functools.cache
+def _complete_work() -> None:
+    """PyTorch wraps the Work of a Backend written in Python, and the wrapper never says that it is completed.
+
+    So these methods of dist.Work are made to look inside a wrapper first. For any other Work they do as before.
+    """
+    for name in "is_completed", "is_success", "exception", "result", "source_rank", "_source_rank":
+        setattr(dist.Work, name, _looking_inside(name, getattr(dist.Work, name)))
+
+
+def _looking_inside(name: str, method: Callable[[dist.Work], object]) -> Callable[[dist.Work], object]:
+    @functools.wraps(method)
+    def look(work: dist.Work) -> object:
+        inside = unwrap(work) if type(work) is dist.Work else None
+        return method(work) if inside is None else getattr(inside, name)()
+
+    return look

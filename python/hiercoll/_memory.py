@@ -1,0 +1,40 @@
+"""Tensors in shared memory."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hiercoll import _library
+from hiercoll._calls import Calls
+
+
+def empty(
+    *size: int | Sequence[int], dtype: torch.dtype | None = None, group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """Returns a tensor that the other ranks of this node can reach, so that collectives need not copy it.
+
+    It is a collective: all ranks of the group call it, in the same order and for the same number of bytes.
+    Each gets a tensor of its own. The memory outlives the group, and is freed with the tensor.
+    """
+    like = torch.empty(*size, dtype=dtype, device="meta")
+    runner = _calls_of(group).runner
+    _library.refuse_fork()
+    runner.watcher.note_call()
+    runner.drain()
+    memory = runner.communicator.alloc(max(like.nbytes, like.itemsize))
+    return torch.frombuffer(memory, dtype=like.dtype)[: like.numel()].view(like.shape).detach()
+
+
+def _calls_of(group: dist.ProcessGroup | None) -> Calls:
+    if group is None:
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError("hiercoll.empty needs a process group that this rank is in: call init_process_group first")
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    if not isinstance(backend, Calls):
+        raise ValueError('hiercoll.empty needs a group whose CPU backend is hier: use new_group(backend="hier")')
+    return backend
