@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 from datetime import timedelta
+from sys import _getframe
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import _profiler_enabled
 
-from hiercoll._calls import Calls, hide_from_compiler, is_short_form
+from hiercoll._calls import DIST_ALL_REDUCE, Calls, hide_from_compiler, is_short_form
 from hiercoll._library import Setup
 from hiercoll._work import unwrap
 
@@ -41,10 +43,10 @@ class Backend(Calls, c10d.Backend):
 def _direct_unless_watched(name: str) -> Callable[..., dist.Work]:
     direct, dispatched = getattr(Backend, name), getattr(dist.ProcessGroup, name)
 
-    def call(self: "ProcessGroup", *arguments: object, **keywords: object) -> dist.Work:
+    def call(self: "ProcessGroup", *arguments: Any, **keywords: object) -> dist.Work | None:  # noqa: ANN401
         if not (self._is_hooked or _len_torch_dispatch_stack() or _profiler_enabled()):
-            if name == "allreduce" and (work := self._hier.runner.all_reduce_at_once(arguments)):
-                return work
+            if _getframe(1).f_code is DIST_ALL_REDUCE and self._all_reduce_at_once(arguments[0][0], arguments[1]):
+                return None
             if not (keywords.keys() - {"opts"} or is_short_form(name, [*arguments, *keywords.values()])):
                 return direct(self._hier, *arguments, **keywords)
         return dispatched(self, *arguments, **keywords)
@@ -63,6 +65,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.store, setup.rank, len(setup.global_ranks))
         self._hier, self._is_hooked = Backend(setup), False
+        self._all_reduce_at_once = self._hier.runner.all_reduce_at_once
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self._hier)
 

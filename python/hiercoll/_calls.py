@@ -1,6 +1,7 @@
 """The calls of a process group. Their names and arguments are PyTorch's, which makes them from Python and from C++."""
 
 import atexit
+import inspect
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,10 +15,13 @@ from hiercoll import _collectives as collectives
 from hiercoll import _library
 from hiercoll._batch import Batch
 from hiercoll._message import Endpoint
-from hiercoll._work import NO_TIMEOUT, Runner
+from hiercoll._work import Runner
 
 Tensors = list[Tensor]
 _SUM = c10d.AllreduceOptions()  # it has all that is read from the other reductions' options
+_NO_TIMEOUT = _SUM.timeout
+# The caller that Runner.all_reduce_at_once serves.
+DIST_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 
 
 def hide_from_compiler(cls: type) -> None:
@@ -55,8 +59,8 @@ class Calls:
         atexit.register(self._close)  # before Python frees tensors that a call still uses
 
     def _submit(self, batch: Batch, opts: object) -> dist.Work:
-        background, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", NO_TIMEOUT)
-        if timeout != NO_TIMEOUT:
+        background, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", _NO_TIMEOUT)
+        if timeout != _NO_TIMEOUT:
             batch.timeout = timeout
         self._submitted += 1
         if not _profiler_enabled():

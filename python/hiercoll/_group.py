@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from sys import _getframe
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import _profiler_enabled
 from torch.distributed import ReduceOp
 
-from hiercoll._calls import Calls, Tensors, hide_from_compiler, is_short_form
+from hiercoll._calls import DIST_ALL_REDUCE, Calls, Tensors, hide_from_compiler, is_short_form
 from hiercoll._library import Setup
 
 
@@ -82,9 +84,10 @@ class _ShortForms:
 def _in_both_forms(name: str) -> Callable[..., dist.Work]:
     long_form, lengthen = getattr(Calls, name), getattr(_ShortForms, name)
 
-    def call(self: Calls, *arguments: object, **keywords: object) -> dist.Work:
-        if name == "allreduce" and not _profiler_enabled() and (work := self.runner.all_reduce_at_once(arguments)):
-            return work
+    def call(self: Calls, *arguments: Any, **keywords: object) -> dist.Work | None:  # noqa: ANN401
+        is_plain = _getframe(1).f_code is DIST_ALL_REDUCE and not _profiler_enabled()
+        if is_plain and self.runner.all_reduce_at_once(arguments[0][0], arguments[1]):
+            return None
         if is_short_form(name, [*arguments, *keywords.values()]):
             return long_form(self, *lengthen(*arguments, **keywords))
         return long_form(self, *arguments, **keywords)

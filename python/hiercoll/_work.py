@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from datetime import timedelta
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,7 @@ from hiercoll._batch import REDUCTIONS, Batch, Kind
 from hiercoll._interrupt import InterruptWatcher
 from hiercoll._library import Communicator, pack_one_call
 
-NO_TIMEOUT: timedelta = AllreduceOptions().timeout
-_ALLREDUCE = int(Kind.ALLREDUCE)
+_ALLREDUCE, _STRIDED = int(Kind.ALLREDUCE), torch.strided
 _search = threading.local()  # see unwrap
 
 
@@ -155,30 +154,25 @@ class Runner:
         batch.run(self.communicator)
         return Finished(batch.results)
 
-    def all_reduce_at_once(self, arguments: tuple[Any, ...]) -> Finished | None:
-        """Makes the commonest blocking call without a Batch, which would take longer than a small call does.
+    def all_reduce_at_once(self, tensor: Tensor, opts: AllreduceOptions) -> bool:
+        """Makes the commonest call without a Batch or a Work, which take longer than a small call does.
 
-        The arguments are those of ProcessGroup.allreduce. For any that need more, it does nothing and returns None.
+        It serves only dist.all_reduce, which gives no complex tensor and no timeout, and needs no Work if it blocks.
+        For a call that needs more, it does nothing and returns False.
         """
-        if len(arguments) != 2 or type(opts := arguments[1]) is not AllreduceOptions or opts.asyncOp:
-            return None
-        if type(tensors := arguments[0]) is not list or len(tensors) != 1 or opts.timeout != NO_TIMEOUT:
-            return None
-        if type(tensor := tensors[0]) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
-            return None
+        if opts.asyncOp or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not _STRIDED:
+            return False
         reduction, newest = REDUCTIONS.get((hash(opts.reduceOp), tensor.dtype)), self._newest
         if reduction is None or _library.forked or (newest is not None and not newest.is_set()):
-            return None
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not (address := tensor.data_ptr()):
-            return None
+            return False
+        if not tensor.is_contiguous() or tensor.is_neg() or not (address := tensor.data_ptr()):
+            return False
         self.watcher.note_call()
-        (dtype, number), length, communicator = reduction, tensor.nbytes, self.communicator
-        request = pack_one_call(
-            communicator.number, 0, 1, _ALLREDUCE, dtype, number, 0, address, length, address, length, 0
-        )
-        if not communicator.run_packed(request):
-            communicator.raise_failure()
-        return Finished(tensors)
+        (dtype, op), length, comm = reduction, tensor.nbytes, self.communicator
+        request = pack_one_call(comm.number, 0, 1, _ALLREDUCE, dtype, op, 0, address, length, address, length, 0)
+        if not comm.run_packed(request):
+            comm.raise_failure()
+        return True
 
     def drain(self, waiting: Batch | None = None) -> None:
         """Waits for the calls that are in the background."""
