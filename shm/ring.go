@@ -16,8 +16,8 @@ const (
 	// A bulk that outgrows the core's own cache moves long messages a quarter faster, so
 	// it is that large as long as a rank's rings to all of its node fit in bulkBudget.
 	minBulk, maxBulk, bulkBudget = 256 << 10, 1 << 20, 4 << 20
-	// Write cuts a long body in four or more cells, so that the reader copies one while the writer copies the next.
-	// CellBytes and bulkPiece are the least and the most that such a cell announces.
+	// CellBytes and bulkPiece are the least and the most of a long body that one cell announces.
+	// Write aims for a quarter, so that the reader copies one piece while the writer copies the next.
 	CellBytes = 4 << 10
 	bulkPiece = 64 << 10
 
