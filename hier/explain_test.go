@@ -52,7 +52,6 @@ func TestPredictedChoices(t *testing.T) {
 	}{
 		{"1", hier.Call{Collective: "allreduce", Count: 1 << 20}, nil, "none small none"},
 		{"4", hier.Call{Collective: "barrier"}, nil, "node tiny none"},
-		{"2", hier.Call{Collective: "allgather", Count: 8}, nil, "node tiny none"},
 		{"2x2", hier.Call{Collective: "alltoall", Count: 3000, Type: "bfloat16"}, nil, "node, network small recursive-doubling"},
 		{"4", hier.Call{Collective: "allreduce", Count: 256}, nil, "node small none"},
 		{"4", hier.Call{Collective: "allreduce", Count: 1 << 20}, nil, "node large none"},

@@ -93,7 +93,7 @@ func (p *Plan) MethodName(size int) string {
 		return "in-place"
 	case !p.round.Piggybacked:
 		return "large"
-	case p.round.SentBytes(size) <= plan.TinyBytes:
+	case p.round.Bytes(size) <= plan.TinyBytes:
 		return "tiny"
 	}
 	return "small"

@@ -57,7 +57,7 @@ func (r *Request) Test() (done bool, err error) {
 	}
 }
 
-// Received returns the sender of a receive that has a Status, and the elements in its message. Until it has succeeded they are -1 and 0.
+// Received returns the sender of a receive that has a Status, and the elements in its message. Until it has succeeded, the results are -1 and 0.
 func (r *Request) Received() (source, count int) {
 	if r.status == nil || !r.message.HasSucceeded() {
 		return -1, 0
