@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from datetime import timedelta
-from sys import _getframe
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch._C import _distributed_c10d as c10d
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import _profiler_enabled
 
-from hiercoll._calls import DIST_ALL_REDUCE, Calls, hide_from_compiler, is_short_form
+from hiercoll._calls import Calls, hide_from_compiler, serves_dist_all_reduce
 from hiercoll._library import Setup
+from hiercoll._overloads import long_form
 from hiercoll._work import unwrap
 
 
@@ -40,18 +40,26 @@ class Backend(Calls, c10d.Backend):
         """All ranks count from 0 already."""
 
 
+def _has_lazy_sign(argument: object) -> bool:
+    """The dispatcher replaces such a tensor with a copy, so a call's result would never reach it."""
+    if isinstance(argument, list | tuple):
+        return any(map(_has_lazy_sign, argument))
+    return isinstance(argument, torch.Tensor) and (argument.is_conj() or argument.is_neg())
+
+
 def _direct_unless_watched(name: str) -> Callable[..., dist.Work]:
     direct, dispatched = getattr(Backend, name), getattr(dist.ProcessGroup, name)
 
     def call(self: "ProcessGroup", *arguments: Any, **keywords: object) -> dist.Work | None:  # noqa: ANN401
-        if not (self._is_hooked or _len_torch_dispatch_stack() or _profiler_enabled()):
-            if _getframe(1).f_code is DIST_ALL_REDUCE and self._all_reduce_at_once(arguments[0][0], arguments[1]):
-                return None
-            if not (keywords.keys() - {"opts"} or is_short_form(name, [*arguments, *keywords.values()])):
-                return direct(self._hier, *arguments, **keywords)
-        return dispatched(self, *arguments, **keywords)
+        is_watched = self._is_hooked or _len_torch_dispatch_stack() or _profiler_enabled()
+        if not is_watched and serves_dist_all_reduce() and self._all_reduce_at_once(arguments[0][0], arguments[1]):
+            return None
+        arguments = long_form(name, arguments, keywords)
+        if is_watched and not _has_lazy_sign(arguments):
+            return dispatched(self, *arguments)
+        return direct(self._hier, *arguments)
 
-    # C++ calls a subclass's method unless that is the caller, which it tells by this name.
+    # C++ would call this override again, unless the running frame has the method's name.
     call.__code__ = call.__code__.replace(co_name=name)
     return call
 
@@ -59,7 +67,7 @@ def _direct_unless_watched(name: str) -> Callable[..., dist.Work]:
 class ProcessGroup(dist.ProcessGroup):
     """A group whose only backend is hier. While nothing watches the dispatcher, its calls go straight to the Backend.
 
-    That halves the time of a small one, and keeps the dispatcher from copying a conjugated output.
+    That halves the time of a small one.
     """
 
     def __init__(self, setup: Setup) -> None:

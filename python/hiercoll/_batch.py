@@ -52,7 +52,7 @@ REDUCTIONS = {
     for dtype, number in _TYPES.items()
     if (op := _op_for(name, dtype)) is not None
 }
-# The average of these is their sum as int64, divided.
+# The integers that fit an int64, and so can be averaged.
 _AVERAGED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32}
 
 
@@ -111,7 +111,7 @@ def _without_repeats(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 class Batch:
     """The calls that make up one collective, and the copies before and after them."""
 
-    __slots__ = ("averages", "calls", "copies", "counts", "name", "results", "stages", "storages", "tensors", "timeout")
+    enters_go_once = True  # so no signal handler can come between its calls
 
     def __init__(self, name: str, results: list[Tensor]) -> None:
         self.name = name  # as Gloo has it in the profiler
@@ -120,7 +120,8 @@ class Batch:
         self.stages: list[tuple[Tensor, Tensor]] = []  # not copied yet: an earlier call may still write the sources
         self.calls: list[Call] = []
         self.counts: list[array[int]] = []  # that the calls point to
-        self.averages: list[Tensor] = []  # sums that run divides by the number of ranks
+        self.dividends: list[Tensor] = []  # see _average
+        self.averages: list[Tensor] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []  # whose memory the calls use
 
@@ -172,13 +173,15 @@ class Batch:
             )
 
     def _average(self, kind: Kind, dst: Tensor | None, src: Tensor, root: int) -> None:
-        wide = total = torch.empty(src.shape, dtype=torch.int64, device="cpu")
-        self.stages.append((wide, src))
+        """The ranks sum quotients and remainders, since a sum of the integers themselves could overflow."""
+        parts = sums = torch.empty((*src.shape, 2), dtype=torch.int64, device="cpu")
+        self.stages.append((parts[..., 0], src))
+        self.dividends.append(parts)
         if dst is not None:
-            total = wide if dst is src else torch.empty(dst.shape, dtype=torch.int64, device="cpu")
-            self.averages.append(total)
-            self.copies.insert(0, (dst, total))  # dst may be staged, and copied on in its turn
-        self.move(kind, total, wide, root, _OPS["SUM"])
+            sums = parts if dst is src else torch.empty((*dst.shape, 2), dtype=torch.int64, device="cpu")
+            self.averages.append(sums)
+            self.copies.insert(0, (dst, sums[..., 0]))  # dst may be staged, and copied on in its turn
+        self.move(kind, sums, parts, root, _OPS["SUM"])
 
     def hold_memory(self) -> None:
         """Keeps what the calls and the copies point to, should the program give a tensor other data meanwhile."""
@@ -192,9 +195,13 @@ class Batch:
 
     def run(self, communicator: Communicator) -> None:
         """Comes after start."""
+        size = communicator.size
+        for parts in self.dividends:
+            copy(parts, torch.stack([parts[..., 0] // size, parts[..., 0] % size], -1))
         communicator.run(self.calls, self.timeout)
-        for total in self.averages:
-            copy(total, total.div(communicator.size, rounding_mode="trunc"))
+        for sums in self.averages:
+            floor = sums[..., 0] + sums[..., 1] // size
+            copy(sums[..., 0], floor + ((floor < 0) & (sums[..., 1] % size != 0)))  # towards zero, as in NCCL
         self.finish()
 
     def finish(self) -> None:

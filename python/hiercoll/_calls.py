@@ -3,6 +3,7 @@
 import atexit
 import inspect
 from datetime import timedelta
+from sys import _getframe
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,13 +16,13 @@ from hiercoll import _collectives as collectives
 from hiercoll import _library
 from hiercoll._batch import Batch
 from hiercoll._message import Endpoint
+from hiercoll._overloads import Tensors
 from hiercoll._work import Runner
 
-Tensors = list[Tensor]
 _SUM = c10d.AllreduceOptions()  # it has all that is read from the other reductions' options
+_ROOT_ZERO = c10d.ReduceOptions()  # likewise, for the calls with a root
 _NO_TIMEOUT = _SUM.timeout
-# The caller that Runner.all_reduce_at_once serves.
-DIST_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
+_DIST_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 
 
 def hide_from_compiler(cls: type) -> None:
@@ -35,11 +36,12 @@ def hide_from_compiler(cls: type) -> None:
             eval_frame.set_code_exec_strategy(method.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
-def is_short_form(name: str, arguments: list[object]) -> bool:
-    """Reports whether a method of ProcessGroup was called in one of its overloads that take no options."""
-    if any(type(argument).__name__.endswith("Options") for argument in arguments):
+def serves_dist_all_reduce() -> bool:
+    """Reports whether the calling method was itself called by dist.all_reduce, as all_reduce_at_once requires."""
+    try:
+        return _getframe(2).f_code is _DIST_ALL_REDUCE
+    except ValueError:  # no Python code has called it
         return False
-    return name in ("allreduce", "barrier") or any(isinstance(argument, Tensor) for argument in arguments)
 
 
 def _one(items: Tensors) -> Tensor:
@@ -53,16 +55,14 @@ class Calls:
 
     def open(self, setup: _library.Setup) -> None:
         self._rank, self._size = setup.rank, len(setup.global_ranks)
-        self._submitted = 0
         self.runner = Runner(_library.Communicator(setup))
         self._endpoint = Endpoint(self.runner.communicator, self.runner.watcher, self._size)
         atexit.register(self._close)  # before Python frees tensors that a call still uses
 
     def _submit(self, batch: Batch, opts: object) -> dist.Work:
         background, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", _NO_TIMEOUT)
-        if timeout != _NO_TIMEOUT:
+        if timeout >= timedelta(0):  # a negative one is unset, or has overflowed in C++
             batch.timeout = timeout
-        self._submitted += 1
         if not _profiler_enabled():
             return self.runner.submit(batch, background)
         with record_function(f"hier:{batch.name}") as record:
@@ -85,7 +85,7 @@ class Calls:
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions = _SUM) -> dist.Work:
         return self._submit(collectives.all_reduce(tensors, opts.reduceOp), opts)
 
-    def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> dist.Work:
+    def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions = _ROOT_ZERO) -> dist.Work:
         return self._submit(collectives.reduce(_one(tensors), opts.reduceOp, opts.rootRank, self._rank), opts)
 
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions | None = None) -> dist.Work:
@@ -126,14 +126,14 @@ class Calls:
         batch = collectives.reduce_scatter_tensors(outputs, inputs, opts.reduceOp, self._rank, self._size)
         return self._submit(batch, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> dist.Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions = _ROOT_ZERO) -> dist.Work:
         blocks = outputs[0] if outputs else []
         return self._submit(collectives.gather(blocks, _one(inputs), opts.rootRank, self._rank, self._size), opts)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> dist.Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions = _ROOT_ZERO) -> dist.Work:
         return self._submit(collectives.gather_tensor(output, input, opts.rootRank, self._rank, self._size), opts)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> dist.Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions = _ROOT_ZERO) -> dist.Work:
         blocks = inputs[0] if inputs else []
         return self._submit(collectives.scatter(_one(outputs), blocks, opts.rootRank, self._rank, self._size), opts)
 
@@ -161,7 +161,7 @@ class Calls:
         self.runner.communicator.set_timeout(timeout)
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._submitted
+        return self.runner.submitted
 
     def getBackendName(self) -> str:
         return "hier"

@@ -2,95 +2,26 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from sys import _getframe
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import _profiler_enabled
-from torch.distributed import ReduceOp
 
-from hiercoll._calls import DIST_ALL_REDUCE, Calls, Tensors, hide_from_compiler, is_short_form
+from hiercoll._calls import Calls, hide_from_compiler, serves_dist_all_reduce
 from hiercoll._library import Setup
+from hiercoll._overloads import long_form, options
 
 
-def _options(kind: Callable[[], object], timeout: timedelta | None, **fields: object) -> object:
-    opts = kind()
-    for name, value in ({**fields, "timeout": timeout} if timeout is not None else fields).items():
-        setattr(opts, name, value)
-    return opts
-
-
-class _ShortForms:
-    """The overloads of PyTorch's ProcessGroup that take no options. Each gives the arguments of the long form."""
-
-    @staticmethod
-    def allreduce(
-        tensor: Tensor | Tensors, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [tensor] if isinstance(tensor, Tensor) else tensor, _options(c10d.AllreduceOptions, timeout, reduceOp=op)
-
-    @staticmethod
-    def broadcast(tensor: Tensor, root: int, timeout: timedelta | None = None) -> tuple[object, ...]:
-        return [tensor], _options(c10d.BroadcastOptions, timeout, rootRank=root)
-
-    @staticmethod
-    def reduce(
-        tensor: Tensor, root: int, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [tensor], _options(c10d.ReduceOptions, timeout, rootRank=root, reduceOp=op)
-
-    @staticmethod
-    def allgather(
-        output_tensors: Tensors, input_tensor: Tensor, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [output_tensors], [input_tensor], _options(c10d.AllgatherOptions, timeout)
-
-    @staticmethod
-    def gather(
-        output_tensors: Tensors, input_tensor: Tensor, root: int, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [output_tensors], [input_tensor], _options(c10d.GatherOptions, timeout, rootRank=root)
-
-    @staticmethod
-    def scatter(
-        output_tensor: Tensor, input_tensors: Tensors, root: int, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [output_tensor], [input_tensors], _options(c10d.ScatterOptions, timeout, rootRank=root)
-
-    @staticmethod
-    def reduce_scatter(
-        output: Tensor, input: Tensors, op: ReduceOp = ReduceOp.SUM, timeout: timedelta | None = None
-    ) -> tuple[object, ...]:
-        return [output], [input], _options(c10d.ReduceScatterOptions, timeout, reduceOp=op)
-
-    @staticmethod
-    def all_to_all_single(
-        output: Tensor,
-        input: Tensor,
-        output_split_sizes: list[int],
-        input_split_sizes: list[int],
-        timeout: timedelta | None = None,
-    ) -> tuple[object, ...]:
-        return output, input, output_split_sizes, input_split_sizes, _options(c10d.AllToAllOptions, timeout)
-
-    @staticmethod
-    def barrier(timeout: timedelta | None = None) -> tuple[object, ...]:
-        return (_options(c10d.BarrierOptions, timeout),)
-
-
-def _in_both_forms(name: str) -> Callable[..., dist.Work]:
-    long_form, lengthen = getattr(Calls, name), getattr(_ShortForms, name)
+def _in_any_form(name: str) -> Callable[..., dist.Work]:
+    method = getattr(Calls, name)
 
     def call(self: Calls, *arguments: Any, **keywords: object) -> dist.Work | None:  # noqa: ANN401
-        is_plain = _getframe(1).f_code is DIST_ALL_REDUCE and not _profiler_enabled()
+        is_plain = serves_dist_all_reduce() and not _profiler_enabled()
         if is_plain and self.runner.all_reduce_at_once(arguments[0][0], arguments[1]):
             return None
-        if is_short_form(name, [*arguments, *keywords.values()]):
-            return long_form(self, *lengthen(*arguments, **keywords))
-        return long_form(self, *arguments, **keywords)
+        return method(self, *long_form(name, arguments, keywords))
 
     return call
 
@@ -101,15 +32,17 @@ class ProcessGroup(Calls, dist.ProcessGroup):
         self._store, self._name, self._description = setup.store, "", ""
         self.open(setup)
 
-    allreduce = _in_both_forms("allreduce")
-    broadcast = _in_both_forms("broadcast")
-    reduce = _in_both_forms("reduce")
-    allgather = _in_both_forms("allgather")
-    gather = _in_both_forms("gather")
-    scatter = _in_both_forms("scatter")
-    reduce_scatter = _in_both_forms("reduce_scatter")
-    barrier = _in_both_forms("barrier")
-    all_to_all_single = alltoall_base = _in_both_forms("all_to_all_single")
+    allreduce = _in_any_form("allreduce")
+    broadcast = _in_any_form("broadcast")
+    reduce = _in_any_form("reduce")
+    allgather = _in_any_form("allgather")
+    gather = _in_any_form("gather")
+    scatter = _in_any_form("scatter")
+    reduce_scatter = _in_any_form("reduce_scatter")
+    barrier = _in_any_form("barrier")
+    send = _in_any_form("send")
+    recv = _in_any_form("recv")
+    all_to_all_single = alltoall_base = _in_any_form("all_to_all_single")
 
     # The names that PyTorch 2.10 uses.
     _allgather_base = Calls.all_gather_single
@@ -119,7 +52,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     recvAnysource = Calls.recv_anysource
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        super().monitored_barrier(_options(c10d.BarrierOptions, timeout), wait_all_ranks)
+        super().monitored_barrier(options(c10d.BarrierOptions, timeout), wait_all_ranks)
 
     # PyTorch asks a group's C++ backend for the rest, and this group has none.
 

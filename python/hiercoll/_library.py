@@ -99,7 +99,9 @@ def _job_of(store: dist.Store) -> bytes:
     """Returns a name that all of a job's process groups get, so that they write one trace."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return bytes(store.compare_set(_JOB_KEY, "", uuid.uuid4().hex))
+    if store.add(f"{_JOB_KEY}-askers", 1) == 1:  # a program's own store may lack compare_set
+        store.set(_JOB_KEY, uuid.uuid4().hex.encode())
+    return bytes(store.get(_JOB_KEY))
 
 
 def _microseconds(timeout: timedelta) -> int:
@@ -158,16 +160,16 @@ class Communicator:
         length = source(self.number, buffer, _MAX_TEXT)
         return buffer.raw[:length].decode(errors="replace")
 
-    def raise_failure(self) -> None:
+    def raise_failure(self, whose_timeout: str = "group") -> None:
         if failure := self._read(self._go.hierFailure):
             # The variable has no effect on a group that was given a timeout.
-            raise dist.DistBackendError(failure.replace("raise HIER_TIMEOUT", "raise the group's timeout"))
+            raise dist.DistBackendError(failure.replace("raise HIER_TIMEOUT", f"raise the {whose_timeout}'s timeout"))
 
     def run(self, calls: list[Call], timeout: timedelta | None) -> None:
         """Enters Go once for all the calls, so that no signal handler runs or raises between two of them."""
         limit = 0 if timeout is None else max(1, _microseconds(timeout))
         if not self.run_packed(_pack(self.number, limit, len(calls), *itertools.chain(*calls))):
-            self.raise_failure()
+            self.raise_failure("call" if limit else "group")
 
     def alloc(self, length: int) -> object:
         """Returns a buffer of shared memory, which is freed with the last reference to it."""

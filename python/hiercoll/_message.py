@@ -91,13 +91,10 @@ class Message(Finished):
                 if error is None:
                     try:
                         self._batch.finish()
-                    except (
-                        RuntimeError,
-                        ValueError,
-                    ) as failure:  # this message's wait must raise it, not a call that reaps
-                        error = failure
-                self._error, self._batch = error, None
+                    except (RuntimeError, ValueError) as failure:
+                        error = failure  # this message's wait must raise it, not a call that reaps
                 self._peer = max(self._peer, self._endpoint.communicator.forget_message(self.number))
+                self._error, self._batch = error, None  # last, since other threads then read the rest with no lock
                 self._endpoint.pending.discard(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:

@@ -13,6 +13,8 @@ from hiercoll._library import Communicator
 
 
 class SparseAllReduce(Batch):
+    enters_go_once = False
+
     def __init__(self, tensor: Tensor, op: ReduceOp) -> None:
         if not tensor.is_cpu:
             raise NotImplementedError(f"hier takes tensors on the CPU, not on {tensor.device}: convert it with cpu()")

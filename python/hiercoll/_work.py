@@ -132,6 +132,7 @@ class Runner:
         self.watcher = InterruptWatcher(communicator)
         self._queueing = threading.RLock()  # a signal handler may make a call while its thread holds it
         self._closed = False
+        self.submitted = 0
         self._newest: threading.Event | None = None
         self._pending: queue.SimpleQueue[tuple[Batch, Started] | None] = queue.SimpleQueue()
         self._worker = threading.Thread(target=self._work, name="hier-work", daemon=True)
@@ -139,7 +140,11 @@ class Runner:
 
     def submit(self, batch: Batch, background: bool) -> Finished:
         _library.refuse_fork()
+        if not background and not batch.enters_go_once:  # on the worker, no signal handler runs
+            (queued := self.submit(batch, True)).wait()
+            return queued
         self.watcher.note_call()
+        self.submitted += 1
         # A future's callback runs on the worker, and may wait for the call that it makes.
         if background and threading.current_thread() is not self._worker:
             batch.hold_memory()
@@ -168,6 +173,7 @@ class Runner:
         if not tensor.is_contiguous() or tensor.is_neg() or not (address := tensor.data_ptr()):
             return False
         self.watcher.note_call()
+        self.submitted += 1
         (dtype, op), length, comm = reduction, tensor.nbytes, self.communicator
         request = pack_one_call(comm.number, 0, 1, _ALLREDUCE, dtype, op, 0, address, length, address, length, 0)
         if not comm.run_packed(request):

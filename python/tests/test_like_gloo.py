@@ -1,10 +1,12 @@
 """The corners of torch.distributed that a script written for Gloo may use."""
 
+import _thread
 import json
 import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -133,6 +135,8 @@ def test_the_average_of_integers_is_rounded_towards_zero_and_does_not_overflow(r
             assert row.tolist() == [want[rank]]
             dist.reduce_scatter(long := torch.zeros(40_000, dtype=dtype), list(own.repeat(1, 20_000)), ReduceOp.AVG)
             assert long.tolist() == want[rank] * 20_000
+        dist.all_reduce(extremes := torch.tensor([2**63 - 1 - rank, -(2**63) + rank]), ReduceOp.AVG)
+        assert extremes.tolist() == [2**63 - 2, -(2**63) + 1]
 
     ranks.run(2, body)
 
@@ -172,6 +176,10 @@ def test_the_short_overloads(ranks: Ranks) -> None:
         assert pair == [[1, 2], [2, 1]][rank]
         group.allreduce([pair[0]], ReduceOp.SUM).wait()
         group.alltoall_base(both := torch.zeros(2), torch.full((2,), 1.0 * rank), [], []).wait()
+        group.allreduce(tensors=[pair[1]]).wait()
+        group.reduce([pair[1]]).wait()
+        (group.recv([pair[1]], tag=0, srcRank=0) if rank else group.send([pair[1]], dstRank=1, tag=0)).wait()
+        assert pair[1] == 6 and group.barrier(timeout=timedelta.max).wait()
         assert pair[0] == 3 and both.tolist() == [0, 1] and group.barrier().wait()
 
     ranks.run(2, body)
@@ -278,3 +286,71 @@ def test_shared_tensors_are_used_in_place_and_freed(
     monkeypatch.setenv("HIER_LOG", "info")
     ranks.run(2, body)
     assert '"method": "in-place"' in capfd.readouterr().err
+
+
+def test_a_conjugated_output_gets_its_result_under_the_profiler_too(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        with torch.profiler.profile():
+            dist.group.WORLD.allreduce([tensor := torch.tensor([1 + 1j]).conj()]).wait()
+        assert tensor.item() == 2 - 2j
+
+    ranks.run(2, body)
+
+
+def test_the_source_is_known_however_another_thread_polls(ranks: Ranks) -> None:
+    def poll(work: dist.Work) -> None:
+        while not work.is_completed():
+            pass
+
+    def body(rank: int) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(500):
+                pool.submit(poll, work := dist.irecv(torch.zeros(1)))
+                dist.isend(torch.ones(1), 0)
+                assert work.wait() and work._source_rank() == 0
+
+    ranks.run(1, body)
+
+
+def test_a_handler_cannot_split_a_sparse_call(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        signal.signal(signal.SIGALRM, lambda *_: dist.barrier())
+        if rank == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        else:
+            time.sleep(0.6)
+        dist.all_reduce(tensor := torch.ones(2).to_sparse())
+        if rank == 1:
+            dist.barrier()
+        assert tensor.to_dense().tolist() == [2, 2]
+
+    ranks.run(2, body)
+
+
+def test_a_programs_own_store_and_a_call_from_no_python_code(ranks: Ranks) -> None:
+    class Store(dist.Store):
+        def __init__(self) -> None:
+            super().__init__()
+            self.values: dict[str, bytes] = {}
+
+        def set(self, key: str, value: bytes) -> None:
+            self.values[key] = value
+
+        def get(self, key: str) -> bytes:
+            return self.values[key]
+
+        def add(self, key: str, value: int) -> int:
+            self.values[key] = b"%d" % (int(self.values.get(key, 0)) + value)
+            return int(self.values[key])
+
+    def body(rank: int) -> None:
+        store = Store()
+        dist.init_process_group("hier", store=store, rank=0, world_size=1)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        _thread.start_new_thread(dist.group.WORLD.allreduce, ([torch.ones(1)],))
+        while dist.group.WORLD._get_sequence_number_for_group() == before:
+            time.sleep(0.001)
+        dist.all_reduce(torch.ones(1))
+        assert dist.group.WORLD._get_sequence_number_for_group() == before + 2
+
+    ranks.run(1, body, backend=None)
