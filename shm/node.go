@@ -29,7 +29,7 @@ type Node struct {
 	isOneGroup, isPair bool
 
 	reserved need // the first whose pages are not reserved yet
-	present  int  // how many ranks, from the first on, are known to have reserved theirs
+	hasPeers bool // AwaitPeers has succeeded
 	bells    []wait.Bell
 	waiter   *wait.Waiter
 	meter    *kernel.Meter
@@ -117,16 +117,31 @@ func (n *Node) reserve(needed need) error {
 // AwaitPeers comes after Reserve and before the first round. A page lies on the NUMA node
 // of the rank that touches it first, so nobody may poll an envelope that its owner has not reserved.
 func (n *Node) AwaitPeers() error {
-	if n.present == len(n.Ranks) || n.meter.Dry {
+	if n.hasPeers || n.meter.Dry {
 		return nil
 	}
 	n.raise(&n.flags[n.me].present.Uint64, 1)
-	for ; n.present < len(n.Ranks); n.present++ {
-		if err := n.awaitFlag(&n.flags[n.present].present.Uint64, 1, n.present); err != nil {
+	for _, rank := range n.polled() {
+		if err := n.awaitFlag(&n.flags[rank].present.Uint64, 1, rank); err != nil {
 			return err
 		}
 	}
+	n.hasPeers = true
 	return nil
+}
+
+// polled lists the ranks whose envelopes this one polls. A long wait for any other would cost a control link to it.
+func (n *Node) polled() []int {
+	ranks := []int{n.Leaders[0]}
+	if n.isOneGroup || len(n.Groups) == 1 && n.Leads(0) || len(n.Groups) > 1 && n.index == 0 {
+		ranks = append(ranks, n.Groups[n.group]...)
+	}
+	for _, group := range n.Groups {
+		if n.Leads(0) {
+			ranks = append(ranks, group[0])
+		}
+	}
+	return ranks
 }
 
 // Complete announces that this rank has finished with its last round, and with any messages that followed it.
