@@ -55,7 +55,9 @@ func TestManyRanks(t *testing.T) {
 		}
 		return most
 	}
-	if small, large := mostFiles(2, 13), mostFiles(16, 16); large > 2*small {
+	// With 256 ranks on a few cores, some waits last over a second. A leader and each of its node's 15 other ranks then link to each other.
+	const watchLinks = 2 * 15
+	if small, large := mostFiles(2, 13), mostFiles(16, 16); large > 2*small+watchLinks {
 		t.Errorf("ten times the ranks take %d descriptors in place of %d", large, small)
 	}
 }
