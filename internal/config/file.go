@@ -25,17 +25,23 @@ func (c *Config) parseLines(path string, lines []string) (Given, error) {
 	given := Given{}
 	for i, line := range lines {
 		where := fmt.Sprintf("%s line %d", path, i+1)
-		pairs, err := envparse.Parse(strings.NewReader(line))
+		pairs, err := envparse.Parse(strings.NewReader(withoutComment(line)))
 		if err != nil {
 			// The library's message may quote a character of the token.
 			return given, fmt.Errorf("%s: write it as KEY=value, with any quotes closed and any backslash "+
-				"inside single quotes, or start it with # to make it a comment", where)
+				"inside single quotes, or start it with # to make it a comment; a settings file is no shell script", where)
 		}
 		for name, value := range pairs {
-			if _, written, _ := strings.Cut(line, "="); value != "" && strings.HasPrefix(strings.TrimSpace(written), value+"#") {
+			name = strings.ToUpper(name)
+			_, written, _ := strings.Cut(line, "=")
+			if Find(name) != nil && hasShellSyntax(written) {
+				return given, fmt.Errorf("%s: %s has shell syntax, but a settings file is no shell script and nothing in it is expanded or run; "+
+					"write the value out, set it in the environment instead, or put it in single quotes if it is meant as it stands", where, name)
+			}
+			if value != "" && strings.HasPrefix(strings.TrimSpace(written), value+"#") {
 				return given, fmt.Errorf("%s: a # may start a comment or belong to the value; put a space before it, or quote the value", where)
 			}
-			if err := c.noteLine(given, strings.ToUpper(name), Entry{value, where}); err != nil {
+			if err := c.noteLine(given, name, Entry{value, where}); err != nil {
 				return given, err
 			}
 		}
@@ -55,4 +61,14 @@ func (c *Config) noteLine(given Given, name string, entry Entry) error {
 	}
 	c.note(given, name, entry)
 	return nil
+}
+
+// withoutComment drops a comment that follows white space. Before one, envparse refuses a tab and cuts a letter such as é in half.
+func withoutComment(line string) string {
+	for _, at := range quoting.FindAllStringIndex(line, -1) {
+		if before := strings.TrimRight(line[:at[0]], " \t"); line[at[0]] == '#' && len(before) < at[0] {
+			return before
+		}
+	}
+	return line
 }
