@@ -26,8 +26,8 @@ type Args struct {
 	Dst, Src []byte
 	// DstCounts and SrcCounts divide a buffer that has a block for each rank, where the counts vary.
 	DstCounts, SrcCounts []int
-	// Fold is AllreduceFunc's operation. It combines each element of next into that of result.
-	Fold func(result, next []byte)
+	// UserOp is AllreduceFunc's operation.
+	UserOp *UserOperation
 }
 
 // Args returns the arguments that make the call of s on two buffers.

@@ -1,12 +1,24 @@
 package coll
 
 import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
-// foldChunk is what a large AllreduceFunc takes at a time.
-const foldChunk = 1 << 20
+const (
+	// foldChunk is what a large AllreduceFunc takes at a time.
+	foldChunk = 1 << 20
+	// A signature has no room for the elements' type. So each rank's block in the
+	// first round begins with a hash of it, which also keeps the rest aligned.
+	hashBytes = 8
+	// shownTypeBytes is the most that an error shows of a type.
+	shownTypeBytes = 512
+)
 
 var sliced = route{
 	Choice{"large", "each rank folds one slice of every chunk, between an Alltoall and an Allgather"},
@@ -17,18 +29,18 @@ var sliced = route{
 // chooseAllreduceFunc picks one of two methods. Both fold in rank order. The plan counts bytes, and its Root is an element's size.
 func (p *Plan) chooseAllreduceFunc(in *Inputs) {
 	if in.canPiggyback(p.Signature) {
-		p.useAllgather(in, p.Count, foldWhole)
+		p.useAllgather(in, hashBytes+p.Count, foldWhole)
 	} else {
-		p.useRoute(in, &sliced, foldSlices)
+		p.useAllgather(in, hashBytes, foldSlices)
+		p.route = &sliced
 	}
 }
 
 // foldWhole gives every rank all the inputs, and each folds them.
 func foldWhole(e *Engine, p *Plan, dst, src []byte) error {
-	all := e.scratch(outerRecvScratch, e.inputs.Size()*len(src))
-	err := e.runRound(p, all, src)
+	all, err := e.gatherWithType(p, src)
 	if err == nil {
-		e.Meter.Copy(dst, e.foldBlocks(p, all, len(src), len(src)))
+		e.Meter.Copy(dst, e.foldBlocks(p, all[hashBytes:], hashBytes+len(src), len(src)))
 	}
 	return err
 }
@@ -36,7 +48,7 @@ func foldWhole(e *Engine, p *Plan, dst, src []byte) error {
 // foldSlices sends each rank one slice of every input to fold, and gathers the results.
 func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 	ranks, element := e.inputs.Size(), int(p.Root)
-	err := e.runRound(p, nil, nil)
+	_, err := e.gatherWithType(p, nil)
 	for chunk := max(1, foldChunk/ranks/element) * element * ranks; len(src) > 0 && err == nil; {
 		length := min(chunk, len(src))
 		slice := (length/element + ranks - 1) / ranks * element
@@ -47,18 +59,64 @@ func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 			return err
 		}
 		step.Kind = call.Allgather
-		err = e.RunStep(p.Signature, step, padded, e.foldBlocks(p, all, slice, max(0, min(slice, length-e.rank*slice))))
+		e.foldBlocks(p, all, slice, max(0, min(slice, length-e.rank*slice)))
+		err = e.RunStep(p.Signature, step, padded, all[:slice])
 		e.Meter.Copy(dst, padded[:length])
 		dst, src = dst[length:], src[length:]
 	}
 	return err
 }
 
-// foldBlocks folds the first used bytes of every rank's block into the first block, and returns that.
+// foldBlocks folds the first used bytes of every rank's block into those of the first block, and returns them.
 func (e *Engine) foldBlocks(p *Plan, all []byte, block, used int) []byte {
 	for rank := 1; rank < e.inputs.Size() && !e.Meter.Dry; rank++ {
-		e.userOp(all[:used], all[rank*block:][:used])
+		e.userOp.Fold(all[:used], all[rank*block:][:used])
 	}
 	e.Meter.Operations += int64(e.inputs.Size()-1) * int64(used/int(p.Root))
-	return all[:block]
+	return all[:used]
+}
+
+// gatherWithType runs the plan's round, and checks that all ranks have one type. It returns each rank's hash and data.
+func (e *Engine) gatherWithType(p *Plan, data []byte) (all []byte, err error) {
+	own := e.scratch(outerSendScratch, hashBytes+len(data))
+	all = e.scratch(outerRecvScratch, e.inputs.Size()*len(own))
+	if e.Meter.Dry {
+		return all, e.runRound(p, all, own)
+	}
+	binary.NativeEndian.PutUint64(own, e.userOp.Element.Hash)
+	e.Meter.Copy(own[hashBytes:], data)
+	if err := e.runRound(p, all, own); err != nil {
+		return nil, err
+	}
+	for at := 0; at < len(all); at += len(own) {
+		if binary.NativeEndian.Uint64(all[at:]) != e.userOp.Element.Hash {
+			return nil, e.typeMismatch(p, all, len(own))
+		}
+	}
+	return all, nil
+}
+
+// typeMismatch gathers the ranks' types, and returns an error that shows the odd one. All ranks call it, since all have seen every hash.
+func (e *Engine) typeMismatch(p *Plan, blocks []byte, block int) error {
+	hashes := make([]uint64, e.inputs.Size())
+	for rank := range hashes {
+		hashes[rank] = binary.NativeEndian.Uint64(blocks[rank*block:])
+	}
+	own, all := make([]byte, shownTypeBytes), make([]byte, len(hashes)*shownTypeBytes)
+	if text := e.userOp.Element.Description; copy(own, text) < len(text) {
+		copy(own[len(own)-len("..."):], "...")
+	}
+	if err := e.RunStep(p.Signature, call.Signature{Kind: call.Allgather, Type: kernel.Uint8, Count: shownTypeBytes}, all, own); err != nil {
+		return err
+	}
+	typeOn := func(rank int) []byte { return bytes.TrimRight(blockOf(all, rank, shownTypeBytes), "\x00") }
+	odd, usual := oddAndUsual(hashes)
+	return fault.New(fault.Mismatch, odd, "in %v, the elements are %q on rank %d but %q on rank %d; give all ranks one type",
+		p.Kind, typeOn(odd), odd, typeOn(usual), usual)
+}
+
+// oddAndUsual returns the first rank whose value differs from that of most ranks, or -1, and the first that has that value.
+func oddAndUsual(values []uint64) (odd, usual int) {
+	median := slices.Sorted(slices.Values(values))[len(values)/2] // the majority's, if there is one
+	return slices.IndexFunc(values, func(value uint64) bool { return value != median }), slices.Index(values, median)
 }

@@ -46,7 +46,7 @@ type Engine struct {
 	buffers         [numScratch][]byte
 	sends, receives [][]byte // by rank, where counts vary
 	offsets         []int    // see plan.Round
-	userOp          func(result, next []byte)
+	userOp          *call.UserOperation
 }
 
 // Run checks a collective's arguments, plans it and runs it.
@@ -63,7 +63,7 @@ func (e *Engine) Run(a *call.Args) error {
 	if err := p.CheckBuffers(e.rank, e.inputs.Size(), call.ExtentOf(a.Dst), call.ExtentOf(a.Src)); err != nil {
 		return e.invalid(err)
 	}
-	e.last, e.userOp = p, a.Fold
+	e.last, e.userOp = p, a.UserOp
 	dst, src := p.InUse(e.rank, a.Dst, a.Src)
 	return p.run(e, p, dst, src)
 }

@@ -163,8 +163,8 @@ func (e *Engine) oddOneOut(s call.Signature, sharedCounts []int) (rank int, err 
 	if err := e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint64, Count: 1}, raw.Bytes(all), raw.Bytes(own)); err != nil {
 		return fault.NoRank, err
 	}
-	median := slices.Sorted(slices.Values(all))[len(all)/2] // the majority's, if there is one
-	return slices.IndexFunc(all, func(theirs uint64) bool { return theirs != median }), nil
+	rank, _ = oddAndUsual(all)
+	return rank, nil
 }
 
 // adaptToVaryingCounts changes the plan of a Gather, Scatter or Alltoall to that of GatherV, ScatterV or AlltoallV.

@@ -109,7 +109,7 @@ func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
 	makeRoomToOverlap(max(len(a.Dst), len(a.Src)))
 	a.DstCounts, a.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
 	return c.start(ctx, a.Kind, func() (err error) {
-		if a.Fold != nil {
+		if a.UserOp != nil {
 			defer c.recoverInto(&err)
 		}
 		return c.run(a)
