@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/hiercoll/hiercoll/internal/cli/run"
+	"github.com/hiercoll/hiercoll/internal/sys/ignored"
 )
 
 // An exitStatus is an error that sets the program's exit status and prints no message.
@@ -18,6 +19,7 @@ type exitStatus int
 func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
 
 func main() {
+	ignored.Restore()
 	root := &cobra.Command{
 		Use:   "hiercoll",
 		Short: "Start, measure and explain jobs that use hiercoll's collectives",

@@ -44,8 +44,12 @@ all their ranks. Run it as the job's user, and in the job's container if it has 
 		if *asJSON && *asMetrics {
 			return errors.New("--json and --prometheus are two formats: give one")
 		}
-		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt)
-		defer stop()
+		ctx := cmd.Context()
+		if !signal.Ignored(os.Interrupt) {
+			var stop func()
+			ctx, stop = signal.NotifyContext(ctx, os.Interrupt)
+			defer stop()
+		}
 		for {
 			jobs, err := status.Ask(ctx)
 			switch out := cmd.OutOrStdout(); {

@@ -1,11 +1,13 @@
 package startup
 
 import (
+	"go/build"
 	"os"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
@@ -66,4 +68,34 @@ func TestRankZeroReadsTheInputOnAnyHost(t *testing.T) {
 	}
 	testkit.Contains(t, withInput("wc", "-c"), "[0] 4194304\n", "[1] 0\n")
 	testkit.Contains(t, withInput("echo", "it reads nothing"), "[0] it reads nothing")
+}
+
+func TestIgnoredSignalsStayIgnored(t *testing.T) {
+	t.Parallel()
+	signals := []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGTSTP}
+	if build.Default.CgoEnabled {
+		signals = append(signals, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGALRM, syscall.SIGPIPE, syscall.SIGXFSZ)
+	}
+	trap := "trap '' CHLD" // the launcher must still see its ranks end
+	for _, signal := range signals {
+		trap += " " + strconv.Itoa(int(signal))
+	}
+	const rank = `echo "; pid $$"; echo "; pid $PPID"; until [ -e "$0" ]; do sleep 0.02; done; echo finished`
+	for _, placement := range placements {
+		done := t.TempDir() + "/done"
+		job := testkit.Start(t, nil, with("bash", "-c", trap+`; exec "$@"`, "bash", run(t, placement, "sh", "-c", rank, done))...)
+		for _, text := range append(pidsOf(t, job, 4), strconv.Itoa(job.Process.Pid)) {
+			pid, _ := strconv.Atoi(text)
+			for _, signal := range signals {
+				_ = syscall.Kill(pid, signal) // the status tells
+			}
+		}
+		time.Sleep(100 * time.Millisecond) // for a signal that is wrongly passed on
+		if err := os.WriteFile(done, nil, 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if output := finish(t, 0, job); strings.Count(output, "finished") != 2 {
+			t.Error(output)
+		}
+	}
 }

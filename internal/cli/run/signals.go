@@ -13,16 +13,20 @@ import (
 // relayTime is how long a signal gets to reach the other hosts, before the launcher suspends itself.
 const relayTime = 100 * time.Millisecond
 
-var ignoresHangUp = signal.Ignored(syscall.SIGHUP)
-
-// notifyStop passes on the signals that end a job. Under nohup, a hang-up does not.
-func notifyStop(channel chan<- os.Signal) {
-	signal.Notify(channel, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
-	if !ignoresHangUp {
-		signal.Notify(channel, syscall.SIGHUP)
+// notify is signal.Notify for the signals that are not ignored. Catching one would also stop the ranks from ignoring it.
+func notify(channel chan<- os.Signal, signals ...os.Signal) {
+	for _, s := range signals {
+		if !signal.Ignored(s) {
+			signal.Notify(channel, s)
+		}
 	}
+}
+
+// notifyStop passes on the signals that end a job.
+func notifyStop(channel chan<- os.Signal) {
+	notify(channel, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGHUP)
 	// SIGPIPE does not say which pipe broke; the write's error does. Ranks would inherit Ignore.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 }
 
 // endsJob tells those from the signals that the ranks get and may outlive.
@@ -33,7 +37,7 @@ func endsJob(s syscall.Signal) bool {
 // relaySignals passes the other signals on to the ranks, until stop is called. It does not wait for the launcher's output, which may be blocked.
 func (a *attempt) relaySignals() (stop func()) {
 	signals, done := make(chan os.Signal, 8), make(chan struct{})
-	signal.Notify(signals, sys.Relayed...)
+	notify(signals, sys.Relayed...)
 	go func() {
 		defer close(done)
 		for s := range signals {
