@@ -5,8 +5,11 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -108,5 +111,48 @@ func TestATraceShowsCallsInProgressAndKeepsEachAttempt(t *testing.T) {
 		if len(barriers) != 3 || barriers[1] != "BE" || bytes.Contains(text, []byte("restart 2")) {
 			t.Error(barriers)
 		}
+	}
+}
+
+const traceLimit, traceRoom = 4 << 30, 100_000
+
+// fillingRank leaves traceRoom bytes in the trace, by a hole before its closing brackets. It prints where that begins.
+var fillingRank = asRank("filling", func(ctx context.Context, c *hier.Comm, _ []string) (err error) {
+	if c.Rank() == 0 {
+		const closing = "\n]}\n"
+		file, err := lock(os.Getenv("HIER_TRACE"))
+		if err != nil {
+			return err
+		}
+		end, seekErr := file.Seek(-int64(len(closing)), io.SeekEnd)
+		_, err = file.WriteAt([]byte(closing), traceLimit-traceRoom)
+		if err := errors.Join(seekErr, err, file.Close()); err != nil {
+			return err
+		}
+		fmt.Println("hole at", end)
+	}
+	for i := 0; i < 3000 && err == nil; i++ {
+		err = hier.Barrier(ctx, c)
+	}
+	return err
+})
+
+func TestATraceEndsAtItsLimitWithOneWarning(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "trace.json")
+	output := testkit.MustRun(t, nil, append([]string{testkit.Build(t, "cmd/hiercoll"), "run", "-n", "3", "--trace", path}, fillingRank...)...)
+	var hole int64
+	_, rest, _ := strings.Cut(output, "hole at")
+	if _, err := fmt.Sscan(rest, &hole); err != nil || strings.Count(output, "limit of 4 GiB") != 1 {
+		t.Fatal(output)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.MultiReader(io.LimitReader(file, hole), io.NewSectionReader(file, traceLimit-traceRoom, 1<<30)))
+	if err != nil || !json.Valid(text) || int64(len(text))-hole != traceRoom || !bytes.Contains(text[hole:], []byte("Barrier")) {
+		t.Errorf("%d bytes follow the hole, and end with %q: %v", int64(len(text))-hole, text[max(0, len(text)-100):], err)
 	}
 }

@@ -102,7 +102,7 @@ func start(ctx context.Context, world *rendezvous.World, options *config.Options
 // open starts what all of the job's communicators share.
 func (j *job) open(ctx context.Context, c *Comm) (err error) {
 	if path := c.settings.TracePath; path != "" {
-		if j.trace, err = trace.Open(ctx, path, trace.Owner{Job: j.ID, IsRestart: j.IsRestart, ID: j.Rank, Process: j.Plane.Describe(j.Rank), Labels: j.labels}); err != nil {
+		if j.trace, err = trace.Open(ctx, path, trace.Owner{Job: j.ID, IsRestart: j.IsRestart, ID: j.Rank, Process: j.Plane.Describe(j.Rank), Labels: j.labels, Log: c.Log()}); err != nil {
 			return fault.New(fault.Invalid, c.rank, "%s: %w", config.Trace, err)
 		}
 	}

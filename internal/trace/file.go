@@ -19,6 +19,8 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -30,6 +32,8 @@ const (
 	flushBytes = 256 << 10
 	// maxPendingBytes bounds the events that wait for the lock or the disk. Past it the trace ends.
 	maxPendingBytes = 64 << 20
+	// maxFileBytes bounds the file, for all ranks and attempts together. A call takes about 250 bytes on each rank, and more with phases.
+	maxFileBytes int64 = 4 << 30
 	// A failed call waits failureFlush for its events to be written, and Close closeFlush.
 	failureFlush = 500 * time.Millisecond
 	closeFlush   = 10 * time.Second
@@ -39,8 +43,12 @@ const (
 	maxAttempts        = 1<<13 - 2
 	tracksInGroup      = 64 // for the communicators that take a PyTorch group's place
 	opening            = `{"hiercollJob":`
+	separator          = ",\n" // before each event, and never inside one
 	closing            = "\n]}\n"
 )
+
+// errFull ends a trace that has reached maxFileBytes. It is no failure of the job.
+var errFull = errors.New("the trace is full")
 
 type event struct {
 	Name     string         `json:"name"`
@@ -78,6 +86,7 @@ type Owner struct {
 	ID        int
 	Process   string
 	Labels    *fault.Labels
+	Log       *zap.Logger
 }
 
 // Open joins the trace of a job. It adds to that of an earlier attempt, and replaces any other.
@@ -195,7 +204,7 @@ func (f *File) add(events ...event) {
 	for _, e := range events {
 		e.Process = f.process
 		text, _ := json.Marshal(e) // plain data cannot fail
-		f.pending = append(append(f.pending, ",\n"...), text...)
+		f.pending = append(append(f.pending, separator...), text...)
 	}
 	if before < flushBytes && len(f.pending) >= flushBytes {
 		f.flushSoon()
@@ -248,10 +257,21 @@ func (f *File) append(events []byte) error {
 	if err != nil {
 		return err
 	}
-	at := info.Size() - int64(len(closing))
+	at, room := info.Size()-int64(len(closing)), maxFileBytes-info.Size()
+	if room <= 0 {
+		return errFull
+	}
+	fills := int64(len(events)) >= room
+	if fills { // spaces take the rest of the room, so that the other ranks find none and only this one warns
+		whole := max(0, bytes.LastIndex(events[:room], []byte(separator)))
+		events = append(events[:whole], bytes.Repeat([]byte(" "), int(room)-whole)...)
+	}
 	if _, err = f.file.WriteAt(append(events, closing...), at); err != nil {
 		_ = f.file.Truncate(info.Size()) // the first error says more
 		_, _ = f.file.WriteAt([]byte(closing), at)
+	} else if fills {
+		f.owner.Log.Warn(fmt.Sprintf("the trace has reached its limit of %d GiB, so later calls are not recorded; trace a shorter run or fewer ranks", maxFileBytes>>30),
+			zap.String("file", f.file.Name()))
 	}
 	return sys.NameLimit(err)
 }
@@ -263,7 +283,7 @@ func (f *File) Close(timeout time.Duration) error {
 	}
 	err := f.flush(min(closeFlush, cmp.Or(timeout, closeFlush)))
 	f.end()
-	if err != nil {
+	if err != nil && !errors.Is(err, errFull) {
 		return fmt.Errorf("writing the trace: %w", err)
 	}
 	<-f.done
