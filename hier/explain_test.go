@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
@@ -210,5 +211,21 @@ func TestTraceOverwritesNothingElse(t *testing.T) {
 	expect(t, errs, hier.ErrInvalid, anyRank, "is not a trace")
 	if text, _ := os.ReadFile(path); string(text) != "precious" {
 		t.Errorf("the file now holds %q", text)
+	}
+}
+
+func TestAnOversizedCallIsRefusedQuickly(t *testing.T) {
+	for layout, counts := range map[string]map[string]int{
+		"128x128": {"alltoall": 1000, "alltoallv": 1000, "allreducefunc": 1 << 20, "allgather": 1000, "allgatherv": 1000, "scan": 1 << 27},
+		"16384x1": {"allgather": 1000, "reducescatter": 1000},
+	} {
+		for collective, count := range counts {
+			start := time.Now()
+			_, err := hier.Predict(layout, hier.Call{Collective: collective, Count: count})
+			if took := time.Since(start); !errors.Is(err, hier.ErrInvalid) || took > 8*time.Second {
+				t.Fatalf("%s on %s gave %v after %v", collective, layout, err, took)
+			}
+			testkit.Contains(t, err.Error(), "limit for explaining")
+		}
 	}
 }

@@ -95,3 +95,52 @@ func TestErrorsUnderLimitsNameTheLimit(t *testing.T) {
 		}
 	}
 }
+
+// shell starts a script in a new folder that holds a FIFO. $0 is the command, and $1 a benchmark's results.
+func shell(t *testing.T, script string) *testkit.Process {
+	return testkit.Start(t, nil, "bash", "-c", `cd "$2" && mkfifo fifo.svg || exit; `+script,
+		testkit.Build(t, "cmd/hiercoll"), testkit.Path("test", "testdata", "bench-format-1.json"), t.TempDir())
+}
+
+func TestAFIFOWithNoOtherEndIsRefused(t *testing.T) {
+	t.Parallel()
+	started := map[*testkit.Process]string{}
+	for script, want := range map[string]string{
+		`HIER_CONFIG=fifo.svg "$0" env`:          "no writer",
+		`"$0" run --hostfile fifo.svg true`:      "no writer",
+		`"$0" bench --from fifo.svg`:             "no writer",
+		`"$0" bench --from "$1" --json fifo.svg`: "no reader",
+		`"$0" bench --from "$1" --plot fifo.svg`: "no reader",
+		`"$0" bench -e 8 -n 1 --trace fifo.svg`:  "not a regular file",
+		`mkdir -p devices/system/cpu && mv fifo.svg devices/system/cpu/online && "$0" explain --machine .`: "no CPUs",
+	} {
+		started[shell(t, script)] = want
+	}
+	for p, want := range started {
+		if p.Wait() == 0 {
+			t.Errorf("%q succeeded", p.Args)
+		}
+		testkit.Contains(t, p.Output(), want)
+	}
+}
+
+func TestPipesWithAnotherEndWork(t *testing.T) {
+	t.Parallel()
+	started := map[*testkit.Process]string{}
+	for script, want := range map[string]string{
+		`HIER_CONFIG=<(sleep 2.5; echo HIER_SHM=off) "$0" explain`:                     "HIER_SHM is off",
+		`echo HIER_SHM=off | HIER_CONFIG=/dev/stdin "$0" explain`:                      "HIER_SHM is off",
+		`"$0" bench -e 8 -n 1 --config <(echo HIER_SHM=off; echo HIER_LOG=info)`:       "HIER_SHM is off",
+		`"$0" run --hostfile <(echo localhost) echo it ran`:                            "it ran",
+		`{ sleep 0.3; cat "$1" >fifo.svg; } & "$0" bench --from fifo.svg --json -`:     `"rows"`,
+		`cat fifo.svg & "$0" bench --from /dev/stdin --json fifo.svg <"$1" && wait $!`: `"rows"`,
+	} {
+		started[shell(t, script)] = want
+	}
+	for p, want := range started {
+		if p.Wait() != 0 {
+			t.Errorf("%q failed", p.Args)
+		}
+		testkit.Contains(t, p.Output(), want)
+	}
+}

@@ -26,6 +26,9 @@ func (fs sysfs) path(elements ...string) string {
 func (fs sysfs) text(elements ...string) string { return readText(fs.path(elements...)) }
 
 func readText(path string) string {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() { // in a user's folder, a FIFO would block
+		return ""
+	}
 	data, _ := os.ReadFile(path)
 	return strings.Trim(string(data), " \n\x00")
 }

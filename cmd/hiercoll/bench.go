@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 
@@ -10,6 +9,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/cli/bench"
+	"github.com/hiercoll/hiercoll/internal/config/textfile"
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 )
 
@@ -142,25 +142,12 @@ func (b *benchFlags) checkOutputs() error {
 	}
 	for _, path := range []string{b.json, b.plot} {
 		if path != "" && path != "-" {
-			if err := checkWritable(path); err != nil {
+			if err := textfile.CheckWritable(path); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
-}
-
-// checkWritable leaves the file as it is, or absent.
-func checkWritable(path string) error {
-	_, statErr := os.Lstat(path)
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
-	if err != nil {
-		return fmt.Errorf("%w; name a file in a folder that exists and can be written", err)
-	}
-	if errors.Is(statErr, os.ErrNotExist) {
-		defer os.Remove(path)
-	}
-	return file.Close()
 }
 
 func (b *benchFlags) save(cmd *cobra.Command, report *bench.Report) (err error) {

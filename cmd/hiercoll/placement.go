@@ -13,6 +13,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/cli/run"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/config/textfile"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
@@ -112,8 +113,15 @@ func (p *placement) environ(j *run.Job) error {
 		_, _ = fmt.Fprintf(j.Stderr, "hiercoll: %s is ignored: only replacements can join a job that this command starts\n", config.Join)
 	}
 	forwarded := p.settings.given()
-	if len(j.Hosts) > 0 { // they have neither this environment nor, perhaps, the settings file
-		forwarded, j.Addr, j.LoginTimeout = settings.Given, settings.Addr, settings.Timeout
+	if len(j.Hosts) > 0 {
+		j.Addr, j.LoginTimeout = settings.Addr, settings.Timeout
+	}
+	isDrained := textfile.IsPipe(settings.FilePath)
+	if isDrained { // the ranks would find it empty
+		j.Env = append(j.Env, config.File+"=")
+	}
+	if len(j.Hosts) > 0 || isDrained { // hosts have neither this environment nor, perhaps, the settings file
+		forwarded = settings.Given
 		delete(forwarded, config.File)
 		for _, warning := range settings.Warnings {
 			_, _ = fmt.Fprintln(j.Stderr, "hiercoll:", warning)
@@ -148,6 +156,9 @@ func addRankFlag(cmd *cobra.Command) *bool {
 
 // startSelf runs this same command as the ranks of a job, with some more flags.
 func startSelf(cmd *cobra.Command, j *run.Job, more ...string) error {
+	if slices.Contains(j.Env, config.File+"=") { // the file was a pipe, and its settings are in j.Env
+		more = append(more, "--config=")
+	}
 	end := slices.Index(append(slices.Clone(os.Args), "--"), "--") // past it, they would not be flags
 	j.Args = slices.Concat(os.Args[1:end], []string{"--as-rank"}, more, os.Args[end:])
 	return start(cmd, j)

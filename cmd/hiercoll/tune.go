@@ -36,7 +36,7 @@ setting stays at auto unless another value is clearly faster.`,
 		if _, err := os.Stat(*output); err == nil && !*force {
 			return fmt.Errorf("%s exists: name another file with --output, or replace it with --force", *output)
 		}
-		return checkWritable(*output)
+		return textfile.CheckWritable(*output)
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *isRank || launchenv.Present(os.Environ()) && !p.isGiven() {

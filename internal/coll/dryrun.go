@@ -1,7 +1,7 @@
 package coll
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -14,14 +14,12 @@ import (
 	"github.com/hiercoll/hiercoll/shm"
 )
 
-// Limits that keep an explanation within a few seconds.
+// Limits that are checked before a dry run. effort.go has those that are checked during it.
 const (
-	maxExplainedLocal = 2048
-	maxExplainedSteps = 80_000_000 // 40 million messages, each sent and received
-	chunkSteps        = 16         // what a chunk costs a dry run, beside its blocks
+	maxExplainedLocal  = 2048
+	maxExplainedPieces = 80_000_000
+	chunkPieces        = 16 // what a chunk costs a dry run, beside its blocks
 )
-
-var errTooLong = errors.New("the call has more than 40 million messages, the limit for explaining: use fewer ranks or elements")
 
 // A dryRun runs the real engine for one rank at a time, with a dry meter: every wait ends at once,
 // and no data is touched. So an explanation cannot drift from the code. It is the engines' Communicator and wait.Monitor.
@@ -33,7 +31,7 @@ type dryRun struct {
 	segment, flatSegment, buffer []byte
 	touch                        func([]byte) // see kernel.Meter
 	engine                       *Engine
-	steps                        int
+	steps                        int64 // of that engine
 }
 
 // costs returns what a plan costs each rank. With alloc, the buffers are as if from Alloc.
@@ -42,7 +40,7 @@ func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 		return nil, fmt.Errorf("a node has %d ranks: the limit for explaining is %d", d.MostLocal, maxExplainedLocal)
 	}
 	// Chunks of uneven blocks all differ, so each rank must go through each block's piece of each.
-	if r, size := &p.round, int64(d.Size()); r.Offsets != nil && int64(r.Chunks()) > maxExplainedSteps/size/(size+chunkSteps) {
+	if r, size := &p.round, int64(d.Size()); r.Offsets != nil && int64(r.Chunks()) > maxExplainedPieces/size/(size+chunkPieces) {
 		return nil, fmt.Errorf("with a list of counts, %d chunks on %d ranks take too long to explain: use smaller counts, or one count for all", r.Chunks(), size)
 	}
 	// In a pipeline, each lap of one chunk for every lane costs the same. So a short run and one with a lap more tell all.
@@ -57,17 +55,21 @@ func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 		return nil, err
 	}
 	defer release()
-	for rank := range d.Size() {
+	costs = make([]Cost, d.Size())
+	stride, outlook := scatteringStride(d.Size()), forecast{}
+	for i := range d.Size() {
+		rank := i * stride % d.Size()
 		cost, err := d.run(rank, &short)
+		effort := d.effort()
 		if laps > 0 && err == nil {
 			var longer Cost
 			longer, err = d.run(rank, &long)
-			cost = cost.Plus(longer.Plus(cost, -1), laps)
+			cost, effort = cost.Plus(longer.Plus(cost, -1), laps), effort+d.effort()
 		}
-		if err != nil {
+		if err := cmp.Or(err, outlook.add(effort, d.Size())); err != nil {
 			return nil, err
 		}
-		costs, p.round.inPlace = append(costs, cost), p.round.inPlace || short.round.inPlace
+		costs[rank], p.round.inPlace = cost, p.round.inPlace || short.round.inPlace
 	}
 	return costs, nil
 }
@@ -96,7 +98,7 @@ func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
 	if d.engine != nil {
 		e.buffers = d.engine.buffers
 	}
-	d.engine = e
+	d.engine, d.steps = e, 0
 	e.Place(d.Inputs, rank, d.segment, nil)
 	if d.flat != nil {
 		e.PlaceFlat(d.flat, d.flatSegment)
@@ -133,9 +135,14 @@ func (d *dryRun) BeginRound(*call.Signature) (uint64, error) { return 1, d.Check
 func (d *dryRun) Arrived(uint64, time.Duration)              {}
 func (d *dryRun) Stalled(time.Duration, []int) error         { return nil }
 
+// effort is what the last run has taken so far.
+func (d *dryRun) effort() int64 {
+	return stepEffort*d.steps + messageEffort*d.engine.Meter.Messages + d.engine.Meter.Pretended
+}
+
 func (d *dryRun) Check() error {
 	d.steps++
-	if d.steps > maxExplainedSteps {
+	if d.effort() > maxRankEffort {
 		return errTooLong
 	}
 	return nil
@@ -147,6 +154,6 @@ func (d *dryRun) Transfer(ops []p2p.Op) error {
 		d.engine.Meter.Messages += crossings
 		d.engine.Meter.BytesSent += crossings * int64(len(ops[i].Data))
 	}
-	d.steps += len(ops) - 1
+	d.steps += int64(len(ops)) - 1
 	return d.Check()
 }

@@ -15,6 +15,8 @@ type Meter struct {
 	Copied     int64 // bytes; a dry Meter leaves it alone
 
 	tree treeReducer
+
+	Pretended int64 // buffers that a dry Meter has left untouched
 }
 
 // Apply is r.Apply, counted.
@@ -52,6 +54,7 @@ func (m *Meter) Copy(dst, src []byte) {
 
 // Pretend is what a dry Meter does in place of touching memory.
 func (m *Meter) Pretend(buffers ...[]byte) {
+	m.Pretended += int64(len(buffers))
 	for i := 0; m.Touch != nil && i < len(buffers); i++ {
 		m.Touch(buffers[i])
 	}

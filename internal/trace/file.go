@@ -119,7 +119,11 @@ func Open(ctx context.Context, path string, owner Owner) (*File, error) {
 // run is the writing goroutine.
 func (f *File) run(path string, opened chan<- error) {
 	defer close(f.done)
-	var err error
+	info, err := os.Stat(path)
+	if err == nil && !info.Mode().IsRegular() {
+		opened <- fmt.Errorf("%s is not a regular file, and all ranks must seek in a trace; name another file", path)
+		return
+	}
 	if f.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666); err != nil {
 		opened <- fmt.Errorf("%w; name a file in a folder that can be written", err)
 		return
