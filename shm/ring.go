@@ -16,9 +16,9 @@ const (
 	// A bulk that outgrows the core's own cache moves long messages a quarter faster, so
 	// it is that large as long as a rank's rings to all of its node fit in bulkBudget.
 	minBulk, maxBulk, bulkBudget = 256 << 10, 1 << 20, 4 << 20
-	// CellBytes and bulkPiece are the least and the most of a long body that one cell announces.
+	// minPiece and bulkPiece are the least and the most of a long body that one cell announces.
 	// Write aims for a quarter, so that the reader copies one piece while the writer copies the next.
-	CellBytes = 4 << 10
+	minPiece  = 4 << 10
 	bulkPiece = 64 << 10
 
 	// Which of its two reasons to sleep a rank is woken for.
@@ -74,7 +74,7 @@ func (r *RingEnd) restOfBulk() []byte { return r.bulk[r.bytes&uint64(len(r.bulk)
 
 // Write adds head and then body to the stream, as far as there is room, and returns how many bytes it took.
 func (r *RingEnd) Write(w *wait.Waiter, head, body []byte) (n int) {
-	piece := min(max(CellBytes, len(body)/4&^(lineBytes-1)), bulkPiece, len(r.bulk)/4)
+	piece := min(max(minPiece, len(body)/4&^(lineBytes-1)), bulkPiece, len(r.bulk)/4)
 	for len(head)+len(body) > 0 {
 		inHead, inBody := min(len(head), InlineBytes), 0
 		if inHead == len(head) {

@@ -41,7 +41,7 @@ func TestARingDeliversAnyStreamInAnyPieces(t *testing.T) {
 }
 
 func TestAFullRingRefusesCellsUntilOneIsDropped(t *testing.T) {
-	for body, fit := range map[int]int{8: ringCells, CellBytes: minBulk / CellBytes} {
+	for body, fit := range map[int]int{8: ringCells, minPiece: minBulk / minPiece} {
 		writer, reader := newRingEnds()
 		written := 0
 		for writer.WriteCell([]byte{byte(written)}, bytes.Repeat([]byte{7}, body)) {

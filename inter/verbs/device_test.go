@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
@@ -22,9 +23,9 @@ func realPort(t *testing.T) Port {
 	if os.Getenv("RDMA_VM") == "" {
 		t.Skip("it runs under scripts/rdma-vm: see .ci/suites/verbs")
 	}
-	ports, err := Find("rxe0")
+	kinds, err := FindKinds(&config.Values{Iface: "rxe0"})
 	testkit.Need(t, err == nil, "the Soft-RoCE device rxe0")
-	return ports[0]
+	return kinds[0][0]
 }
 
 func TestDeviceContract(t *testing.T) {

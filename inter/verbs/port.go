@@ -46,15 +46,6 @@ func (p Port) String() string {
 	return fmt.Sprintf("%v (InfiniBand)", p.Port)
 }
 
-// Find returns this machine's best ports, or says what is missing. The choice is HIER_IFACE's.
-func Find(choice string) ([]Port, error) {
-	kinds, err := FindKinds(&config.Values{Iface: choice})
-	if err != nil {
-		return nil, err
-	}
-	return kinds[0], nil
-}
-
 // FindKinds returns this machine's ports by kind, in the order in which to try them, or says what is missing.
 func FindKinds(settings *config.Values) ([][]Port, error) {
 	if err := ibv.Load(); err != nil {
@@ -72,10 +63,6 @@ func FindKinds(settings *config.Values) ([][]Port, error) {
 	}
 	return f.kinds(machine.Ports)
 }
-
-// Named returns the ports that a choice such as "mlx5_0:1" or "mlx5_0,mlx5_2" names,
-// or none if any part of it names none.
-func Named(ports []topo.Port, choice string) []topo.Port { return host.NamedPorts(ports, choice) }
 
 // Nearest returns the port for a leader on a NUMA node. Successive turns spread over those equally near.
 func Nearest(ports []Port, numa, turn int) Port {
@@ -110,7 +97,7 @@ func (f finder) kinds(all []topo.Port) (kinds [][]Port, err error) {
 	if strings.EqualFold(f.settings.RDMAPorts, "auto") { // HIER_IFACE is for TCP alone
 		f.settings = &config.Values{ServiceLevel: f.settings.ServiceLevel, TrafficClass: f.settings.TrafficClass}
 	}
-	named := Named(all, cmp.Or(f.settings.RDMAPorts, f.settings.Iface))
+	named := host.NamedPorts(all, cmp.Or(f.settings.RDMAPorts, f.settings.Iface))
 	if named != nil {
 		all = named
 	} else if f.settings.RDMAPorts != "" {

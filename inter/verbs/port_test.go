@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/ibv"
 	"github.com/hiercoll/hiercoll/topo"
 )
@@ -143,7 +144,7 @@ func TestChoosingPorts(t *testing.T) {
 func TestNamesThatAreNoPort(t *testing.T) {
 	ports := []topo.Port{{Device: "mlx5_0", Number: 1}}
 	for _, choice := range []string{"", "mlx5", "mlx5_0:2", "mlx5_0,mlx5_9", "mlx5_0:"} {
-		if named := Named(ports, choice); named != nil {
+		if named := host.NamedPorts(ports, choice); named != nil {
 			t.Errorf("%q names %v", choice, named)
 		}
 	}
