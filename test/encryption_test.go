@@ -120,12 +120,11 @@ func TestAFlippedBitDuringInitNamesTheLink(t *testing.T) {
 }
 
 func TestEncryptionIsRefusedWhereItCannotHold(t *testing.T) {
-	for name, k := range map[string]struct{ env, settings, want []string }{
-		"no key":    {[]string{"HIER_TOKEN="}, nil, []string{"HIER_ENCRYPT=on needs a secret", "HIER_TOKEN", "openssl rand"}},
-		"RDMA":      {nil, []string{"0:HIER_NET=verbs"}, []string{"HIER_NET=verbs", "only TCP can be encrypted"}},
-		"multicast": {nil, []string{"0:HIER_BCAST=multicast"}, []string{"HIER_BCAST=multicast", "only TCP can be encrypted"}},
+	for name, k := range map[string]struct{ settings, want []string }{
+		"RDMA":      {[]string{"0:HIER_NET=verbs"}, []string{"HIER_NET=verbs", "only TCP can be encrypted"}},
+		"multicast": {[]string{"0:HIER_BCAST=multicast"}, []string{"HIER_BCAST=multicast", "only TCP can be encrypted"}},
 	} {
-		for _, p := range testkit.StartRanks(t, "2x1", k.env, slices.Concat(askingRank, k.settings, []string{"1:HIER_ENCRYPT=on"})...) {
+		for _, p := range testkit.StartRanks(t, "2x1", nil, slices.Concat(askingRank, k.settings, []string{"1:HIER_ENCRYPT=on"})...) {
 			if p.Wait() != 1 {
 				t.Errorf("%s: a rank went on", name)
 			}

@@ -112,6 +112,15 @@ func (p *placement) environ(j *run.Job) error {
 	if settings.Join != nil {
 		_, _ = fmt.Fprintf(j.Stderr, "hiercoll: %s is ignored: only replacements can join a job that this command starts\n", config.Join)
 	}
+	j.SilenceLimit = config.HostLimit(settings.HostTimeout, settings.Timeout)
+	if p.flags.Changed("min-ranks") {
+		if settings.HostTimeout == config.Auto {
+			j.Env = append(j.Env, config.HostTimeout+"="+run.ElasticHostTimeout.String())
+		}
+		if j.SilenceLimit > 0 && (settings.Timeout == 0 || settings.Timeout > j.SilenceLimit) { // Shrink waits so long for a majority
+			j.SilenceLimit = settings.Timeout
+		}
+	}
 	forwarded := p.settings.given()
 	if len(j.Hosts) > 0 {
 		j.Addr, j.LoginTimeout = settings.Addr, settings.Timeout

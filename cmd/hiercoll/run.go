@@ -20,7 +20,7 @@ func runCommand() *cobra.Command {
 Output passes through in whole lines. Rank 0 gets the input, and all ranks
 the signals. When a rank fails, the others have two seconds to report; then all are
 stopped, and the exit status is that rank's. With --min-ranks the others go on,
-if the program calls Shrink, and the status is 0 if that many end well.`,
+if the program calls Shrink, and the status is 0 if that many finish the job.`,
 		Example: `  hiercoll run -n 4 ./examples/allreduce
   hiercoll run --layout 2x4 --allreduce ring ./train --epochs 3
   hiercoll run -H a:4,b:4 --max-restarts 2 ./train

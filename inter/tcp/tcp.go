@@ -5,82 +5,136 @@
 package tcp
 
 import (
+	"fmt"
+
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
+// bytesPerKey is how much an encrypted socket carries in one direction. TLS 1.3 rates AES-GCM for 390 GB
+// under one key (RFC 8446, section 5.5), and short records use that up faster. crypto/tls cannot change
+// keys, so the data then moves to a new socket. Both ends count the same bytes, and so move at the same point.
+var bytesPerKey int64 = 64 << 30
+
 type transport struct {
-	group     *control.Group
-	channel   string
-	sockets   map[int]sys.FD         // by rank; NoFD while it is being made
-	encrypted map[int]*encryptedLink // by rank, if the job encrypts
+	group   *control.Group
+	channel string
+	peers   map[int]*peer // by rank
+}
+
+// A peer's two directions begin on one socket.
+type peer struct {
+	first   socket
+	out, in direction
+}
+
+type direction struct {
+	*socket
+	sender   int
+	carried  int64 // bytes, under its socket's key
+	moves    int   // to a new socket
+	previous *socket
+}
+
+type socket struct {
+	name      string
+	fd        sys.FD // NoFD while it is being made
+	encrypted *encryptedLink
 }
 
 // New returns the Transport of a channel, whose name tells its sockets from the group's others. Each link is opened on its first use.
 func New(group *control.Group, channel string) inter.Transport {
-	return &transport{group: group, channel: channel, sockets: map[int]sys.FD{}, encrypted: map[int]*encryptedLink{}}
-}
-
-// Is reports whether t is from New. It is then a stream, whose receiver may divide any message.
-func Is(t inter.Transport) bool {
-	_, is := t.(*transport)
-	return is
+	return &transport{group: group, channel: channel, peers: map[int]*peer{}}
 }
 
 func (t *transport) Send(w *wait.Waiter, to int, data []byte) (int, error) {
-	return t.transfer(w, to, data, sys.FD.Send, (*encryptedLink).send, sys.Writable)
+	return t.transfer(w, to, &t.peer(to).out, data, sys.FD.Send, (*encryptedLink).send, sys.Writable)
 }
 
 func (t *transport) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
-	return t.transfer(w, from, into, sys.FD.Recv, (*encryptedLink).recv, sys.Readable)
+	return t.transfer(w, from, &t.peer(from).in, into, sys.FD.Recv, (*encryptedLink).recv, sys.Readable)
 }
 
-func (t *transport) transfer(w *wait.Waiter, peer int, b []byte,
+func (t *transport) peer(rank int) *peer {
+	p := t.peers[rank]
+	if p == nil {
+		p = &peer{first: t.request(rank, t.channel)}
+		p.out, p.in = direction{socket: &p.first, sender: t.group.Failures.Rank}, direction{socket: &p.first, sender: rank}
+		t.peers[rank] = p
+	}
+	return p
+}
+
+func (t *transport) request(rank int, name string) socket {
+	t.group.RequestSocket(rank, name)
+	return socket{name: name, fd: sys.NoFD}
+}
+
+func (t *transport) transfer(w *wait.Waiter, rank int, d *direction, b []byte,
 	move func(sys.FD, []byte) (int, error), moveEncrypted func(*encryptedLink, []byte) (int, error), ready int16,
 ) (n int, err error) {
-	fd, err := t.socket(peer)
-	if fd != sys.NoFD {
-		if link := t.encrypted[peer]; link == nil {
-			n, err = move(fd, b)
-		} else {
-			n, err = moveEncrypted(link, b)
-		}
-		if n < len(b) {
-			w.OnSocket(fd, ready)
+	if d.fd == sys.NoFD {
+		err = t.collect(rank, d.socket)
+	}
+	switch {
+	case d.fd == sys.NoFD:
+	case d.encrypted == nil:
+		n, err = move(d.fd, b)
+	default:
+		n, err = moveEncrypted(d.encrypted, b[:min(int64(len(b)), bytesPerKey-d.carried)])
+		if d.carried += int64(n); d.carried == bytesPerKey {
+			t.renew(rank, d)
 		}
 	}
 	if err != nil {
-		return 0, &inter.LinkError{Rank: peer, Err: err}
+		return 0, &inter.LinkError{Rank: rank, Err: err}
+	}
+	if n < len(b) && d.fd != sys.NoFD {
+		w.OnSocket(d.fd, ready)
 	}
 	return n, nil
 }
 
-func (t *transport) socket(peer int) (sys.FD, error) {
-	fd, requested := t.sockets[peer]
-	if requested && fd != sys.NoFD {
-		return fd, nil
+// collect takes a socket that has been requested, if it is ready.
+func (t *transport) collect(rank int, s *socket) error {
+	fd, session, err := t.group.Socket(rank, s.name)
+	if s.fd = fd; fd == sys.NoFD {
+		return err
 	}
-	if !requested {
-		t.group.RequestSocket(peer, t.channel)
+	t.group.TrackSocket(fd, rank)
+	if session != nil {
+		s.encrypted = newEncryptedLink(fd, session)
 	}
-	fd, session, err := t.group.Socket(peer, t.channel)
-	if t.sockets[peer] = fd; session != nil {
-		t.encrypted[peer] = newEncryptedLink(fd, session)
+	// BBR paces a burst as if it were a stream. Reno needs no privilege, and
+	// where even it is refused the system's choice is only slower.
+	_ = fd.SetCongestionControl("reno")
+	return nil
+}
+
+// renew moves a direction to a new socket. The old one may still hold data, so it stays open until the next time.
+func (t *transport) renew(rank int, d *direction) {
+	if t.close(d.previous); d.moves > 0 { // the first socket serves the other direction too
+		d.previous = d.socket
 	}
-	if fd != sys.NoFD {
-		// BBR paces a burst as if it were a stream. Reno needs no privilege, and
-		// where even it is refused the system's choice is only slower.
-		_ = fd.SetCongestionControl("reno")
+	d.moves++
+	next := t.request(rank, fmt.Sprintf("%s/from %d/%d", t.channel, d.sender, d.moves))
+	d.socket, d.carried = &next, 0
+}
+
+func (t *transport) close(sockets ...*socket) {
+	for _, s := range sockets {
+		if s != nil && s.fd != sys.NoFD {
+			t.group.CloseSocket(s.fd)
+			s.fd = sys.NoFD
+		}
 	}
-	return fd, err
 }
 
 func (t *transport) Close() {
-	for _, fd := range t.sockets {
-		fd.Close()
+	for _, p := range t.peers {
+		t.close(&p.first, p.out.socket, p.out.previous, p.in.socket, p.in.previous)
 	}
-	clear(t.sockets)
-	clear(t.encrypted)
+	clear(t.peers)
 }

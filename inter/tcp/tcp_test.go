@@ -9,6 +9,11 @@ import (
 
 func TestContractWhenEncrypted(t *testing.T) { TestContract(t) }
 
+func TestContractWhenEncryptedLinksChangeKeysOften(t *testing.T) {
+	tcp.SetBytesPerKey(t, 70_001)
+	TestContract(t)
+}
+
 func TestContract(t *testing.T) {
 	transporttest.Run(t, func(_ testing.TB, ranks []*transporttest.Rank) {
 		for _, r := range ranks {

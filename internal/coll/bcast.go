@@ -37,6 +37,9 @@ func (e *Engine) SetMulticast(channels []*multicast.Channel) {
 	}
 }
 
+// ForgoMulticast has the plans use the lanes' links instead. It must come before the first Bcast.
+func (e *Engine) ForgoMulticast() { e.inputs.MulticastFailed = true }
+
 // crossByMulticast is crossLarge for that algorithm.
 func (e *Engine) crossByMulticast(l *levels, r *round) (moved bool, err error) {
 	root := l.layout.NodeOf[r.Root]

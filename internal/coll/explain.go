@@ -44,7 +44,8 @@ type Cluster struct {
 	Settings  *config.Values
 	Transport Choice
 	// Datagrams is what multicast sends, if a trial has shown that.
-	Datagrams string
+	Datagrams       string
+	MulticastFailed bool // see Inputs
 	// Fallbacks say where the ranks take a slower path than their machines seem to offer.
 	Fallbacks []string
 }
@@ -53,7 +54,7 @@ var staysOnNode = Choice{"none", "nothing leaves the node"}
 
 // Explain plans a call, and counts its cost in a dry run.
 func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
-	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name)}, nodeOf: plan.Sharers(c.Members, c.Settings)}
+	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name), c.MulticastFailed}, nodeOf: plan.Sharers(c.Members, c.Settings)}
 	if c.Settings.UsesLinear() {
 		d.flat = plan.Flat(c.Members)
 		d.flatSegment = PrivateSegment(d.flat, 0)

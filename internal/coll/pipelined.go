@@ -70,6 +70,7 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 	}
 	r.Piggybacked, r.PrefersInPlace, r.Staged, r.algorithm = false, false, false, nil
 	nodes, bytes, smallLimit := len(in.Nodes), r.Bytes(in.Size()), orElse(in.Settings.Small, smallLimit)
+	m := message{nodes, bytes, min(bytes, orElse(in.Settings.Chunk, networkChunk)) / nodes}
 	switch forced := in.forced(r.Kind, bytes); {
 	case in.Size() == 1:
 		r.Piggybacked, r.why = true, "one rank only copies its input"
@@ -77,13 +78,16 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 		nodes, r.algorithm, r.why = in.Size(), inter.Linear, whyForced
 	case nodes == 1:
 		r.chooseOnOneNode(in, bytes, smallLimit, forced != nil)
+	case forced == byMulticast && in.MulticastFailed:
+		r.algorithm, r.why = rule(r, m)
+		r.why = "multicast failed its trial, and " + r.why
 	case forced != nil:
 		r.algorithm, r.why = forced, whyForced
 	case bytes <= smallLimit && (!r.Type.IsHalf() || !r.Kind.Reduces() || bytes <= config.MaxSmall/2): // sums of halves may be float32
 		r.Piggybacked, r.algorithm = true, inter.RecursiveDoubling
 		r.why = "the message is small enough to piggyback on the signature exchange, in log N rounds"
 	default:
-		r.algorithm, r.why = rule(r, message{nodes, bytes, min(bytes, orElse(in.Settings.Chunk, networkChunk)) / nodes})
+		r.algorithm, r.why = rule(r, m)
 	}
 	ordered := in.Settings.Reproducible && r.Kind.Reduces() && r.Op.Rounds() && !r.Type.IsInteger()
 	if ordered && nodes > 1 {

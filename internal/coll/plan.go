@@ -19,6 +19,8 @@ type Inputs struct {
 	Settings *config.Values
 	// Registered says that the lanes' transport must copy whatever does not lie in the segment.
 	Registered bool
+	// MulticastFailed says that a setting asks for multicast, and the communicator does without.
+	MulticastFailed bool
 }
 
 // A Plan is how one call runs.

@@ -58,8 +58,8 @@ type Comm struct {
 	// failureBeforeCall is the job's last failure when the latest call began here.
 	failureBeforeCall atomic.Pointer[jobFailure]
 
-	value     [2]uint64 // see RunOnValue
-	closeOnce sync.Once
+	value               [2]uint64 // see RunOnValue
+	stopOnce, closeOnce sync.Once
 }
 
 // newComm starts the group of the ranks with some IDs.
@@ -84,10 +84,11 @@ func (j *job) newComm(group *control.Group, ids []int, members []plan.Member, se
 	c.observer = observer{userLog: userLog, log: log, logged: map[planKey]bool{}}
 	c.monitor.comm, c.messages.comm, c.network.comm = c, c, c
 	c.monitor.failures, c.monitor.wait.Detector = group.Failures, group.Failures
+	c.monitor.woken = make(chan struct{}, 1)
 	c.failureBeforeCall.Store(j.lastFailure.Load())
 	c.engine.Comm, c.engine.Waiter.Monitor, c.engine.Waiter.Backoff.UnderQuota = &c.monitor, &c.monitor, j.underQuota
 	c.SetTimeout(settings.Timeout)
-	group.Start(failure.Setup{Owner: &c.monitor, Rank: c.rank, Members: ids, Log: c.Log()})
+	group.Start(failure.Setup{Owner: &c.monitor, Rank: c.rank, Members: ids, Log: c.Log(), HostTimeout: settings.HostTimeout})
 	return c
 }
 
@@ -163,7 +164,7 @@ func (c *Comm) Abort(cause error) {
 	}
 }
 
-// Close releases the communicator, and ends a call in progress. Closing the world closes the job.
+// Close ends a call in progress, and releases the communicator once all that it has sent has arrived. Closing the world closes the job.
 func (c *Comm) Close() (err error) {
 	if c.Size() == 0 {
 		return nil
@@ -172,18 +173,30 @@ func (c *Comm) Close() (err error) {
 		if c.isWorld {
 			err = c.job.close(c)
 		} else {
-			err = c.release()
+			err = errors.Join(c.depart(), c.release())
 			c.job.forget(c)
 		}
 	})
 	return fault.InCall(c.front, "Close", err)
 }
 
+// depart tells the other ranks that this one closes the communicator, and waits until they have what it has sent.
+func (c *Comm) depart() error {
+	c.stop()
+	return c.group.AwaitDelivery(c.newFailure() == nil)
+}
+
+func (c *Comm) stop() {
+	c.stopOnce.Do(func() {
+		c.messages.stop()
+		c.gate.close(c.monitor.Wake)
+		c.Failures().Depart(c.departure())
+	})
+}
+
 func (c *Comm) release() error {
-	c.messages.stop()
+	c.stop()
 	defer c.messages.release()
-	c.gate.close(c.monitor.Wake)
-	c.Failures().Depart(c.departure())
 	c.engine.Phases.Close()
 	c.group.Leave() // from here on, the control plane leaves the segment alone
 	c.engine.SetTransports(nil)

@@ -15,7 +15,7 @@ func (c *Comm) Cluster() (*coll.Cluster, error) {
 	if c.Size() == 0 {
 		return nil, errors.New("the communicator is nil: get one from Init")
 	}
-	return &coll.Cluster{Members: c.members, Settings: &c.settings.Values, Transport: c.network.choice, Datagrams: c.network.datagrams, Fallbacks: c.fallbacks()}, nil
+	return &coll.Cluster{Members: c.members, Settings: &c.settings.Values, Transport: c.network.choice, Datagrams: c.network.datagrams, MulticastFailed: c.network.multicastFailed, Fallbacks: c.fallbacks()}, nil
 }
 
 // PredictCluster describes ranks in a layout such as "6x4" that each have a core. It reads the settings as Init does.

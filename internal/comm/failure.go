@@ -62,13 +62,23 @@ func (c *Comm) noteFailure(cause *fault.Fault) {
 		culprit = c.ids[culprit]
 	}
 	c.job.lastFailure.Store(&jobFailure{cause, culprit})
+	c.job.roster.Blame(culprit)
 }
 
 // noteCall shows that the program has gone on after the job's last failure.
 func (c *Comm) noteCall() {
+	c.Failures().NoteCall()
 	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
 		c.failureBeforeCall.Store(last)
 	}
+}
+
+// newFailure is the job's last failure, if that has come since the latest call began here.
+func (c *Comm) newFailure() *jobFailure {
+	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
+		return last
+	}
+	return nil
 }
 
 // departure is what the other ranks hear when this one closes the communicator. If a call on another has
@@ -80,8 +90,8 @@ func (c *Comm) departure() *fault.Fault {
 func (c *Comm) departureBy(deed, function string) *fault.Fault {
 	f := fault.New(fault.Left, c.rank, "it %s (%s) without making this call; "+
 		"all ranks must make the same calls before %s", deed, c.job.Plane.Describe(c.job.Rank), function)
-	last := c.job.lastFailure.Load()
-	if last == nil || last == c.failureBeforeCall.Load() || c.Failures().Revoked() {
+	last := c.newFailure()
+	if last == nil || c.Failures().Revoked() {
 		return f
 	}
 	blamed := ""

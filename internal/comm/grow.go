@@ -95,6 +95,7 @@ func (c *Comm) agreeToGrow(r *resize, joiners []*control.Peer) error {
 	if err := c.monitor.expectRound(); err != nil {
 		return err
 	}
+	defer context.AfterFunc(c.monitor.ctx, c.Failures().Wake)()
 	d, err := c.agree(r, c.monitor.Check)
 	if err != nil {
 		return err
@@ -106,7 +107,7 @@ func (c *Comm) agreeToGrow(r *resize, joiners []*control.Peer) error {
 	if f := c.Fault(); f != nil {
 		return f
 	}
-	if missing := d.fates.Ranks(agreement.Refused, agreement.Silent, agreement.Dead); len(missing) > 0 {
+	if missing := d.fates.Ranks(agreement.Silent, agreement.Ended, agreement.Dead); len(missing) > 0 {
 		return fault.New(fault.Timeout, missing[0], "%s stopped answering in Grow; call Shrink to go on", fault.Ranks(missing))
 	}
 	return fault.New(fault.Left, fault.NoRank, "another rank has called Shrink; call that to go on")

@@ -15,7 +15,9 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/rendezvous"
+	"github.com/hiercoll/hiercoll/internal/control/roster"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
@@ -30,6 +32,7 @@ type job struct {
 	world      atomic.Pointer[Comm]
 	reporter   reporter
 	listener   *rendezvous.Listener
+	roster     *roster.Member
 	nextID     int         // no lower ID may be given to a new rank; only Grow uses it
 	trace      *trace.File // nil unless calls are recorded
 	labels     *fault.Labels
@@ -81,6 +84,9 @@ func start(ctx context.Context, world *rendezvous.World, options *config.Options
 	c := j.newComm(j.Plane.World(), j.Members, control.Members(j.Plane.Peers(j.Members)), world.Current, options.Logger)
 	c.isWorld, c.naming.lineage = true, "world"
 	j.world.Store(c)
+	if j.Config.Given[config.Rank].Source == config.FromEnvironment && c.Size() > 1 { // and not a job of the program's own making
+		j.roster = roster.Join(ctx, j.ID, j.Rank, func(ids []int) { j.Plane.NoteEnd(agreement.Ended, ids...) })
+	}
 	j.startReporting(c.Log())
 	err := c.Do(ctx, call.Init, func() error {
 		if j.Config.IsNew {
@@ -93,6 +99,8 @@ func start(ctx context.Context, world *rendezvous.World, options *config.Options
 		_ = c.Close() // the first error says more
 		return nil, err
 	}
+	j.Plane.NoteSetUp()
+	j.roster.Enter(c.group.Epoch, c.Size())
 	if c.rank == 0 {
 		c.Log().Info("joined", zap.Int("ranks", c.Size()), zap.Int("nodes", len(c.layout.Nodes)), zap.String("launcher", world.Launcher))
 	}
@@ -139,6 +147,7 @@ func (j *job) forget(c *Comm) {
 func (j *job) setWorld(c *Comm) {
 	j.world.Store(c)
 	j.Plane.SetWorld(c.group)
+	j.roster.Enter(c.group.Epoch, c.Size())
 }
 
 func (j *job) close(world *Comm) error {
@@ -158,13 +167,17 @@ func (j *job) close(world *Comm) error {
 	// A stopped peer's link may have no room for all the notices, and these are the ones that say that the process has not crashed.
 	world.Failures().Depart(world.departure())
 	j.Plane.Depart()
+	for _, c := range all { // before any waits for its data to arrive
+		c.stop()
+	}
 	var errs []error
 	for child := range children {
 		errs = append(errs, child.Close())
 	}
-	errs = append(errs, world.release())
+	errs = append(errs, world.depart(), world.release())
 	j.listener.Close()
 	j.reporter.stop()
 	j.Plane.Close()
+	j.roster.Close()
 	return errors.Join(append(errs, j.trace.Close(world.settings.Timeout))...)
 }

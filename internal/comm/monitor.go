@@ -30,8 +30,9 @@ type monitor struct {
 	wait      failure.Wait
 	operation failure.Operation // kept here, off the heap
 
-	node atomic.Pointer[shm.Node]
-	bell atomic.Pointer[wait.Bell]
+	node  atomic.Pointer[shm.Node]
+	bell  atomic.Pointer[wait.Bell]
+	woken chan struct{} // is the bell of the calls that sleep on channels
 }
 
 // expectRound makes a fault in the next round end the waits from here on.
@@ -108,6 +109,10 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 func (m *monitor) Wake() {
 	if bell := m.bell.Load(); bell != nil {
 		bell.Ring(wait.Anyone)
+	}
+	select {
+	case m.woken <- struct{}{}:
+	default:
 	}
 	m.comm.messages.wake()
 }

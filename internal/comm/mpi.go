@@ -21,12 +21,6 @@ func (c *Comm) SetMPI(mpi *MPI) {
 	c.mpi.Store(mpi)
 }
 
-// NeverGiveUp makes the job wait for a late rank without limit, and for a host that has stopped answering too.
-func (c *Comm) NeverGiveUp() {
-	c.SetTimeout(0)
-	c.job.Plane.WaitForLostHosts()
-}
-
 // LayoutNodes is the number of nodes between which the communicator uses the network.
 func (c *Comm) LayoutNodes() int { return len(c.layout.Nodes) }
 

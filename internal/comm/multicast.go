@@ -55,10 +55,16 @@ func (t *multicastTrial) run(child *Comm) error {
 			needed, child.network.datagrams = false, p.Capabilities().Datagrams
 		}
 	}
-	if needed {
+	switch {
+	case needed && child.group.Epoch == 0:
 		return fault.New(fault.System, objector, "%w: %s; or choose another algorithm", errNoMulticast, strings.Join(whys, "; "))
-	}
-	if whys != nil && child.rank == 0 {
+	case needed: // a job that is recovering must not end for the sake of a faster Bcast
+		child.engine.ForgoMulticast()
+		child.network.multicastFailed = true
+		if child.rank == 0 {
+			child.Log().Warn(fmt.Sprintf("Bcast uses the ordinary links, because multicast has failed on rank %d: %s", t.parent.ids[objector], strings.Join(whys, "; ")))
+		}
+	case whys != nil && child.rank == 0:
 		child.Log().Warn("multicast uses " + child.network.datagrams + ", because " + whys[0])
 	}
 	return t.parent.Barrier() // another child's failure must fail this call too

@@ -2,12 +2,14 @@ package comm
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/transport"
 )
@@ -15,10 +17,11 @@ import (
 // A network is how a communicator reaches other nodes. It starts on the provider that
 // works everywhere, and moves to a better one if that passes a trial on all its ranks.
 type network struct {
-	comm      *Comm
-	name      string      // of the provider in use
-	choice    coll.Choice // what explanations say
-	datagrams string      // what its multicast sends, if it has any
+	comm            *Comm
+	name            string      // of the provider in use
+	choice          coll.Choice // what explanations say
+	datagrams       string      // what its multicast sends, if it has any
+	multicastFailed bool
 	// alternative is the kind of device that passed the trial: see transport.Channel.
 	alternative int
 	// refused says why a provider failed its trial, so that communicators made from this one need not try it.
@@ -29,7 +32,7 @@ type network struct {
 func PredictTransport(settings *config.Config) coll.Choice {
 	if settings.Net != "auto" {
 		return coll.Choice{Name: settings.Net, Why: config.Net + " says so"}
-	} else if settings.Encrypt {
+	} else if settings.Encrypt == config.On {
 		return coll.Choice{Name: "tcp", Why: config.Encrypt + " is on, and only TCP has TLS"}
 	}
 	providers, hardware := transport.Providers(&settings.Values), []string{}
@@ -76,6 +79,18 @@ func (n *network) isNeeded(settings *config.Config) bool {
 	return c.localSize < c.Size() || c.Size() > 1 && (!settings.SHM || settings.UsesLinear())
 }
 
+// PublicRanks lists the ranks to which this one's links leave private networks.
+func (c *Comm) PublicRanks() []int {
+	isPublic := map[netip.Addr]bool{}
+	return c.ranksWhere(func(rank int) bool {
+		ip := c.group.IP(rank)
+		if _, isKnown := isPublic[ip]; !isKnown {
+			isPublic[ip] = c.members[rank].Node != c.members[c.rank].Node && wire.IsPublic(c.group.IP(c.rank), ip)
+		}
+		return isPublic[ip]
+	})
+}
+
 // lacking lists the ranks whose machines do not offer a provider.
 func (n *network) lacking(p transport.Provider) []int {
 	return n.comm.ranksWhere(func(rank int) bool { return !p.Offered(n.comm.peer(rank)) })
@@ -118,7 +133,7 @@ func (n *network) tryProviders(child *Comm, ranks []int, settings *config.Config
 	for _, p := range c.job.providers[:len(c.job.providers)-1] {
 		name := p.Capabilities().Name
 		required := settings.Net == name
-		if !required && (settings.Net != "auto" || settings.Encrypt) {
+		if !required && (settings.Net != "auto" || settings.Encrypt == config.On) {
 			continue
 		}
 		t := &trial{provider: p, parent: c, ranks: ranks, required: required}

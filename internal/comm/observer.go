@@ -8,6 +8,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/status"
 )
 
@@ -54,6 +55,9 @@ func (c *Comm) fallbacks() (reasons []string) {
 	if c.settings.Reproducible && c.settings.SHM && len(c.layout.Nodes) > c.nodes() {
 		reasons = append(reasons, "some ranks of one node use the network, because HIER_REPRODUCIBLE is on and they are not "+
 			"one subtree of the sum; give each node 2, 4, 8, ... consecutive ranks")
+	}
+	if c.settings.Encrypt != config.Off && c.settings.Encrypt != config.On && c.isWorld && len(c.PublicRanks()) > 0 {
+		reasons = append(reasons, "TCP links that leave private networks are encrypted, unless HIER_ENCRYPT is off")
 	}
 	for rank := range c.members {
 		if peer, self := c.peer(rank), c.peer(c.rank); peer.Machine == self.Machine && peer.Node != self.Node {

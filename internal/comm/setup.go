@@ -14,11 +14,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
 
-// checkEvery is how often a rank that sets something up looks for a reason to give up.
-const checkEvery = 10 * time.Millisecond
+// A rank that sets something up tells the failure model how long it has waited, at pauses that double. Many ranks may share the cores.
+const firstLook, longestLook = 10 * time.Millisecond, 400 * time.Millisecond
 
 // A setUpContext is the context of the work that setUp runs.
 type setUpContext struct {
@@ -67,22 +68,25 @@ func (c *Comm) setUp(work func(*setUpContext) error) error {
 	ctx := &setUpContext{Context: cancelable}
 	done := make(chan error)
 	go func() { done <- work(ctx) }()
-	for idle := time.Duration(0); ; idle += checkEvery {
+	var idle wait.Stopwatch
+	idle.Elapsed()
+	for pause := firstLook; ; pause = min(2*pause, longestLook) {
 		select {
 		case err := <-done:
 			if err != nil {
 				return err
 			}
 			return c.Barrier()
-		case <-time.After(checkEvery):
+		case <-c.monitor.woken:
+		case <-c.monitor.ctx.Done():
+		case <-time.After(pause):
 		}
 		if ctx.reserving.Load() {
-			idle = 0
+			idle = wait.Stopwatch{}
 		}
 		err := c.monitor.Check()
 		if err == nil {
-			others := slices.Delete(c.NodeRanks(), c.localRank, c.localRank+1)
-			err = c.monitor.Stalled(idle, append(others, c.group.Dialing()...))
+			err = c.monitor.Stalled(idle.Elapsed(), c.group.Awaited())
 		}
 		if err != nil {
 			cancel()

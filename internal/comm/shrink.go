@@ -8,6 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
@@ -48,6 +49,13 @@ func (c *Comm) shrink(ctx context.Context, options *config.Options) error {
 	r, err := c.newResize(call.Shrink, options)
 	if err != nil {
 		return err
+	}
+	defer context.AfterFunc(ctx, c.Failures().Wake)()
+	if c.isWorld {
+		c.job.roster.BeginShrink()
+	}
+	if last := c.job.lastFailure.Load(); last != nil && (c.Failures().Revoked() || c.newFailure() != nil) {
+		r.after = &failure.Shrink{Culprit: last.culprit, Cause: last.cause.Remote().Text}
 	}
 	for repeats := 0; ; {
 		from := cmp.Or(c.next.comm, c)
@@ -93,8 +101,8 @@ func (c *Comm) decideSuccessor(ctx context.Context, r *resize, from *Comm) (*dec
 			c.job.listener.Close() // new ranks must find a member
 		}
 		return nil, fault.New(fault.Timeout, c.rank, "it was left out: %d of the %d ranks have gone on without it, because it was stopped, "+
-			"absent or out of reach for too long (see %s). End this process; a new one can join with %s",
-			len(d.fates.Ranks(agreement.Present)), from.Size(), config.Timeout, config.Join)
+			"absent or out of reach for too long (see %s and %s). End this process; a new one can join with %s",
+			len(d.fates.Ranks(agreement.Present)), from.Size(), config.Timeout, config.HostTimeout, config.Join)
 	}
 	c.next.comm, err = from.succeed(r, d)
 	if from != c {

@@ -69,3 +69,6 @@ func (m *monitor) Arrived(round uint64, waited time.Duration) {
 	}
 	o.history.Add(round, waited, hidden)
 }
+
+// ControlMessages counts what this rank has sent on the control plane since Init.
+func (c *Comm) ControlMessages() int64 { return c.job.Plane.Sent() }

@@ -14,6 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
@@ -45,8 +46,7 @@ func (s *succession) release() error {
 
 // An intent is what a rank brings to the agreement.
 type intent struct {
-	Grows    bool `json:",omitempty"`
-	Epoch    int
+	Grows    bool         `json:",omitempty"`
 	Settings config.Given `json:",omitempty"`
 }
 
@@ -56,6 +56,8 @@ type resize struct {
 	options *config.Options
 	own     *config.Config
 	timeout time.Duration
+	after   *failure.Shrink // see control.Terms
+	woken   <-chan struct{} // likewise
 }
 
 func (c *Comm) newResize(kind call.Kind, options *config.Options) (*resize, error) {
@@ -63,7 +65,7 @@ func (c *Comm) newResize(kind call.Kind, options *config.Options) (*resize, erro
 	if err != nil {
 		return nil, c.Invalid(err)
 	}
-	r := &resize{kind, options, own, c.Failures().Timeout()}
+	r := &resize{kind: kind, options: options, own: own, timeout: c.Failures().Timeout(), woken: c.monitor.woken}
 	if _, isGiven := options.Given[config.Timeout]; isGiven {
 		r.timeout = own.Timeout
 	}
@@ -75,7 +77,6 @@ type decision struct {
 	fates agreement.Fates
 	// grows says that all ranks were there, and in Grow. Otherwise it is a Shrink, and no rank joins.
 	grows    bool
-	epoch    int
 	settings []config.Given // by rank
 }
 
@@ -83,14 +84,8 @@ func (c *Comm) agree(r *resize, check func() error) (*decision, error) {
 	if c.next.group == nil {
 		c.next.group = c.job.Plane.NewGroup(c.group.SuccessorID())
 	}
-	note, _ := json.Marshal(intent{r.kind == call.Grow, c.job.Plane.Epoch(), r.own.Changes(r.options)}) // plain data cannot fail
-	terms := control.Terms{Note: string(note), Timeout: r.timeout, Excluded: r.options.Excluded, Check: check}
-	if c.Failures().Revoked() {
-		if f := c.Failures().Cause(); f.Rank != fault.NoRank && (f.Kind == fault.Lost || f.Kind == fault.Cut || f.Kind == fault.Timeout) {
-			terms.Suspects = append([]int{f.Rank}, f.Ranks...)
-		}
-	}
-	p, err := c.group.Agree(terms)
+	note, _ := json.Marshal(intent{r.kind == call.Grow, r.own.Changes(r.options)}) // plain data cannot fail
+	p, err := c.group.Agree(control.Terms{Note: string(note), Timeout: r.timeout, Excluded: r.options.Excluded, After: r.after, Check: check, Woken: r.woken})
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +93,7 @@ func (c *Comm) agree(r *resize, check func() error) (*decision, error) {
 	intents := make([]intent, len(p.Notes))
 	for i, note := range p.Notes {
 		_ = json.Unmarshal([]byte(note.Text), &intents[i]) // it was written above
-		d.grows, d.epoch = d.grows && intents[i].Grows, max(d.epoch, intents[i].Epoch+1)
+		d.grows = d.grows && intents[i].Grows
 	}
 	for i, note := range p.Notes {
 		if intents[i].Grows == d.grows {
@@ -129,7 +124,7 @@ func (c *Comm) succeed(r *resize, d *decision) (*Comm, error) {
 		}
 	}
 	group := c.next.group
-	c.next.group, group.Epoch = nil, d.epoch
+	c.next.group, group.Epoch = nil, c.group.Epoch+1
 	next := c.job.newComm(group, ids, members, settings, cmp.Or(r.options.Logger, c.observer.userLog))
 	next.front, next.isWorld = c.front, c.isWorld
 	next.naming.lineage = c.naming.lineage
@@ -143,7 +138,10 @@ func (c *Comm) setUpSuccessor(ctx context.Context, kind call.Kind) error {
 	defer cancel()
 	go func() {
 		for ctx.Err() == nil && !c.Closing() {
-			time.Sleep(checkEvery)
+			select {
+			case <-c.monitor.woken:
+			case <-ctx.Done():
+			}
 		}
 		cancel()
 	}()

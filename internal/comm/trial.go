@@ -213,7 +213,7 @@ func (m *trialMonitor) Stalled(idle time.Duration, awaitedInChild []int) error {
 	for _, rank := range awaitedInChild {
 		awaited = append(awaited, m.ranks[rank])
 	}
-	isStopped := m.failures.AnyStopped(m.ctx, awaited)
+	isStopped := m.failures.AnySilent(m.ctx, awaited)
 	if !isStopped && !m.wasStopped {
 		return fmt.Errorf("nothing arrived for %v; %w", limit, errHeardNothing)
 	}

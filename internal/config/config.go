@@ -38,7 +38,7 @@ type Config struct {
 
 // Defaults returns the settings in force when none is given.
 func Defaults() *Config {
-	c := &Config{Values: Values{Rank: Auto, Size: Auto}, Given: Given{}}
+	c := &Config{Values: Values{Rank: Auto, Size: Auto, HostTimeout: Auto}, Given: Given{}}
 	for _, s := range Table {
 		if s.Default != "" {
 			_, _ = s.parse(&c.Values, s.Default) // a test checks the table
@@ -157,9 +157,9 @@ func (c *Config) checkConflicts() error {
 	switch {
 	case c.Linear && c.Reproducible:
 		return conflict(Linear, Reproducible, "")
-	case c.Encrypt && c.Net != "auto" && c.Net != "tcp":
+	case c.Encrypt == On && c.Net != "auto" && c.Net != "tcp":
 		return conflict(Net, Encrypt, inTheClear)
-	case c.Encrypt && c.UsesMulticast():
+	case c.Encrypt == On && c.UsesMulticast():
 		return conflict(Bcast, Encrypt, inTheClear)
 	}
 	for kind, choices := range c.Algorithms {
@@ -180,7 +180,7 @@ func (c *Config) checkConflicts() error {
 func (g Given) JobWide() Given {
 	shared := Given{}
 	for _, s := range Table {
-		if entry, ok := g[s.Name]; ok && s.Scope == JobWide && (s.Name != Encrypt || entry.Text == "on") { // no rank can turn that off for another
+		if entry, ok := g[s.Name]; ok && s.Scope == JobWide && (s.Name != Encrypt || entry.Text == On) { // no rank can turn that off for another
 			shared[s.Name] = entry
 		}
 	}

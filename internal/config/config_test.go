@@ -17,7 +17,7 @@ func TestDefaultsAreValidAndFew(t *testing.T) {
 			t.Errorf("%s: %q, %v", s.Name, canonical, err)
 		}
 	}
-	if len(Table) > 32 {
+	if len(Table) > 38 {
 		t.Errorf("there are %d settings", len(Table))
 	}
 }

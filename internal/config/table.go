@@ -54,6 +54,7 @@ const (
 	Small         = "HIER_SMALL"
 	Chunk         = "HIER_CHUNK"
 	Timeout       = "HIER_TIMEOUT"
+	HostTimeout   = "HIER_HOST_TIMEOUT"
 	SlowRank      = "HIER_SLOW_RANK"
 	Restarts      = "HIER_RESTARTS"
 	Log           = "HIER_LOG"
@@ -74,7 +75,8 @@ type Values struct {
 	Join                       []string
 	Addr, Token, Node          string
 	SHM, Linear                bool
-	GPUIPC, Encrypt            bool
+	GPUIPC                     bool
+	Encrypt                    string // On, Off or "auto"
 	SocketDir, Net, Iface      string
 	RDMAPorts, GPUDirect       string
 	ServiceLevel, TrafficClass int
@@ -82,7 +84,7 @@ type Values struct {
 	SlowRank, Restarts         int
 	Algorithms                 [call.NumKinds]Choices
 	Reproducible               bool
-	Timeout                    time.Duration
+	Timeout, HostTimeout       time.Duration // see HostLimit
 	Log, TracePath, FilePath   string
 }
 
@@ -119,10 +121,10 @@ var Table = []Setting{
 		rootAddress},
 	{Join, Own, "", true, "Where a running job takes in new ranks: addresses like that of `HIER_ADDR`, with commas. A rank listens at the first one's port, and a new one tries all.",
 		joinAddresses},
-	{Token, Secret, "", true, "The job's secret. It is never sent, logged or shown.",
+	{Token, Secret, "", true, "The job's secret. It is never sent, logged or shown. Unset: the launcher's, or that in `~/.hiercoll/key`.",
 		text(func(v *Values) *string { return &v.Token })},
-	{Encrypt, JobWide, "off", true, "`on` puts TLS on every TCP link, and needs `HIER_TOKEN`. One rank that asks for it is enough.",
-		onOff(func(v *Values) *bool { return &v.Encrypt })},
+	{Encrypt, JobWide, "auto", true, "`auto` puts TLS on the TCP links that leave private networks, and `on` on all. One rank's `on` holds for the job, and `off` only between ranks that both have it.",
+		onOffOr("auto", func(v *Values) *string { return &v.Encrypt })},
 	{Node, Own, "", true, "A label. Ranks with different labels count as being on different nodes.",
 		text(func(v *Values) *string { return &v.Node })},
 	{SHM, JobWide, "on", false, "`off` maps no segment, so the ranks of a node use the network too.",
@@ -131,7 +133,8 @@ var Table = []Setting{
 		text(func(v *Values) *string { return &v.SocketDir })},
 	{GPUIPC, JobWide, "on", false, "`off` stages GPU memory through the host, in place of CUDA IPC.",
 		onOff(func(v *Values) *bool { return &v.GPUIPC })},
-	{GPUDirect, JobWide, "on", false, "`off` turns GPUDirect RDMA off. `force` tries it even where no port is near the GPU.", gpuDirect},
+	{GPUDirect, JobWide, "on", false, "`off` turns GPUDirect RDMA off. `force` tries it even where no port is near the GPU.",
+		onOffOr(Force, func(v *Values) *string { return &v.GPUDirect })},
 	{Net, JobWide, "auto", false, "The transport between nodes: `auto`, `tcp` or `verbs`.",
 		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp", "verbs")},
 	{Iface, Own, "", true, "The interface (`eth1`), subnet (`10.1.0.0/16`) or RDMA ports (`mlx5_0:1`) to use. Unset: the one that reaches rank 0.",
@@ -158,12 +161,14 @@ var Table = []Setting{
 	{Chunk, JobWide, "auto", false, "The size of the chunks that larger messages are cut into, 64 to 1M.",
 		orAuto(byteSize, MinChunk, MaxChunk, func(v *Values) *int { return &v.Chunk })},
 	{Timeout, JobWide, "10m", false, "How long a call waits for a live but absent rank. `0` is for ever.",
-		duration},
+		duration(func(v *Values) *time.Duration { return &v.Timeout })},
+	{HostTimeout, JobWide, "", true, "How long a host or a link may be silent. `0` is for ever. Unset: `HIER_TIMEOUT`, or 30s under `--min-ranks`.",
+		duration(func(v *Values) *time.Duration { return &v.HostTimeout })},
 	{SlowRank, JobWide, "25%", false, "A rank that costs the others more of their time than this, for a minute, gets one warning. `off` gives none.",
 		percentage},
 	{Log, Own, "warn", false, "What is logged to standard error: `off`, `warn`, `info` or `debug`.",
 		oneOf(func(v *Values) *string { return &v.Log }, "off", "warn", "info", "debug")},
-	{Trace, JobWide, "", true, "A file in which all ranks record their calls, for Perfetto.",
+	{Trace, JobWide, "", true, "A file in which all ranks record their calls, for Perfetto. It stops at 4 GiB.",
 		text(func(v *Values) *string { return &v.TracePath })},
 	{File, Own, "", true, "A file of `KEY=value` lines, 64 KiB at most.",
 		text(func(v *Values) *string { return &v.FilePath })},

@@ -35,31 +35,37 @@ func oneOf(field func(*Values) *string, good ...string) parser {
 	}
 }
 
+// The values of a switch. Force is a third one of HIER_GPU_DIRECT.
+const On, Off, Force = "on", "off", "force"
+
+func parseSwitch(text string) (canonical string, err error) {
+	switch strings.ToLower(text) {
+	case "1", On, "true", "yes":
+		return On, nil
+	case "0", Off, "false", "no":
+		return Off, nil
+	}
+	return "", errors.New("use on or off (also 1/0, true/false, yes/no)")
+}
+
 func onOff(field func(*Values) *bool) parser {
 	return func(v *Values, text string) (string, error) {
-		switch strings.ToLower(text) {
-		case "1", "on", "true", "yes":
-			*field(v) = true
-			return "on", nil
-		case "0", "off", "false", "no":
-			*field(v) = false
-			return "off", nil
-		}
-		return "", errors.New("use on or off (also 1/0, true/false, yes/no)")
+		canonical, err := parseSwitch(text)
+		*field(v) = canonical == On
+		return canonical, err
 	}
 }
 
-// Force is the value of HIER_GPU_DIRECT beside on and off.
-const Force = "force"
-
-func gpuDirect(v *Values, text string) (canonical string, err error) {
-	if strings.EqualFold(text, Force) {
-		canonical = Force
-	} else if canonical, err = onOff(func(*Values) *bool { return new(bool) })(v, text); err != nil {
-		return "", fmt.Errorf("%w, or %s", err, Force)
+func onOffOr(third string, field func(*Values) *string) parser {
+	return func(v *Values, text string) (canonical string, err error) {
+		if strings.EqualFold(text, third) {
+			canonical = third
+		} else if canonical, err = parseSwitch(text); err != nil {
+			return "", fmt.Errorf("%w, or %s", err, third)
+		}
+		*field(v) = canonical
+		return canonical, nil
 	}
-	v.GPUDirect = canonical
-	return canonical, nil
 }
 
 func number(least, most int, field func(*Values) *int) parser {
@@ -110,13 +116,15 @@ func percentage(v *Values, text string) (string, error) {
 	return strconv.Itoa(n) + "%", nil
 }
 
-func duration(v *Values, text string) (string, error) {
-	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
-	if err != nil || d < 0 {
-		return "", errors.New("use a time with its unit, such as 30s, 10m or 1h, or 0 to wait for ever")
+func duration(field func(*Values) *time.Duration) parser {
+	return func(v *Values, text string) (string, error) {
+		d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
+		if err != nil || d < 0 {
+			return "", errors.New("use a time with its unit, such as 30s, 10m or 1h, or 0 to wait for ever")
+		}
+		*field(v) = d
+		return d.String(), nil
 	}
-	v.Timeout = d
-	return d.String(), nil
 }
 
 // maxSocketName is what fits in a sockaddr_un.
@@ -197,4 +205,12 @@ func WarnAfter(timeout time.Duration) time.Duration {
 		return usual
 	}
 	return min(usual, timeout/2)
+}
+
+// HostLimit is how long a host may be silent, given the value of HostTimeout and the timeout of the call that needs it. Zero is for ever.
+func HostLimit(hostTimeout, timeout time.Duration) time.Duration {
+	if hostTimeout == Auto {
+		return timeout
+	}
+	return hostTimeout
 }

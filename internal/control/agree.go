@@ -2,13 +2,15 @@ package control
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -16,8 +18,18 @@ import (
 // This file connects a group's agreement to the network. The plane answers for
 // the rank at any time, and Agree asks the others while the program waits for the outcome.
 
-// agreeTick is how often Agree looks at its clock and for a reason to give up.
-const agreeTick = 5 * time.Millisecond
+const (
+	// lookForHeldEvery is how often a rank that others await in Shrink looks at its own calls.
+	lookForHeldEvery = 50 * time.Millisecond
+	// retryPause is how long a rank that has found no majority waits, before it tries the silent hosts again.
+	retryPause = time.Second
+)
+
+// A lastProposal outlasts its group, for the ranks that were left out and may not have heard it.
+type lastProposal struct {
+	*agreement.Proposal
+	leftOut []int // their IDs
+}
 
 // A sharedAgreement is an agreement.State that any goroutine may use.
 type sharedAgreement struct {
@@ -26,6 +38,8 @@ type sharedAgreement struct {
 	changed chan struct{}
 	// asked is when each rank last asked while it was present, by wait.Now.
 	asked map[int]time.Duration
+	// wanted is when a rank last asked for this one while it was absent. It is 0 while endHeldCalls does not run.
+	wanted time.Duration
 }
 
 func (a *sharedAgreement) wake() {
@@ -71,7 +85,7 @@ type agreementAnswer struct {
 
 func (p *Plane) answerAgreement(r request) (answer agreementAnswer) {
 	p.mu.Lock()
-	g, last := p.groups[r.Group], p.proposals[r.Group]
+	g, last := p.groups[r.Group], p.proposals[r.Group].Proposal
 	p.mu.Unlock()
 	if g == nil {
 		return agreementAnswer{Message: agreement.Message{Latest: last}, Closed: last == nil || !last.Decided}
@@ -81,7 +95,12 @@ func (p *Plane) answerAgreement(r request) (answer agreementAnswer) {
 			s.Hear(from, *r.Message)
 			g.agreement.asked[from] = wait.Now()
 		}
-		answer.Message, _ = s.Message()
+		if answer.Message, _ = s.Message(); !answer.Present && g.started.Load() {
+			if g.agreement.wanted == 0 {
+				p.spawn(g.endHeldCalls)
+			}
+			g.agreement.wanted = wait.Now()
+		}
 	})
 	g.agreement.wake()
 	for _, d := range p.waits.Awaiting(g.has) {
@@ -93,91 +112,121 @@ func (p *Plane) answerAgreement(r request) (answer agreementAnswer) {
 	return answer
 }
 
+// endHeldCalls runs while other ranks wait in Shrink for this one, which may be waiting for them in another call.
+func (g *Group) endHeldCalls() {
+	for isWanted := true; isWanted && wire.Sleep(g.ctx, lookForHeldEvery) == nil; {
+		g.updateAgreement(func(s *agreement.State) {
+			own, _ := s.Message()
+			if isWanted = !own.Present && wait.Now()-g.agreement.wanted < 2*longestPause; !isWanted {
+				g.agreement.wanted = 0
+			}
+		})
+		for _, d := range g.plane.waits.Awaiting(g.has) {
+			if isWanted && d != g.Failures {
+				d.RevokeIfHeldBy(g.ctx, g.Key())
+			}
+		}
+	}
+}
+
 // Terms are what a rank brings to an agreement.
 type Terms struct {
 	Note string
-	// Timeout is how long a rank may stay stopped or absent. Zero is for ever.
+	// Timeout is how long a rank may stay stopped or absent, and how long a majority is waited for. Zero is for ever.
 	Timeout time.Duration
-	// Suspects are ranks whose hosts may be out of reach. Excluded are those that will take no part, on the program's word.
-	Suspects, Excluded []int
-	// Check returns the error that ends the wait, if there is one yet.
+	// Excluded are the ranks that will take no part, on the program's word.
+	Excluded []int
+	// After is the failure that has led to a Shrink, if one has.
+	After *failure.Shrink
+	// Check returns the error that ends the wait, if there is one yet. Woken gets a value when there may be.
 	Check func() error
+	Woken <-chan struct{}
 }
 
 // Agree takes part in the group's agreement until that is decided, perhaps without this rank. After an error it may be called again.
 func (g *Group) Agree(terms Terms) (*agreement.Proposal, error) {
+	if terms.After != nil {
+		terms.After.Group = g.Key()
+		defer g.plane.waits.NoteShrink(*terms.After)()
+	}
 	ctx, cancel := context.WithCancel(g.ctx)
 	v := &voter{Group: g, terms: terms, clock: wait.StartClock(), contacts: map[int]*contact{}, answers: make(chan exchange, maxExchanges)}
-	ticker := time.NewTicker(agreeTick)
 	defer func() {
 		g.updateAgreement((*agreement.State).Leave)
 		cancel()
 		v.asking.Wait()
 		v.clock.Stop()
-		ticker.Stop()
 	}()
-	surveyed, warned := make(chan agreement.Fates, 1), false
-	v.asking.Go(func() { surveyed <- v.survey(ctx) })
+	for pause := time.Duration(0); ; pause = retryPause {
+		decision, noQuorum, err := v.vote(ctx, pause)
+		switch {
+		case noQuorum == nil:
+			return decision, err
+		case terms.Timeout > 0 && v.clock.Elapsed() >= terms.Timeout:
+			return nil, noQuorumFault(noQuorum)
+		case pause == 0:
+			g.Failures.Log.Warn("Shrink has no majority, and keeps trying until "+config.Timeout+" has passed, because "+
+				fault.Ranks(noQuorum.Ranks(agreement.Silent))+" did not answer", zap.Duration("timeout", terms.Timeout))
+		}
+		g.updateAgreement((*agreement.State).Leave)
+	}
+}
+
+// vote enters the agreement after a pause, and stays until there is a decision or no quorum.
+func (v *voter) vote(ctx context.Context, pause time.Duration) (decision *agreement.Proposal, noQuorum agreement.Fates, err error) {
+	surveyed := make(chan agreement.Fates, 1)
+	v.asking.Go(func() {
+		_ = wire.Sleep(ctx, pause) // the survey looks at the context
+		surveyed <- v.survey(ctx)
+	})
 	for hasEntered := false; ; {
-		var decision *agreement.Proposal
-		var noQuorum agreement.Fates
 		var awaited []int
-		dead, unproved, hasNetworkFailed := g.knownLosses()
-		v.doubtsRefusals = hasNetworkFailed || len(unproved) > 0
-		g.updateAgreement(func(s *agreement.State) {
-			s.Learn(agreement.Dead, append(dead, terms.Excluded...)...)
-			s.Learn(agreement.Silent, unproved...)
+		var nextDue time.Duration
+		ends := v.knownEnds()
+		v.updateAgreement(func(s *agreement.State) {
+			s.Learn(agreement.Dead, append(ends[agreement.Dead], v.terms.Excluded...)...)
+			s.Learn(agreement.Ended, ends[agreement.Ended]...)
 			decision, noQuorum = s.Outcome()
 			awaited = s.Awaited()
-			v.askDue(ctx, awaited, s)
+			nextDue = v.askDue(ctx, awaited, s)
 		})
-		if decision != nil {
-			return decision, nil
-		} else if noQuorum != nil && hasEntered {
-			return nil, noQuorumFault(noQuorum)
-		} else if err := terms.Check(); err != nil {
-			return nil, err
+		if decision != nil || noQuorum != nil && hasEntered {
+			return decision, noQuorum, nil
+		} else if err := v.terms.Check(); err != nil {
+			return nil, nil, err
 		}
-		if !warned && v.clock.Elapsed() > config.WarnAfter(terms.Timeout) {
-			warned = v.warn(awaited)
+		v.warn(awaited)
+		// A rank whose neighbours have ended with it has only its own host for a witness.
+		if rank, exists := v.nextOnNode(); exists && !v.plane.isLinked(v.idOf(rank)) {
+			v.plane.watch(v.idOf(rank), 0)
 		}
 		select {
 		case fates := <-surveyed:
-			hasEntered, v.hasLostHosts = true, slices.Contains(fates, agreement.Silent)
-			g.updateAgreement(func(s *agreement.State) { s.Enter(terms.Note, fates) })
+			hasEntered = true
+			v.updateAgreement(func(s *agreement.State) { s.Enter(v.terms.Note, fates) })
 		case e := <-v.answers:
-			g.updateAgreement(func(s *agreement.State) { v.conclude(e, s) })
-		case <-g.agreement.changed:
-		case <-ticker.C:
+			v.updateAgreement(func(s *agreement.State) { v.conclude(e, s) })
+		case <-v.agreement.changed:
+		case <-v.terms.Woken:
+		case <-time.After(min(nextDue, answerTimeout)):
 		}
 	}
 }
 
-// knownLosses lists the members that the links have shown to have ended, and those that only seem to have.
-func (g *Group) knownLosses() (dead, unproved []int, hasNetworkFailed bool) {
+// knownEnds lists the members that are proved to have ended, by their fates.
+func (g *Group) knownEnds() (ranks [agreement.Dead + 1][]int) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
-	for id := range g.plane.left {
+	for id, fate := range g.plane.ends {
 		if rank, isMember := g.rank(id); isMember {
-			dead = append(dead, rank)
+			ranks[fate] = append(ranks[fate], rank)
 		}
 	}
-	for _, loss := range g.plane.losses {
-		switch rank, isMember := g.rank(loss.Rank); {
-		case !isMember:
-		case loss.Kind != failure.ProcessDied:
-			hasNetworkFailed = hasNetworkFailed || g.concerns(loss)
-		case loss.Unproved:
-			unproved = append(unproved, rank)
-		default:
-			dead = append(dead, rank)
-		}
-	}
-	return dead, unproved, hasNetworkFailed
+	return ranks
 }
 
 func noQuorumFault(counted agreement.Fates) *fault.Fault {
-	present, missing := counted.Ranks(agreement.Present), counted.Ranks(agreement.Silent, agreement.Refused)
+	present, missing := counted.Ranks(agreement.Present), counted.Ranks(agreement.Silent, agreement.Ended)
 	if len(present) > len(missing) {
 		return fault.New(fault.Cut, fault.NoRank, "the ranks cannot agree on a majority, because several cannot reach each other; check the network")
 	}

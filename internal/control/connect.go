@@ -1,6 +1,7 @@
 package control
 
 import (
+	"errors"
 	"net"
 
 	"github.com/hiercoll/hiercoll/internal/control/wire"
@@ -30,13 +31,17 @@ func (g *Group) TakeConnectRequests() (requests []ConnectRequest) {
 func (g *Group) RequestConnect(rank int, provider string, fds []sys.FD) {
 	g.usesMessages.Store(true)
 	g.dialing.Go(func() {
-		accepted, err := g.request(rank, provider, fds)
+		var accepted bool
+		err := g.plane.persist(g.ctx, g.idOf(rank), 0, func() (err error) {
+			accepted, err = g.request(rank, provider, fds)
+			return err
+		})
 		sys.CloseAll(fds)
 		switch {
 		case accepted || g.ctx.Err() != nil:
 		case IsOwnFailure(err):
 			g.Failures.Revoke(fault.From(err, g.Failures.Rank))
-		case err == nil || hasGone(err):
+		case err == nil || errors.Is(err, errEnded):
 			g.Failures.NoteEnd(rank)
 		default:
 			g.Failures.Suspect(g.Unreachable(rank, err))

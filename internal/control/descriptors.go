@@ -29,8 +29,9 @@ type descriptorKey struct {
 }
 
 func detachSocket(conn net.Conn) descriptors {
-	_ = wire.WatchHost(conn, false) // it fails only on a closed connection, which Detach reports
-	fd, err := sys.Detach(wire.Socket(conn).(*net.TCPConn))
+	socket := wire.Socket(conn).(*net.TCPConn)
+	_ = socket.SetKeepAlive(false) // it fails only on a closed connection, which Detach reports
+	fd, err := sys.Detach(socket)
 	if err != nil {
 		return descriptors{err: err}
 	}
@@ -73,6 +74,7 @@ func (g *Group) collect(key descriptorKey) (descriptors, bool) {
 
 // SendDescriptors passes copies of fds, and a note, to a rank of this node.
 func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
+	defer g.plane.noteAwaited(g.idOf(to))()
 	conn, err := g.plane.dial(ctx, g.idOf(to), request{Purpose: forDescriptors, Group: g.id, Tag: tag, Note: note})
 	if err == nil {
 		defer conn.Close()
@@ -86,6 +88,7 @@ func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, f
 
 // RecvDescriptors waits for the SendDescriptors of a rank. The caller owns the descriptors.
 func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
+	defer g.plane.noteAwaited(g.idOf(from))()
 	for {
 		if d, arrived := g.collect(descriptorKey{g.idOf(from), forDescriptors, tag, ""}); arrived {
 			if d.err != nil {
@@ -110,7 +113,11 @@ func (g *Group) RequestSocket(peer int, channel string) {
 			g.expectSocket(peer, key)
 			return
 		}
-		conn, err := g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Channel: channel})
+		var conn net.Conn
+		err := g.plane.persist(g.ctx, key.from, 0, func() (err error) {
+			conn, err = g.plane.dial(g.ctx, key.from, request{Purpose: forData, Group: g.id, Channel: channel})
+			return err
+		})
 		d := descriptors{err: err}
 		if err == nil {
 			d = detachSocket(conn)
@@ -135,7 +142,7 @@ func (g *Group) expectSocket(peer int, key descriptorKey) {
 	}
 }
 
-// Socket returns the socket of a RequestSocket, or NoFD if it is not ready. If the job encrypts, all data must go through the session.
+// Socket returns the socket of a RequestSocket, or NoFD if it is not ready. If there is a session, all data must go through it.
 func (g *Group) Socket(peer int, channel string) (sys.FD, *wire.Session, error) {
 	d, _ := g.collect(descriptorKey{g.idOf(peer), forData, 0, channel})
 	if len(d.fds) == 0 {

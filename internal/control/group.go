@@ -26,8 +26,7 @@ type ID [16]byte
 // A Group is the control plane of one communicator. Its ranks are the communicator's.
 type Group struct {
 	Failures *failure.Detector
-	// Epoch counts the agreements behind the group. Losses of the network from earlier epochs
-	// do not concern it: its members have reached each other since. It is set before Start.
+	// Epoch counts the agreements behind the group.
 	Epoch int
 
 	plane   *Plane
@@ -45,12 +44,15 @@ type Group struct {
 	// Under the plane's lock.
 	inbox           map[descriptorKey]descriptors
 	connectRequests []ConnectRequest
+	losses          []failure.Loss // of the network
+	givenUp         map[int]bool   // the nodes that this rank has stopped waiting for
+	sockets         map[sys.FD]int // see TrackSocket
 }
 
 // NewGroup makes a group known, so that it can be sent to. It must be called
 // before any other member can Start.
 func (p *Plane) NewGroup(id ID) *Group {
-	g := &Group{plane: p, id: id, delivered: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}}
+	g := &Group{plane: p, id: id, delivered: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}, givenUp: map[int]bool{}, sockets: map[sys.FD]int{}}
 	g.Failures = failure.NewDetector((*network)(g), &p.waits)
 	g.ctx, g.cancel = context.WithCancel(p.ctx)
 	g.agreement.changed, g.agreement.asked = make(chan struct{}, 1), map[int]time.Duration{}
@@ -81,17 +83,7 @@ func (g *Group) Secret(purpose string) wire.Key {
 }
 
 // IP is the address at which a rank listens.
-func (g *Group) IP(rank int) netip.Addr {
-	address, _ := netip.ParseAddrPort(g.plane.Peer(g.idOf(rank)).Addr) // a rank that is alone has none
-	return address.Addr().Unmap()
-}
-
-// Epoch is the latest of any of this rank's groups.
-func (p *Plane) Epoch() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.epoch
-}
+func (g *Group) IP(rank int) netip.Addr { return g.plane.Peer(g.idOf(rank)).ip() }
 
 // Start names the group's members.
 func (g *Group) Start(setup failure.Setup) {
@@ -102,26 +94,14 @@ func (g *Group) Start(setup failure.Setup) {
 	g.Failures.Start(setup)
 	g.updateAgreement(func(s *agreement.State) { s.Start(setup.Rank, len(setup.Members)) })
 	g.started.Store(true)
-	if g == g.plane.World() {
-		close(g.plane.ready)
-	}
 	g.plane.mu.Lock()
-	losses := g.plane.losses
-	g.plane.epoch = max(g.plane.epoch, g.Epoch)
+	deaths := g.plane.deaths
 	g.plane.mu.Unlock()
-	for _, loss := range losses {
-		g.lose(loss)
+	for _, id := range deaths {
+		g.noteDeath(id)
 	}
-}
-
-func (g *Group) concerns(loss failure.Loss) bool {
-	return loss.Kind == failure.ProcessDied || loss.Epoch >= g.Epoch
-}
-
-func (g *Group) lose(loss failure.Loss) {
-	if g.started.Load() && g.concerns(loss) {
-		g.Failures.Lose(loss)
-		g.agreement.wake()
+	for _, loss := range g.networkLosses() {
+		g.spreadLoss(loss)
 	}
 }
 
@@ -138,30 +118,22 @@ func (g *Group) has(id int) bool {
 	return isMember
 }
 
-// isGone reports whether the rank with an ID is a member whose process is known to be gone. One that has left the group may only be in Shrink.
-func (g *Group) isGone(id int) bool {
-	g.plane.mu.Lock()
-	hasLeft := g.plane.left[id]
-	g.plane.mu.Unlock()
-	rank, isMember := g.rank(id)
-	if !isMember || hasLeft {
-		return isMember
-	}
-	f := g.Failures.Gone(rank)
-	return f != nil && f.Kind != fault.Left
-}
-
 // Leave ends the group on this rank.
 func (g *Group) Leave() {
 	g.cancel()
 	g.Failures.Stop()
 	g.dialing.Wait()
-	latest := g.agreement.latest()
+	last := lastProposal{Proposal: g.agreement.latest()}
+	if last.Proposal != nil && g.started.Load() {
+		for _, rank := range last.Fates.Ranks(agreement.Silent) {
+			last.leftOut = append(last.leftOut, g.idOf(rank))
+		}
+	}
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
 	delete(g.plane.groups, g.id)
-	if latest != nil { // for a rank that was left out, and asks later
-		g.plane.proposals[g.id] = latest
+	if last.Proposal != nil {
+		g.plane.proposals[g.id] = last
 	}
 	for _, d := range g.inbox {
 		sys.CloseAll(d.fds)
@@ -177,7 +149,7 @@ func (g *Group) idOf(rank int) int { return g.Failures.Members[rank] }
 // Connect opens the links to this rank's neighbours that do not exist yet.
 func (g *Group) Connect(ctx context.Context) error {
 	for _, rank := range g.neighbours() {
-		if err := g.plane.link(ctx, g.idOf(rank)); err != nil {
+		if err := g.plane.Link(ctx, g.idOf(rank)); err != nil {
 			return g.Unreachable(rank, err)
 		}
 	}
@@ -196,11 +168,11 @@ func (g *Group) SpreadFailure() {
 	dialing.Wait()
 }
 
-// Dialing lists the members that this rank is opening a link to, for any group.
-func (g *Group) Dialing() (ranks []int) {
+// Awaited lists the members with which this rank is opening a link or passing descriptors, for any group.
+func (g *Group) Awaited() (ranks []int) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
-	for peer := range g.plane.dialing {
+	for peer := range g.plane.awaited {
 		if rank, isMember := g.rankOf[peer]; isMember {
 			ranks = append(ranks, rank)
 		}
@@ -222,72 +194,40 @@ func (g *Group) Unreachable(rank int, err error) *fault.Fault {
 
 // neighbours are the members that this rank always has links to: those 1, 4, 16, ... ranks
 // on, and the next on its node. As links work both ways, news reaches everyone
-// in about log N hops, and goes round ranks that are dead or stopped.
+// in about log N hops, and goes round ranks that are dead or stopped. In a small group all
+// ranks of different nodes are linked, so that a single survivor has the proof of every death.
 func (g *Group) neighbours() []int {
 	size := len(g.Failures.Members)
 	var ranks []int
 	for distance := 1; distance < size; distance *= 4 {
 		ranks = append(ranks, (g.Failures.Rank+distance)%size)
 	}
-	for distance := 1; distance < size; distance++ {
-		if rank := (g.Failures.Rank + distance) % size; g.plane.isLocal(g.Failures.Members[rank]) {
-			if !slices.Contains(ranks, rank) {
-				ranks = append(ranks, rank)
-			}
-			break
+	for distance := 2; size <= smallGroup && distance <= size/2; distance++ {
+		if rank := (g.Failures.Rank + distance) % size; !g.plane.isLocal(g.idOf(rank)) {
+			ranks = append(ranks, rank)
 		}
 	}
-	return ranks
+	if rank, exists := g.nextOnNode(); exists {
+		ranks = append(ranks, rank)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(ranks)))
+}
+
+const smallGroup = 9
+
+// nextOnNode is the member of this node that follows this rank, leaving out those that have ended.
+func (g *Group) nextOnNode() (rank int, exists bool) {
+	size := len(g.Failures.Members)
+	for distance := 1; distance < size; distance++ {
+		if rank = (g.Failures.Rank + distance) % size; g.plane.isLocal(g.idOf(rank)) && !g.plane.isKnownEnded(g.idOf(rank)) {
+			return rank, true
+		}
+	}
+	return 0, false
 }
 
 func (g *Group) tell(l *link, n failure.Notice) {
 	if _, isMember := g.rankOf[l.peer]; isMember {
 		l.send(frame{Group: g.id, Notice: &failure.Notice{Step: n.Step, Fault: n.Fault.Remote()}})
 	}
-}
-
-// network is a Group as its Detector's failure.Network.
-type network Group
-
-func (n *network) NodeOf(rank int) int      { return n.plane.Peer(rank).Node }
-func (n *network) Name(rank int) string     { return n.plane.Name(rank) }
-func (n *network) Describe(rank int) string { return n.plane.Describe(rank) }
-
-func (n *network) Tell(notice failure.Notice) {
-	for _, l := range n.plane.allLinks() {
-		(*Group)(n).tell(l, notice)
-	}
-}
-
-func (n *network) Link(ctx context.Context, rank int) (gone bool) {
-	w := n.plane.watch(rank)
-	select {
-	case <-w.done:
-	case <-ctx.Done():
-		return false
-	}
-	// The rank may have closed the communicator before there was a link to say so on.
-	for !w.gone && ctx.Err() == nil && n.plane.isLinked(rank) {
-		var report failure.Report
-		if reach, _ := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, time.Hour, &report); reach != failure.Mute {
-			return report.Closed || reach == failure.Refused
-		}
-		_ = wire.Sleep(ctx, answerTimeout) // the loop looks at the context
-	}
-	return w.gone
-}
-
-func (n *network) Ask(ctx context.Context, rank int) failure.Report {
-	var report failure.Report
-	reach, err := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, answerTimeout, &report)
-	report.Reach = reach
-	if reach == failure.Unreachable {
-		report.Loss = n.plane.diagnose(ctx, rank, err)
-	}
-	return report
-}
-
-func (n *network) IsCutOffFrom(ctx context.Context, rank, other int) bool {
-	t := n.plane.testify(ctx, rank, other)
-	return t.Witness == failure.Answered && !t.Reached
 }

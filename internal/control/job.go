@@ -17,8 +17,9 @@ import (
 
 // A Job is what a rank learns first at start-up.
 type Job struct {
-	Key      wire.Key
-	Encrypts bool
+	wire.Credential
+	// Silence is how long a link may be unanswered before it is made anew, with a warning. Zero is wire.SilentAfter.
+	Silence time.Duration
 	// SocketDir is where the ranks of a node meet, if not in the abstract namespace.
 	SocketDir string
 }
@@ -56,5 +57,5 @@ func (j Job) removeStaleSockets() {
 
 // keyOf binds a handshake to one rank, so that no other can answer for it.
 func (j Job) keyOf(rank int) wire.Credential {
-	return j.Key.Derive("rank", strconv.Itoa(rank)).With(j.Encrypts)
+	return j.For("rank", strconv.Itoa(rank))
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// A frame is one message on a link: a notice or a proposal of a group, a loss, the sender's departure, or with none of those, the greeting.
+// A frame is one message on a link: news of a group, a death, the sender's departure, or with none of those, the greeting.
 type frame struct {
 	Group    ID
 	Notice   *failure.Notice     `json:",omitempty"`
@@ -24,17 +24,23 @@ type frame struct {
 	Leaving  bool                `json:",omitempty"`
 }
 
-// A link is a lasting connection that carries news of failures to and from one rank. Its end shows that rank's end.
+// A link is a lasting connection that carries news of failures. If it closes in order, that proves the peer's end.
 //
-// It counts only once the peer has sent its news so far, and then the greeting. Until then
+// Over TCP a link carries frames one way only, so two ranks have two: each reads its inlet, and writes its outlet.
+// The kernel resets the connections of a killed process that had data to read, and a firewall can send a reset too.
+// An outlet has nothing to read, so the kernel sends all that was written to it, and then closes it in order.
+// A Unix socket cannot be reset by anyone else, and is both inlet and outlet.
+//
+// An inlet counts only once the peer has sent its news so far, and then the greeting. Until then
 // the peer may hang up though it lives, or fail and not know to say so on this link.
 type link struct {
-	plane   *Plane
-	peer    int // its ID
-	conn    net.Conn
-	greeted bool       // under the plane's lock
-	opened  chan error // gets nil with the greeting, or else what ended the link first
-	unwatch func()     // see watchProcess
+	plane             *Plane
+	peer              int // its ID
+	conn              net.Conn
+	isInlet, isOutlet bool
+	greeted, hasLeft  bool       // only its reader uses these
+	opened            chan error // gets nil with the greeting, or else what ended the link first
+	unwatch           func()     // see watchProcess
 
 	mu      sync.Mutex
 	backlog []byte // what the kernel had no room for; a goroutine writes it
@@ -42,6 +48,7 @@ type link struct {
 
 // send never blocks. Unless the peer is stopped and its buffer is full, the frame is with the kernel on return.
 func (l *link) send(f frame) {
+	l.plane.sent.Add(1)
 	data, _ := wire.Encode(f) // plain data cannot fail
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -72,63 +79,67 @@ func (l *link) writeBacklog() {
 	}
 }
 
-// errUngreeted is how a rank that is closing ends a new link.
-var errUngreeted = errors.New("it hung up")
-
-// hasGone reports whether a dial failed because the rank has ended, or is closing its world.
-func hasGone(err error) bool {
-	for _, sign := range []error{syscall.ECONNREFUSED, syscall.ENOENT, errUngreeted, wire.ErrRefused, wire.ErrStranger} {
-		if errors.Is(err, sign) {
-			return true
+// link opens those of the links to a rank that do not exist, and waits for its greeting.
+func (p *Plane) link(ctx context.Context, peer int) error {
+	if hasInlet, _ := p.linksTo(peer); !hasInlet {
+		if err := p.openLink(ctx, peer, forInlet); err != nil {
+			return err
 		}
 	}
-	return false
+	if _, hasOutlet := p.linksTo(peer); !hasOutlet {
+		return p.openLink(ctx, peer, forOutlet)
+	}
+	return nil
 }
 
-// link opens a link to a rank, unless there is one, and waits for its greeting.
-func (p *Plane) link(ctx context.Context, peer int) error {
-	if p.isLinked(peer) {
-		return nil
-	}
-	p.countDial(peer, +1)
-	defer p.countDial(peer, -1)
-	conn, err := p.dial(ctx, peer, request{Purpose: forLink})
+func (p *Plane) openLink(ctx context.Context, peer int, purpose purpose) error {
+	conn, err := p.dial(ctx, peer, request{Purpose: purpose})
 	if err != nil {
 		return err
 	}
-	l, err := p.attach(ctx, peer, conn)
-	if err == nil {
-		p.spawn(func() { l.listen(p.ctx) })
-		select {
-		case err = <-l.opened:
-		case <-ctx.Done():
-			err = ctx.Err()
-		}
+	l, err := p.attach(ctx, peer, conn, purpose == forInlet)
+	if err != nil {
+		return err
 	}
-	if wire.HungUp(err) {
-		return errUngreeted
+	if p.spawn(func() { l.listen(p.ctx) }); !l.isInlet {
+		return nil
 	}
-	return err
+	select {
+	case err = <-l.opened:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (p *Plane) linksTo(peer int) (hasInlet, hasOutlet bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.inlets[peer] > 0, p.outlets[peer] > 0
 }
 
 func (p *Plane) isLinked(peer int) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.linked[peer] > 0
+	hasInlet, hasOutlet := p.linksTo(peer)
+	return hasInlet && hasOutlet
 }
 
-func (p *Plane) countDial(peer, change int) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.dialing[peer] += change
-	if p.dialing[peer] == 0 {
-		delete(p.dialing, peer)
+// noteAwaited shows that this rank waits for another, until done is called.
+func (p *Plane) noteAwaited(peer int) (done func()) {
+	count := func(change int) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.awaited[peer] += change; p.awaited[peer] == 0 {
+			delete(p.awaited, peer)
+		}
 	}
+	count(+1)
+	return func() { count(-1) }
 }
 
 // serveLink serves a link that another rank has opened.
-func (p *Plane) serveLink(ctx context.Context, peer int, conn net.Conn) {
-	l, err := p.attach(ctx, peer, conn)
+func (p *Plane) serveLink(ctx context.Context, r request, conn net.Conn) {
+	_ = wire.WatchHost(conn, p.job.Silence) // it fails only on a closed connection, which the next use reports
+	l, err := p.attach(ctx, r.From, conn, r.Purpose == forOutlet)
 	if err == nil {
 		l.listen(ctx)
 	} else if IsOwnFailure(err) {
@@ -136,45 +147,67 @@ func (p *Plane) serveLink(ctx context.Context, peer int, conn net.Conn) {
 	}
 }
 
-// attach makes conn a link, and sends it the news so far and the greeting.
-func (p *Plane) attach(ctx context.Context, peer int, conn net.Conn) (_ *link, err error) {
-	l := &link{plane: p, peer: peer, conn: conn, opened: make(chan error, 1), unwatch: func() {}}
-	if local, isLocal := conn.(*net.UnixConn); isLocal {
+// attach makes conn a link. An outlet gets the news so far, and the greeting.
+func (p *Plane) attach(ctx context.Context, peer int, conn net.Conn, isInlet bool) (_ *link, err error) {
+	local, isLocal := conn.(*net.UnixConn)
+	l := &link{plane: p, peer: peer, conn: conn, isInlet: isInlet || isLocal, isOutlet: !isInlet || isLocal, opened: make(chan error, 1), unwatch: func() {}}
+	if isLocal {
 		err = wire.Within(ctx, conn, func() (err error) {
 			l.unwatch, err = watchProcess(local)
 			return err
 		})
 	}
 	p.mu.Lock()
-	if err == nil && p.groups[p.World().id] == nil {
-		err = net.ErrClosed // the world has gone, and with it the news of why
-	}
-	if err == nil {
+	hasWorld := p.groups[p.World().id] != nil
+	if err == nil && hasWorld && l.isOutlet {
 		p.links[l] = true // from here on it gets fresh news, so it misses none
+		p.outlets[peer]++
 	}
-	groups, losses, leaving := slices.Collect(maps.Values(p.groups)), p.losses, p.leaving
 	p.mu.Unlock()
+	if err == nil && !hasWorld { // it has gone, and with it the news of why
+		if err = net.ErrClosed; l.isOutlet {
+			l.send(frame{Leaving: true})
+		}
+	}
 	if err != nil {
 		l.unwatch()
 		_ = conn.Close()
 		return nil, err
 	}
-	for _, g := range groups { // before the deaths: see package agreement
-		g.passOn(l, g.agreement.latest())
+	if l.isOutlet {
+		l.greet()
 	}
-	for _, loss := range losses {
-		l.send(frame{Loss: &loss})
+	return l, nil
+}
+
+func (l *link) greet() {
+	p := l.plane
+	p.mu.Lock()
+	groups, closed, deaths, leaving := slices.Collect(maps.Values(p.groups)), maps.Clone(p.proposals), p.deaths, p.leaving
+	p.mu.Unlock()
+	for id, last := range closed {
+		if slices.Contains(last.leftOut, l.peer) {
+			l.send(frame{Group: id, Proposal: last.Proposal})
+		}
 	}
 	for _, g := range groups {
+		g.passOn(l, g.agreement.latest())
+	}
+	for _, id := range deaths {
+		l.send(frame{Loss: &failure.Loss{Kind: failure.ProcessDied, Rank: id}})
+	}
+	for _, g := range groups {
+		for _, loss := range g.networkLosses() {
+			g.tellLoss(l, loss)
+		}
 		for _, n := range g.Failures.News() {
 			g.tell(l, n)
 		}
 	}
+	l.send(frame{})
 	if leaving {
 		l.send(frame{Leaving: true})
 	}
-	l.send(frame{})
-	return l, nil
 }
 
 // watchProcess swaps pidfds, and ends the link when the peer's process ends. The
@@ -209,60 +242,70 @@ func (l *link) listen(ctx context.Context) {
 		}
 	})
 	_, isLocal := l.conn.(*net.UnixConn)
-	hasEnded := isLocal || sys.PeerHasClosed(wire.Socket(l.conn).(syscall.Conn))
-	l.unwatch()
-	if errors.Is(err, wire.ErrTampered) { // the peer would take an orderly end for this rank's
-		_ = wire.Socket(l.conn).(*net.TCPConn).SetLinger(0)
+	hasClosed := isLocal || sys.PeerHasClosed(wire.Socket(l.conn).(syscall.Conn))
+	if l.unwatch(); hasClosed {
+		_ = l.conn.Close()
+	} else {
+		wire.Reset(l.conn)
 	}
-	_ = l.conn.Close()
-	p.mu.Lock()
-	delete(p.links, l)
-	if l.greeted {
-		p.linked[l.peer]--
-	}
-	hasLeft := p.left[l.peer]
-	p.mu.Unlock()
 	switch {
-	case !l.greeted:
-		l.opened <- err
-	case ctx.Err() != nil || hasLeft:
+	case !l.greeted || ctx.Err() != nil:
 	case errors.Is(err, wire.ErrTampered):
-		p.lose(failure.Loss{Kind: failure.Tampered, Rank: l.peer, Observer: p.rank, Epoch: p.Epoch(), Error: err.Error()})
-	case hasEnded:
-		p.lose(failure.Loss{Kind: failure.ProcessDied, Rank: l.peer})
-	case p.World().isGone(l.peer):
-	default: // a reset may come from a live rank's host, which has given up on the link
-		select {
-		case <-p.ready:
-			if slices.ContainsFunc(p.allGroups(), func(g *Group) bool { return g.has(l.peer) }) {
-				p.relink(l.peer, err)
-			}
-		case <-ctx.Done():
+		for _, g := range p.allGroups() {
+			g.lose(failure.Loss{Kind: failure.Tampered, Rank: l.peer, Observer: p.rank, Error: err.Error()})
 		}
+	case hasClosed && !l.hasLeft:
+		p.NoteEnd(agreement.Dead, l.peer)
+		p.spreadDeath(l.peer)
+	}
+	l.detach()
+	if hasInlet, _ := p.linksTo(l.peer); l.isInlet && !l.greeted {
+		l.opened <- err
+	} else if ctx.Err() == nil && (!hasClosed || !hasInlet) { // after an outlet's close, the inlet says why
+		p.relink(l.peer, err)
+	}
+}
+
+func (l *link) detach() {
+	p := l.plane
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if l.isOutlet {
+		delete(p.links, l)
+		p.outlets[l.peer]--
+	}
+	if l.greeted {
+		p.inlets[l.peer]--
 	}
 }
 
 func (l *link) handle(f frame) {
 	p := l.plane
-	switch {
+	switch g := p.group(f.Group); {
+	case f.Loss != nil && f.Loss.Kind == failure.ProcessDied:
+		p.spreadDeath(f.Loss.Rank)
 	case f.Loss != nil:
-		p.lose(*f.Loss)
+		if g != nil {
+			g.lose(*f.Loss)
+		}
 	case f.Notice != nil:
-		if g := p.group(f.Group); g != nil && f.Notice.Fault != nil {
+		if g != nil && f.Notice.Fault != nil {
 			g.Failures.Hear(failure.Notice{Step: f.Notice.Step, Fault: f.Notice.Fault.Remote()})
 		}
 	case f.Proposal != nil:
-		if g := p.group(f.Group); g != nil {
-			g.updateAgreement(func(s *agreement.State) { s.HearOf(f.Proposal) })
+		if g != nil {
+			from, _ := g.rank(l.peer) // until the group starts, no rank is known to have ended
+			g.updateAgreement(func(s *agreement.State) { s.HearOf(from, f.Proposal) })
 		}
+	case f.Leaving && l.greeted:
+		l.hasLeft = true
+		p.NoteEnd(agreement.Dead, l.peer)
 	case f.Leaving:
-		p.mu.Lock()
-		p.left[l.peer] = true
-		p.mu.Unlock()
+		p.NoteEnd(agreement.Ended, l.peer)
 	case !l.greeted:
 		p.mu.Lock()
 		l.greeted = true
-		p.linked[l.peer]++
+		p.inlets[l.peer]++
 		p.mu.Unlock()
 		l.opened <- nil
 	}

@@ -30,16 +30,16 @@ func eventually(holds func() bool) {
 
 // twoNodes returns the worlds of two ranks that have no link yet.
 func twoNodes(t *testing.T) (worlds [2]*Group) {
-	job, peers := Job{Key: wire.Key(rand.Text())}, []*Peer{{}, {ID: 1, Node: 1}}
+	job, peers := Job{Credential: wire.Credential{Key: wire.Key(rand.Text())}}, []*Peer{{}, {ID: 1, Node: 1}}
 	for rank := range worlds {
-		m, addr, err := Listen(job, rank, ID{}, "127.0.0.1")
+		m, err := Listen(job, peers[rank], ID{}, "127.0.0.1")
 		if err != nil {
 			t.Fatal(err)
 		}
 		t.Cleanup(m.Close)
 		m.AddPeers(peers)
 		world := m.World()
-		peers[rank].Addr, worlds[rank] = addr, world
+		worlds[rank] = world
 		world.Start(failure.Setup{Owner: idleOwner{}, Rank: rank, Members: []int{0, 1}})
 		t.Cleanup(world.Leave)
 	}
@@ -60,7 +60,7 @@ func TestConnectWaitsUntilThePeerWouldTellItsFailure(t *testing.T) {
 
 func TestARankThatGivesUpALinkIsNotDead(t *testing.T) {
 	worlds := twoNodes(t)
-	conn, err := worlds[0].plane.dial(t.Context(), 1, request{Purpose: forLink})
+	conn, err := worlds[0].plane.dial(t.Context(), 1, request{Purpose: forOutlet})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"strconv"
 
@@ -17,16 +18,22 @@ import (
 // A Peer is what all ranks know about one rank of the job.
 type Peer struct {
 	host.Place
-	ID    int
-	Node  int    // equal for ranks that can share memory
-	Label string // its HIER_NODE
-	CPUs  string // those that it may run on
-	Addr  string // its TCP listener
-	Host  string // for display only: names say nothing of who shares a machine
-	PID   int
+	ID         int
+	Node       int    // equal for ranks that can share memory
+	Label      string // its HIER_NODE
+	CPUs       string // those that it may run on
+	Addr       string // its TCP listener
+	ClosedPort uint16 // at the same address; see probe
+	Host       string // for display only: names say nothing of who shares a machine
+	PID        int
 	// Process is equal for ranks that are goroutines of one process, and Machine for those under one kernel.
 	Process, Machine string
 	RDMA             bool // its machine has an active RDMA port
+}
+
+func (p *Peer) ip() netip.Addr {
+	address, _ := netip.ParseAddrPort(p.Addr) // a rank that is alone has none
+	return address.Addr().Unmap()
 }
 
 // stranger stands for a rank that has come and gone without meeting this one. News may still name it.

@@ -8,6 +8,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -28,7 +29,8 @@ import (
 type purpose uint8
 
 const (
-	forLink        purpose = iota // a lasting link that carries news of failures; see link.go
+	forInlet       purpose = iota // a link on which the caller hears news; see link.go
+	forOutlet                     // a link on which the caller tells it
 	forData                       // a socket for a lane's data
 	forDescriptors                // descriptors follow
 	forReport                     // the answer is a failure.Report
@@ -54,63 +56,74 @@ type request struct {
 
 // A Plane is one rank's end of the control plane.
 type Plane struct {
-	job     Job
-	rank    int
-	servers []*wire.Server
-	peers   atomic.Pointer[[]*Peer] // by ID; a writer holds mu, and replaces the whole list
-	world   atomic.Pointer[Group]
-	report  atomic.Pointer[func() *status.Report]
-	ready   chan struct{} // closed when the first world has started
-	waits   failure.Waits
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
-	losing  sync.Mutex  // see lose
-	patient atomic.Bool // see WaitForLostHosts
+	job        Job
+	rank       int
+	servers    []*wire.Server
+	closedPort sys.FD                  // see probe
+	peers      atomic.Pointer[[]*Peer] // by ID; a writer holds mu, and replaces the whole list
+	world      atomic.Pointer[Group]
+	report     atomic.Pointer[func() *status.Report]
+	waits      failure.Waits
+	ctx        context.Context
+	cancel     context.CancelFunc
+	running    sync.WaitGroup
+	losing     sync.Mutex   // see lose
+	isSetUp    atomic.Bool  // see NoteSetUp
+	sent       atomic.Int64 // see Sent
 
 	// mu is held only briefly, and never while another lock is taken.
-	mu          sync.Mutex
-	groups      map[ID]*Group
-	links       map[*link]bool
-	linked      map[int]int      // greeted links, by peer
-	dialing     map[int]int      // links being opened, by peer
-	watchers    map[int]*watcher // by peer
-	losses      []failure.Loss   // in the order heard
-	knownLosses map[failure.Loss]bool
-	epoch       int                        // the latest of any group
-	leaving     bool                       // see Depart
-	left        map[int]bool               // the ranks that have said that they leave
-	proposals   map[ID]*agreement.Proposal // the last of each closed group that had one
+	mu        sync.Mutex
+	groups    map[ID]*Group
+	links     map[*link]bool
+	inlets    map[int]int            // greeted links that this rank reads, by peer
+	outlets   map[int]int            // links that it writes, by peer
+	broken    map[int]bool           // peers whose links have broken, and are not yet made anew
+	awaited   map[int]int            // see Group.Awaited
+	watchers  map[int]*watcher       // by peer
+	outages   map[int]bool           // the nodes whose silence has been warned of
+	deaths    []int                  // in the order heard
+	ends      map[int]agreement.Fate // of the ranks that have died or closed their world
+	leaving   bool                   // see Depart
+	proposals map[ID]lastProposal    // of each closed group that had one
 }
 
-// Listen starts a rank's control plane, listening on ip, and returns its TCP address too.
-func Listen(job Job, rank int, world ID, ip string) (p *Plane, addr string, err error) {
-	p = New(job, rank, world)
+// Listen starts a rank's control plane, listening on ip. It fills in how other ranks reach it.
+func Listen(job Job, own *Peer, world ID, ip string) (p *Plane, err error) {
+	p = New(job, own.ID, world)
 	job.removeStaleSockets()
-	for _, address := range []string{net.JoinHostPort(ip, "0"), job.Socket(strconv.Itoa(rank))} {
+	for _, address := range []string{net.JoinHostPort(ip, "0"), job.Socket(strconv.Itoa(own.ID))} {
 		server, err := wire.Listen(address)
 		if err != nil {
 			p.Close()
-			return nil, "", err
+			return nil, err
 		}
 		p.servers = append(p.servers, server)
-		wire.Serve(server, job.keyOf(rank), p.answer, p.revokeAll)
+		wire.Serve(server, job.keyOf(own.ID), p.answer, p.revokeAll)
 	}
-	return p, p.servers[0].Addr().String(), nil
+	own.Addr = p.servers[0].Addr().String()
+	if p.closedPort, own.ClosedPort, err = sys.ReservePort(own.ip()); err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
 }
 
 // New returns a control plane that nobody can reach, for a world of one rank.
 func New(job Job, rank int, world ID) *Plane {
+	job.Silence = cmp.Or(job.Silence, wire.SilentAfter)
 	p := &Plane{
-		job: job, rank: rank, ready: make(chan struct{}), groups: map[ID]*Group{}, links: map[*link]bool{},
-		linked: map[int]int{}, dialing: map[int]int{}, watchers: map[int]*watcher{}, knownLosses: map[failure.Loss]bool{},
-		left: map[int]bool{}, proposals: map[ID]*agreement.Proposal{},
+		job: job, rank: rank, closedPort: sys.NoFD, groups: map[ID]*Group{}, links: map[*link]bool{}, inlets: map[int]int{}, outlets: map[int]int{},
+		broken: map[int]bool{}, awaited: map[int]int{}, watchers: map[int]*watcher{}, outages: map[int]bool{},
+		ends: map[int]agreement.Fate{}, proposals: map[ID]lastProposal{},
 	}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.peers.Store(new([]*Peer))
 	p.SetWorld(p.NewGroup(world))
 	return p
 }
+
+// Sent counts the requests and the frames on links that this rank has sent.
+func (p *Plane) Sent() int64 { return p.sent.Load() }
 
 // World is the group of all ranks. It exists from the first, so that no early notice is lost.
 func (p *Plane) World() *Group { return p.world.Load() }
@@ -132,6 +145,8 @@ func (p *Plane) Depart() {
 func (p *Plane) Close() {
 	p.mu.Lock()
 	p.cancel()
+	p.closedPort.Close()
+	p.closedPort = sys.NoFD
 	p.mu.Unlock()
 	for _, server := range p.servers {
 		server.Close()
@@ -170,20 +185,21 @@ func (p *Plane) allLinks() []*link {
 
 func (p *Plane) dial(ctx context.Context, rank int, r request) (net.Conn, error) {
 	r.From = p.rank
-	address := p.Peer(rank).Addr
-	if r.Purpose == forData {
-		return wire.DialForData(ctx, address, p.job.keyOf(rank), r)
-	} else if p.isLocal(rank) {
+	p.sent.Add(1)
+	address, dialer := p.Peer(rank).Addr, wire.Dialer{IsForData: r.Purpose == forData}
+	if r.Purpose == forInlet || r.Purpose == forOutlet {
+		dialer.Silence = p.job.Silence
+	}
+	if p.isLocal(rank) && !dialer.IsForData {
 		address = p.job.Socket(strconv.Itoa(rank))
 	}
-	return wire.Dial(ctx, address, p.job.keyOf(rank), r)
+	return dialer.Dial(ctx, address, p.job.keyOf(rank), r)
 }
 
 // answer serves one request. It sets no deadline: the caller has proved its key, and may be stopped for any time.
 func (p *Plane) answer(ctx context.Context, conn net.Conn, r request) {
-	_ = wire.WatchHost(conn, true) // it fails only on a closed connection, which the next use reports
-	if r.Purpose == forLink {
-		p.serveLink(ctx, r.From, conn)
+	if r.Purpose == forInlet || r.Purpose == forOutlet {
+		p.serveLink(ctx, r, conn)
 		return
 	}
 	defer conn.Close()
@@ -229,4 +245,4 @@ func IsOwnFailure(err error) bool {
 	return false
 }
 
-var ownFailures = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ETOOMANYREFS}
+var ownFailures = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ETOOMANYREFS, wire.ErrNoKey}

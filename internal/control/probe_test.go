@@ -16,7 +16,10 @@ func TestTheHostOfADyingRankIsNotLost(t *testing.T) {
 			t.Fatal(err)
 		}
 		go listener.Close()
-		if reach, err := probeAddress(t.Context(), listener.Addr().String(), time.Minute); reach == failure.Unreachable {
+		p := New(Job{}, 0, ID{})
+		p.AddPeers([]*Peer{{}, {ID: 1, Node: 1, Addr: listener.Addr().String()}})
+		reach, err := p.probe(t.Context(), 1, time.Minute)
+		if p.Close(); reach == failure.Unreachable {
 			t.Fatal(err)
 		}
 	}

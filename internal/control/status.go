@@ -59,17 +59,17 @@ func (p *Plane) askForReport(ctx context.Context, id int) (report *status.Report
 	switch err := p.ask(ctx, id, request{Purpose: forStatus}, statusTime, wire.MaxTable, &report); {
 	case err == nil:
 		return report, ""
-	case hasGone(err) || wire.HungUp(err):
+	case p.hasEnded(id, err):
 		return nil, status.Ended
 	case IsOwnFailure(err) || ctx.Err() != nil:
 		return nil, status.Unknown
 	case p.isLocal(id):
 		return nil, status.Stopped
 	}
-	switch reach, _ := probeAddress(ctx, p.Peer(id).Addr, hostTime); reach {
+	switch reach, _ := p.probe(ctx, id, hostTime); reach {
 	case failure.Unreachable:
 		return nil, status.Unreachable
-	case failure.Refused:
+	case failure.Ended:
 		return nil, status.Ended
 	default:
 		return nil, status.Stopped

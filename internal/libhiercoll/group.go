@@ -121,8 +121,10 @@ func closeGroup(number int64) {
 		g.cancel()
 		<-g.joined
 		g.watching.Wait()
-		_ = g.gpu.Load().Close() // at worst its memory stays allocated
-		_ = g.comm.Close()       // only a trace can fail, and nobody is left to tell
+		_ = g.gpu.Load().Close()               // at worst its memory stays allocated
+		if err := g.comm.Close(); err != nil { // it may come at exit, where no caller is left to tell
+			g.comm.Log().Error(err.Error())
+		}
 		_ = g.shrunk.Load().Close()
 	}
 }

@@ -40,8 +40,8 @@ func openBesideMPI(rank int, labels fault.Labels, l layer) (number int64) {
 			worldSettings = c.Settings().Given.JobWide()
 		}
 		c.SetFront("hiercoll")
-		if _, isGiven := c.Settings().Given[config.Timeout]; !isGiven || c.Settings().Timeout == 0 {
-			c.NeverGiveUp()
+		if _, isGiven := c.Settings().Given[config.Timeout]; !isGiven { // MPI waits without limit too
+			c.SetTimeout(0)
 		}
 		c.SetMPI(&comm.MPI{Progress: l.progress, Calls: func() *status.Calls { return l.log().texts() }})
 		g.watching.Go(func() { g.watchCalls(ctx, c, l) })

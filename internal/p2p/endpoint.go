@@ -121,12 +121,13 @@ type Endpoint struct {
 	spareEnvelope *envelope
 	fastReceives  uint32
 
-	wait       failure.Wait
-	stalled    *Request       // the one that wait follows
-	stopwatch  wait.Stopwatch // since the last look at the timeouts
-	sinceCheck time.Duration
-	canceledMu sync.Mutex
-	canceled   []*Request // whose contexts may have ended
+	wait        failure.Wait
+	stalled     *Request       // the one that wait follows
+	stopwatch   wait.Stopwatch // since the last look at the timeouts
+	sinceCheck  time.Duration
+	callsBefore uint64 // the Detector's CallCount at that look
+	canceledMu  sync.Mutex
+	canceled    []*Request // whose contexts may have ended
 
 	bytesSent, messages atomic.Int64
 

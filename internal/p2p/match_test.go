@@ -66,7 +66,8 @@ func TestOnlyProgressAmongEarlierTransfersRestartsAClock(t *testing.T) {
 		return a
 	}
 	idleAfterASecond := func() time.Duration {
-		l.receives.tick(time.Second, begun)
+		l.receives.awaited = 1
+		l.receives.tick(time.Second, begun, false)
 		return l.receives.idle / time.Second
 	}
 	oldest, second, newest := begin(), begin(), begin()

@@ -3,6 +3,7 @@ package p2p
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
@@ -16,10 +17,11 @@ type Request struct {
 	index     int // in the endpoint's requests
 	err       error
 
-	done    chan struct{} // nil while only its own caller looks at it
-	unwatch func() bool   // stops its context from waking the endpoint
-	awaited bool          // a goroutine sleeps until it ends
-	moves   uint32        // counts its steps forward
+	done     chan struct{} // nil while only its own caller looks at it
+	unwatch  func() bool   // stops its context from waking the endpoint
+	awaited  bool          // a goroutine sleeps until it ends
+	isPolled atomic.Bool   // Test or Done has been called
+	moves    uint32        // counts its steps forward
 }
 
 // Do carries out operations, and returns when all are done. The provider is passed to Dial.
@@ -91,6 +93,7 @@ func (r *Request) Wait() error {
 // Test does what can be done at once, and reports whether the request has ended.
 func (r *Request) Test() bool {
 	if e := r.endpoint; !r.hasEnded() {
+		r.isPolled.Store(true)
 		e.lock()
 		for moved := true; moved && r.left > 0; {
 			moved = e.progress(true)
@@ -104,6 +107,7 @@ func (r *Request) Test() bool {
 // Done is closed when the request has ended.
 func (r *Request) Done() <-chan struct{} {
 	if !r.hasEnded() {
+		r.isPolled.Store(true)
 		signal(r.endpoint.kick)
 	}
 	return r.done

@@ -16,7 +16,7 @@ const checkGap = 5 * time.Millisecond
 // pending lists a link's unfinished sends, or receives, oldest first. Only the oldest is timed, so a look
 // at the timeouts costs nothing for each message, and a long queue that drains steadily never times out.
 //
-// Its clock starts again whenever it moves, or one that had begun when the list last grew to a new length.
+// Its clock runs only while a caller waits: see isWaitedFor. It starts again whenever it moves, or one that had begun when the list last grew to a new length.
 // Later ones do not count, or a stream of other messages could keep a lost one waiting for ever.
 type pending struct {
 	oldest, newest *address
@@ -28,6 +28,7 @@ type pending struct {
 	longest        int    // the list, since it had this oldest
 	advanced       bool
 	idle           time.Duration
+	age            time.Duration // like idle, whether or not a caller waits
 }
 
 func (a *address) pending() *pending {
@@ -89,16 +90,24 @@ func (r *Request) markAwaited() {
 	}
 }
 
+// isWaitedFor reports whether a caller waits for one of the list. One that has asked a request whether it is done may be polling,
+// or blocked on its channel. That counts until the rank begins another call, as one does that only listens for a stop signal.
+func (p *pending) isWaitedFor(hasGoneOn bool) bool {
+	return p.awaited > 0 || p.oldest.transfer.request.isPolled.Load() && !hasGoneOn
+}
+
 // tick adds some time to the oldest's clock. So many transfers have begun on the endpoint.
-func (p *pending) tick(passed time.Duration, begun uint64) {
+func (p *pending) tick(passed time.Duration, begun uint64, hasGoneOn bool) {
 	t := p.oldest.transfer
 	switch {
 	case p.timed != t.number+1:
-		p.timed, p.longest, p.idle = t.number+1, 0, 0
+		p.timed, p.longest, p.idle, p.age = t.number+1, 0, 0, 0
 	case p.advanced || p.moves != t.request.moves:
-		p.idle = 0
+		p.idle, p.age = 0, 0
+	case p.isWaitedFor(hasGoneOn):
+		p.idle, p.age = p.idle+passed, p.age+passed
 	default:
-		p.idle += passed
+		p.idle, p.age = 0, p.age+passed
 	}
 	p.advanced, p.moves = false, t.request.moves
 	if p.length > p.longest {
@@ -121,7 +130,9 @@ func (e *Endpoint) checkTimeouts() {
 	var worst *pending // one that has timed out, or else the one that has been awaited longest
 	var op failure.Operation
 	shown := map[*transfer]bool{}
-	timeout := failures.Timeout()
+	timeout, calls := failures.Timeout(), failures.CallCount()
+	hasGoneOn := calls != e.callsBefore
+	e.callsBefore = calls
 	if oldest := e.anyone.receives.oldest; oldest != nil {
 		if e.checkSenders(oldest.transfer); e.failure != nil {
 			return
@@ -132,9 +143,9 @@ func (e *Endpoint) checkTimeouts() {
 			if p.oldest == nil {
 				continue
 			}
-			p.tick(passed, e.transfers)
+			p.tick(passed, e.transfers, hasGoneOn)
 			if l.rank != AnySource {
-				failures.Watch(l.rank, p.idle)
+				failures.Watch(l.rank, p.age)
 			}
 			if (p.awaited > 0 || timeout > 0 && p.idle >= timeout) && (worst == nil || p.idle > worst.idle) {
 				worst = p

@@ -135,3 +135,6 @@ func Ancestors(visit func(environ []string) bool) {
 		}
 	}
 }
+
+// IsOwnFile reports whether a file belongs to this process's user.
+func IsOwnFile(info os.FileInfo) bool { return int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() }

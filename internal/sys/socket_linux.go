@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"syscall"
 	"time"
@@ -153,4 +154,47 @@ func LimitSegments(socket syscall.RawConn) error {
 	return socket.Control(func(fd uintptr) {
 		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, leastMTU-headers) // on a sound network it makes no difference
 	})
+}
+
+// ReservePort binds a free TCP port and does not listen, so that the kernel refuses every connection to it.
+func ReservePort(ip netip.Addr) (_ FD, port uint16, err error) {
+	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: ip.As16()})
+	if ip.Is4() {
+		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
+	}
+	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return NoFD, 0, os.NewSyscallError("socket", err)
+	}
+	if err = unix.Bind(fd, address); err == nil {
+		address, err = unix.Getsockname(fd)
+	}
+	if err != nil {
+		FD(fd).Close()
+		return NoFD, 0, os.NewSyscallError("bind", err)
+	}
+	if ip.Is4() {
+		return FD(fd), uint16(address.(*unix.SockaddrInet4).Port), nil
+	}
+	return FD(fd), uint16(address.(*unix.SockaddrInet6).Port), nil
+}
+
+// CloseWrite ends the data of a socket, even if a forked child holds it too.
+func (fd FD) CloseWrite() { _ = unix.Shutdown(int(fd), unix.SHUT_WR) } // it fails only once the connection has ended
+
+// Undelivered counts the bytes of a TCP socket, after CloseWrite, that the other host has not acknowledged.
+// IsBroken says that the connection has ended, so that they never will be.
+func (fd FD) Undelivered() (bytes int, isBroken bool) {
+	queued, _ := unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) // it fails only on a listener
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+	return max(0, queued-1), err != nil || info.State == unix.BPF_TCP_CLOSE // the FIN counts as a byte
+}
+
+// Unread counts the bytes that wait in a pipe.
+func Unread(pipe *os.File) (bytes int, err error) {
+	err = control(pipe, func(fd int) (err error) {
+		bytes, err = unix.IoctlGetInt(fd, unix.TIOCINQ)
+		return err
+	})
+	return bytes, err
 }

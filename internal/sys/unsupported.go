@@ -56,6 +56,12 @@ func SignalGroup(int, syscall.Signal)                  {}
 func Park([]PollFD, time.Duration)                     {}
 func (FD) Dup() (FD, error)                            { return NoFD, errUnsupported }
 func PeerHasClosed(syscall.Conn) bool                  { return false }
+func ReservePort(netip.Addr) (FD, uint16, error)       { return NoFD, 0, errUnsupported }
+func (FD) CloseWrite()                                 {}
+func (FD) Undelivered() (int, bool)                    { return 0, true }
+func Unread(*os.File) (int, error)                     { return 0, errUnsupported }
+func IsOwnFile(os.FileInfo) bool                       { return false }
+func LookUpInterface(string) (int, netip.Addr)         { return 0, netip.Addr{} }
 func MakeReadOnly([]byte) error                        { return errUnsupported }
 
 type CopyOnWrite struct{}

@@ -20,7 +20,7 @@ import (
 
 const mostElements = 1 << 17
 
-// summingRank checks sums until it gets SIGUSR1, shrinks after every failure, and takes in new ranks.
+// summingRank checks sums until it gets SIGUSR1, shrinks after every failure, and takes in new ranks. SIGUSR2 makes it abort its first world.
 // Its argument, if any, is the timeout from after start-up: the machine may be slow.
 var summingRank = testkit.Register("summing", func(ctx context.Context, args []string) error {
 	told := make(chan os.Signal, 1)
@@ -30,6 +30,13 @@ var summingRank = testkit.Register("summing", func(ctx context.Context, args []s
 		return err
 	}
 	fmt.Println("id:", c.IDs()[c.Rank()])
+	aborts := make(chan os.Signal, 1)
+	signal.Notify(aborts, syscall.SIGUSR2)
+	go func(first *hier.Comm) {
+		if <-aborts != nil {
+			first.Abort(errors.New("it was told to"))
+		}
+	}(c)
 	if len(args) > 0 && os.Getenv("HIER_RANK") != "new" {
 		c, err = c.Shrink(ctx, hier.WithSetting("HIER_TIMEOUT", args[0]))
 	}
@@ -46,6 +53,8 @@ var summingRank = testkit.Register("summing", func(ctx context.Context, args []s
 			fmt.Println("kind:", name)
 		}
 	}
+	signal.Stop(aborts)
+	close(aborts)
 	return errors.Join(err, c.Close(), s.free(), testkit.Leftovers(), goleak.Find())
 })
 
@@ -107,6 +116,13 @@ func (s *summer) doSomethingElse(ctx context.Context, c *hier.Comm, round int) e
 		err := hier.SendRecv(ctx, c, got, peers[1], c.IDs()[c.Rank():][:1], peers[0], 0)
 		if err == nil && got[0] != c.IDs()[peers[1]] {
 			return fmt.Errorf("%w message", errWrong)
+		}
+		return err
+	case 2:
+		data := slices.Repeat(c.IDs()[c.Rank():][:1], 1000)
+		err := hier.Bcast(ctx, c, data, 0)
+		if err == nil && data[999] != c.IDs()[0] {
+			return fmt.Errorf("%w Bcast", errWrong)
 		}
 		return err
 	case 3:

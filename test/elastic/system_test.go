@@ -33,18 +33,24 @@ func hostName(node int) string { return "node" + strconv.Itoa(node) }
 
 // startOnHosts is startJob under netlab. The first host is not in HIER_JOIN.
 func startOnHosts(t *testing.T, layout string, args ...string) *job {
-	j := &job{T: t, env: []string{"HIER_JOIN=node1:29401, node2:29401", "HIER_TOKEN=" + rand.Text()}, command: slices.Concat(summingRank, args)}
+	j := &job{T: t, env: []string{"HIER_JOIN=node1:29401, node2:29401", "HIER_HOST_TIMEOUT=4s", "HIER_TOKEN=" + rand.Text()}, command: slices.Concat(summingRank, args)}
+	j.startLayout(layout)
+	return j
+}
+
+func (j *job) startLayout(layout string) {
 	nodeOf, _ := plan.ParseSpec(layout)
 	for rank, node := range nodeOf {
 		j.startOn(node, "HIER_RANK="+strconv.Itoa(rank), "HIER_SIZE="+strconv.Itoa(len(nodeOf)), "HIER_ADDR=node0:29400")
 	}
 	j.awaitGroup()
-	return j
 }
 
 func (j *job) startOn(node int, env ...string) {
 	j.adopt(testkit.Start(j.T, slices.Concat(j.env, env), testkit.On(hostName(node), nil, j.command...)...))
 }
+
+const resets = "reject with tcp reset"
 
 // cut has two sets of hosts treat each other's packets with a verdict of nftables.
 func (j *job) cut(verdict string, these, those []int) {
@@ -80,7 +86,7 @@ func (j *job) mustFail(text string, ranks ...*testkit.Process) {
 // Each runs in a netlab of its own, so that they can wait for their links to time out side by side.
 var partitions = map[string]func(t *testing.T){
 	"the majority goes on without rank 0's host, and grows": func(t *testing.T) {
-		j := startOnHosts(t, "3x2")
+		j := startOnHosts(t, "3x2", "12s")
 		j.cut("drop", []int{0}, []int{1, 2})
 		j.mustFail("there is no majority", j.all[:2]...)
 		j.awaitGroup()
@@ -95,7 +101,7 @@ var partitions = map[string]func(t *testing.T){
 		j.mustFail("there is no majority", j.all...)
 	},
 	"a firewall that refuses proves no death": func(t *testing.T) {
-		j := startOnHosts(t, "2x4")
+		j := startOnHosts(t, "2x4", "12s")
 		j.cut("reject", []int{0}, []int{1})
 		j.mustFail("there is no majority", j.all...)
 	},
@@ -103,6 +109,58 @@ var partitions = map[string]func(t *testing.T){
 		j := startOnHosts(t, "2x4", "2s")
 		j.cut("reject", []int{0}, []int{1})
 		j.mustFail("there is no majority", j.all...)
+	},
+	"nor does one that resets": func(t *testing.T) {
+		j := startOnHosts(t, "2x2", "6s")
+		j.cut(resets, []int{0}, []int{1})
+		j.mustFail("there is no majority", j.all...)
+	},
+	"both halves wait in Shrink for the link": func(t *testing.T) {
+		j := startOnHosts(t, "2x2")
+		j.cut("drop", []int{0}, []int{1})
+		for _, p := range j.all {
+			p.Await("Shrink has no majority, and keeps trying")
+		}
+		j.heal()
+		j.finish()
+	},
+	"a rank that was left out returns after the others have ended": func(t *testing.T) {
+		j := startOnHosts(t, "2,1", "8s")
+		j.cut("drop", []int{0}, []int{1})
+		j.strike(syscall.SIGSTOP, j.all[2])
+		j.finish()
+		j.heal()
+		j.all[2].Signal(syscall.SIGCONT)
+		j.mustFail("hier: Shrink", j.all[2])
+	},
+	"a stopped rank that is killed alone on its host is proved dead": func(t *testing.T) {
+		j := startOnHosts(t, "2x1")
+		j.strike(syscall.SIGSTOP, j.all[1])
+		j.all[0].Signal(syscall.SIGUSR2) // its notices are then unread when the other is killed
+		j.all[0].Await("failed:")
+		j.strike(syscall.SIGKILL, j.all[1])
+		j.finish()
+	},
+	"one rank goes on if all others are killed": func(t *testing.T) {
+		j := startOnHosts(t, "1,2,2,3")
+		j.strike(syscall.SIGSTOP, j.all[1:]...)
+		j.strike(syscall.SIGKILL, j.all[1:]...)
+		j.finish()
+	},
+	"ranks that die with their witnesses are not waited for": func(t *testing.T) {
+		j := &job{T: t, env: []string{"HIER_TOKEN=" + rand.Text()}, command: summingRank}
+		j.startLayout("3,20,7")
+		j.strike(syscall.SIGSTOP, j.all[1:23]...)
+		j.strike(syscall.SIGKILL, j.all[1:23]...)
+		j.finish()
+	},
+	"multicast gives way to the links": func(t *testing.T) {
+		j := &job{T: t, env: []string{"HIER_TOKEN=" + rand.Text(), "HIER_BCAST=multicast"}, command: summingRank}
+		j.startLayout("2,1,1")
+		testkit.MustRun(t, nil, testkit.On(hostName(1), nil, "nft", "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in meta l4proto udp drop")...)
+		j.strike(syscall.SIGKILL, j.all[1])
+		j.finish()
+		testkit.Contains(t, j.all[0].Output(), "Bcast uses the ordinary links, because multicast has failed on rank 2")
 	},
 	"the dead do not count": func(t *testing.T) {
 		j := startOnHosts(t, "2,1,3", "2s")

@@ -128,7 +128,7 @@ func TestARankOfAnotherJobIsTurnedAway(t *testing.T) {
 	addr := freeAddr(t)
 	root := startAll(t, addr, 2, []int{0})
 	for _, token := range []string{"HIER_TOKEN=other", "HIER_TOKEN="} {
-		allFail(t, startAll(t, addr, 2, []int{1}, token), "has another key", "HIER_TOKEN")
+		allFail(t, startAll(t, addr, 2, []int{1}, token, "HOME="+t.TempDir()), "has another key", "HIER_TOKEN")
 	}
 	wantSums(t, finish(t, 0, append(root, startAll(t, addr, 2, []int{1})...)...), 2, 2)
 }

@@ -183,7 +183,7 @@ func TestAnOpenPortWithNoTokenIsAWarning(t *testing.T) {
 	if !testkit.InNetlab(t, 2, "none") {
 		return
 	}
-	testkit.Contains(t, finish(t, 0, startOn(t, []int{0, 1}, "node0:29400", with("HIER_TOKEN="), sum...)...), "can join the job")
+	wantSums(t, finish(t, 0, startOn(t, []int{0, 1}, "node0:29400", with("HIER_TOKEN=", "HOME="+t.TempDir()), sum...)...), 1, 1)
 }
 
 func TestDoctorFindsAFirewall(t *testing.T) {

@@ -2,6 +2,7 @@ package startup
 
 import (
 	"go/build"
+	"fmt"
 	"os"
 	"strconv"
 	"strings"
@@ -56,6 +57,16 @@ func TestGraceLetsRanksSave(t *testing.T) {
 		t.Error(output, string(logged))
 	}
 	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, "-n", 1, "--grace", "-1s", "true")...)), "--grace is negative")
+}
+
+func TestARestartGetsTheInputThatWasNotRead(t *testing.T) {
+	t.Parallel()
+	for _, lines := range []int{100, 200_000} {
+		// The first attempt reads nothing, and the second one line.
+		const script = `case $HIER_RESTARTS in 0) sleep 0.2; exit 1;; 1) read -r line; exit 1;; esac; cksum`
+		want := testkit.MustRun(t, nil, "sh", "-c", `seq 2 "$0" | cksum`, fmt.Sprint(lines))
+		testkit.Contains(t, testkit.MustRun(t, nil, with("sh", "-c", `seq "$0" | "$@"`, lines, run(t, "-H", "localhost", "--max-restarts", 2, "sh", "-c", script))...), want)
+	}
 }
 
 func TestRankZeroReadsTheInputOnAnyHost(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -101,6 +102,20 @@ func TestRunOverSSH(t *testing.T) {
 		testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, ssh, "-H", "node1,nowhere", sum)...)), "could not reach host nowhere")
 		testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, ssh, "-H", "node1", "--agent", "/no such", sum)...)), "/no such there")
 	})
+}
+
+// By itself, ssh would give up after 30 s.
+func TestAJobOverSSHOutlastsAnOutage(t *testing.T) {
+	hiercoll(t)
+	if t.Parallel(); !testkit.InNetlab(t, 2, "none") {
+		return
+	}
+	job := testkit.Start(t, nil, run(t, startSSH(t, 2), "-H", "localhost:2,node1:2", sum, "-rounds", 2, "-late", "3s")...)
+	time.Sleep(2 * time.Second)
+	testkit.MustRun(t, nil, "nft", "add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in iifname eth0 drop")
+	time.Sleep(45 * time.Second)
+	testkit.MustRun(t, nil, "nft", "flush ruleset")
+	wantSums(t, finish(t, 0, job), 2, 2, 2, 2)
 }
 
 func wantTokenHidden(t *testing.T, pid string) {

@@ -4,7 +4,6 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"net"
 	"os"
 	"strings"
 
@@ -133,10 +132,6 @@ func checkInterfaces(settings *config.Config) Finding {
 	}
 	if !beyond {
 		return Finding{check, Warn, "there is only loopback, so a job must stay on this host", "give an interface an address"}
-	}
-	if _, _, err := net.SplitHostPort(settings.Addr); err == nil && settings.Token == "" {
-		return Finding{check, Warn, "there is no token, so anyone who reaches " + settings.Addr + " during start-up can join",
-			"set the same secret in " + config.Token + " on every rank"}
 	}
 	return Finding{check, OK, strings.Join(names, ", "), ""}
 }

@@ -24,7 +24,7 @@ func checkRDMA(settings *config.Config) Finding {
 	switch {
 	case settings.Net == "tcp":
 		return Finding{check, OK, seen(config.Net + " is tcp"), ""}
-	case settings.Encrypt:
+	case settings.Encrypt == config.On:
 		return Finding{check, OK, seen(config.Encrypt + " is on, so nodes talk over TCP"), ""}
 	case settings.Net == "auto" && len(all) == 0:
 		return Finding{check, OK, "there is no device, so nodes talk over TCP", ""}
@@ -43,7 +43,7 @@ func checkRDMA(settings *config.Config) Finding {
 func checkTransport(used hier.Choice, settings *config.Config) Finding {
 	found := Finding{"transport", OK, used.Name + ": " + used.Why, ""}
 	machine, err := topo.Read("/")
-	if err == nil && used.Name == "tcp" && settings.Net == "auto" && !settings.Encrypt && slices.ContainsFunc(machine.Ports, topo.Port.IsActive) {
+	if err == nil && used.Name == "tcp" && settings.Net == "auto" && settings.Encrypt != config.On && slices.ContainsFunc(machine.Ports, topo.Port.IsActive) {
 		found.Verdict, found.Fix = Warn, "give every node a port that reaches the others, or set "+config.Net+"=tcp"
 	}
 	return found

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -54,15 +55,21 @@ func runShare(in io.Reader, report func(event), cleaner *cleaner) error {
 	if first.Start == nil {
 		return nil
 	}
+	for _, s := range first.Start.Ignored {
+		signal.Ignore(s)
+	}
 	if err := first.Start.prepare(cleaner); err != nil {
 		return err
 	}
 	events := make(chan event)
-	ranks, pieces := &localHost{events: events, cleaner: cleaner}, make(chan input, 1)
+	ranks := &localHost{events: events, cleaner: cleaner}
+	var pipe *inputPipe
 	if slices.Contains(first.Start.Ranks, 0) {
-		if ranks.stdin, err = feedInput(pieces, func() { events <- event{WantsInput: true} }); err != nil {
+		if pipe, err = newInputPipe(events); err != nil {
 			return err
 		}
+		ranks.stdin = pipe.stdin
+		defer func() { report(event{InputRead: pipe.close()}) }()
 	}
 	ranks.obey(first)
 	for {
@@ -74,7 +81,7 @@ func runShare(in io.Reader, report func(event), cleaner *cleaner) error {
 			report(e)
 		case c := <-commands:
 			if c.Input != nil {
-				pieces <- *c.Input
+				pipe.pieces <- *c.Input
 			} else {
 				ranks.obey(c)
 			}

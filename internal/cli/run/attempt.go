@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/roster"
 )
 
 const (
@@ -41,6 +43,10 @@ type event struct {
 	IsStopped bool `json:",omitempty"`
 	// WantsInput says that rank 0 has taken all the input that it was sent.
 	WantsInput bool `json:",omitempty"`
+	// InputRead is how many bytes of that it has read.
+	InputRead *int64 `json:",omitempty"`
+	// State is what the rank has said of itself.
+	State *roster.State `json:",omitempty"`
 	// Done marks a host's last event.
 	Done bool `json:",omitempty"`
 
@@ -61,6 +67,7 @@ type command struct {
 	Start   *hostSpec
 	Replace *replacement
 	Death   *death
+	Ends    *roster.Ends
 	Input   *input
 	Signal  syscall.Signal
 }
@@ -107,8 +114,12 @@ func (a *attempt) run(program program) (status int) {
 				a.ended(e)
 			case e.IsStopped:
 				a.noteStopped(e.Rank)
-			case e.WantsInput:
-				a.input = a.readInput()
+			case e.State != nil:
+				a.noteState(e.Rank, *e.State)
+			case e.InputRead != nil:
+				if a.stdinRelay.noteRead(*e.InputRead); e.WantsInput {
+					a.input = a.stdinRelay.next(a.Stdin)
+				}
 			case e.Port == 0:
 				a.print(e)
 			default:
@@ -120,6 +131,7 @@ func (a *attempt) run(program program) (status int) {
 			}
 		case in := <-a.input:
 			a.input = nil
+			a.stdinRelay.noteSent(in)
 			a.runners[a.hostOf(0)].obey(command{Input: &in})
 		case received := <-a.signals:
 			a.interrupt = cmp.Or(a.interrupt, received.(syscall.Signal))
@@ -151,7 +163,7 @@ func (a *attempt) startRemote(program program, greetings []event) {
 }
 
 func (a *attempt) start(program program, addr string, joins []string) {
-	a.census = census{running: slices.Repeat([]bool{true}, len(a.NodeOf)), replacedAt: make([]time.Time, len(a.NodeOf)), stoppedAt: make([]time.Time, len(a.NodeOf)), joins: joins}
+	a.census = census{slots: make([]slot, len(a.NodeOf)), joins: joins}
 	for index, spec := range a.hostSpecs(program, addr) {
 		if a.MaxReplacements > 0 {
 			spec.Join = joins[index]
@@ -186,6 +198,7 @@ func (a *attempt) print(e event) {
 }
 
 func (a *attempt) ended(e event) {
+	defer a.review()
 	failure := *e.Exit
 	if e.Rank != noRank {
 		failure.Text = fmt.Sprintf("rank %d %s", e.Rank, failure.Text)
@@ -223,7 +236,7 @@ func (a *attempt) status() int {
 	if a.interrupt != 0 {
 		return statusSignal + int(a.interrupt)
 	}
-	if len(a.failures) == 0 {
+	if len(a.failures) == 0 || a.hasFinished(a.MinRanks) {
 		return 0
 	}
 	ordinary := func(e exitInfo) int {

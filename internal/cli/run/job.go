@@ -39,6 +39,8 @@ type Job struct {
 	Agent string
 	// LoginTimeout is how long a host may take to answer. Zero is for ever.
 	LoginTimeout time.Duration
+	// SilenceLimit is how long ssh bears a host's silence after that. Zero is for ever.
+	SilenceLimit time.Duration
 	// Addr is where rank 0 listens, if the user chose that.
 	Addr string
 
@@ -53,7 +55,7 @@ type Job struct {
 	Stdin          *os.File
 	Stdout, Stderr io.Writer
 
-	unsent chan input // see readInput
+	stdinRelay inputRelay
 }
 
 // A hostSpec is what one host needs to start its share of a job.
@@ -67,6 +69,7 @@ type hostSpec struct {
 	Ranks   []int
 	Labels  []string // for each of Ranks, its simulated node, if any
 
+	Ignored        []syscall.Signal // by the launcher; ssh does not pass that on
 	Grace          time.Duration
 	Size, Restarts int
 	Addr, Token    string
@@ -125,6 +128,7 @@ func (j *Job) attempts(ctx context.Context, cleaner *cleaner, signals <-chan os.
 	}
 	for restarts := 0; ; restarts++ {
 		a := &attempt{Job: j, restarts: restarts, cleaner: cleaner, signals: signals, events: make(chan event)}
+		j.stdinRelay.restart()
 		status = a.run(program)
 		switch {
 		case status == 0 && a.lostOutput:
@@ -145,7 +149,7 @@ func (j *Job) hostSpecs(program program, addr string) []hostSpec {
 	dir, _ := os.Getwd() // without it, remote ranks start at home
 	common := hostSpec{
 		Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: j.Env,
-		Grace: j.Grace, Size: len(j.NodeOf), Addr: addr, Token: rand.Text(), IsElastic: j.MinRanks > 0,
+		Ignored: ignoredSignals(), Grace: j.Grace, Size: len(j.NodeOf), Addr: addr, Token: rand.Text(), IsElastic: j.MinRanks > 0,
 	}
 	specs := slices.Repeat([]hostSpec{common}, max(1, len(j.Hosts)))
 	simulated := len(j.Hosts) == 0 && slices.Max(j.NodeOf) > 0

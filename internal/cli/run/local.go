@@ -17,6 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 	"github.com/hiercoll/hiercoll/internal/control/rendezvous"
+	"github.com/hiercoll/hiercoll/internal/control/roster"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
@@ -34,7 +35,8 @@ type localHost struct {
 	spec      hostSpec
 	shares    [][]int // each rank's CPUs
 	ranks     sync.WaitGroup
-	reporting sync.Once // see reportDeath
+	reporting sync.Once      // see reportDeath
+	roster    *roster.Server // nil unless the job is elastic
 
 	mu      sync.Mutex
 	leaders map[int]bool
@@ -54,6 +56,8 @@ func (h *localHost) obey(c command) {
 		h.whileOpen(func() { h.runRank(slices.Index(h.spec.Ranks, c.Replace.Rank), config.NewRank, c.Replace.Join) })
 	case c.Death != nil:
 		h.reportDeath(c.Death.Rank, &c.Death.Exit)
+	case c.Ends != nil:
+		h.roster.Tell(*c.Ends)
 	default:
 		h.signal(c.Signal)
 	}
@@ -65,7 +69,12 @@ func (h *localHost) start(spec hostSpec) {
 	h.graceOver, h.kill = context.WithCancel(context.Background())
 	debug.SetMaxThreads(2 * config.MaxRanks) // each rank keeps one
 	var err error
-	h.shares, err = coreShares(spec.Bind, len(spec.Ranks))
+	if spec.IsElastic {
+		h.roster, err = roster.Listen(spec.Token)
+	}
+	if err == nil {
+		h.shares, err = coreShares(spec.Bind, len(spec.Ranks))
+	}
 	go func() {
 		if err != nil {
 			h.events <- event{Rank: noRank, Exit: &exitInfo{Status: 1, Text: err.Error()}}
@@ -77,6 +86,7 @@ func (h *localHost) start(spec hostSpec) {
 			<-h.open.Done()
 		}
 		h.ranks.Wait()
+		h.roster.Close()
 		h.events <- event{Done: true}
 	}()
 }
@@ -121,11 +131,12 @@ func (h *localHost) runRank(index int, rankSetting, join string) {
 	runtime.LockOSThread()
 	spec := &h.spec
 	rank, isReplacement := spec.Ranks[index], rankSetting == config.NewRank
+	process, rosterVariable := h.roster.Expect(func(s roster.State) { h.events <- event{Rank: rank, State: &s} })
 	cmd := exec.Command(spec.Program, spec.Args...)
 	cmd.SysProcAttr = sys.ChildAttributes()
 	cmd.Env = slices.Concat(os.Environ(), spec.Env, []string{
 		config.Rank + "=" + rankSetting, config.Size + "=" + strconv.Itoa(spec.Size), config.Addr + "=" + spec.Addr, config.Token + "=" + spec.Token,
-		config.Join + "=" + join, config.Restarts + "=" + strconv.Itoa(spec.Restarts),
+		config.Join + "=" + join, config.Restarts + "=" + strconv.Itoa(spec.Restarts), rosterVariable,
 	})
 	if spec.Labels != nil {
 		cmd.Env = append(cmd.Env, config.Node+"="+spec.Labels[index])
@@ -147,9 +158,10 @@ func (h *localHost) runRank(index int, rankSetting, join string) {
 		return
 	}
 	h.await(cmd, rank)
+	hasJoined := process.Forget()
 	exit := exitInfoOf(cmd.ProcessState)
 	h.events <- event{Rank: rank, Exit: exit}
-	if spec.IsElastic && !isReplacement && exit.Status != 0 {
+	if spec.IsElastic && !isReplacement && !hasJoined && exit.Status != 0 {
 		h.reportDeath(rank, exit)
 	}
 
@@ -196,7 +208,7 @@ func (h *localHost) awaitGrace(group int) {
 func fixFor(err error) string {
 	switch {
 	case errors.Is(err, syscall.EMFILE):
-		return fmt.Sprintf("; the limit is %d open files and each rank takes 5 here: raise it with `ulimit -n`", sys.OpenFileLimit())
+		return fmt.Sprintf("; the limit is %d open files and each rank takes up to 6 here: raise it with `ulimit -n`", sys.OpenFileLimit())
 	case errors.Is(err, syscall.ENOEXEC):
 		return "; a script needs a #! line, and a binary must be built for this machine"
 	case errors.Is(err, exec.ErrNotFound), errors.Is(err, os.ErrNotExist):

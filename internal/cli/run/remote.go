@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
 	"os/exec"
@@ -31,10 +32,17 @@ const AgentCommand = "agent"
 // eventMark starts an agent's lines, and tells them from what a login script prints.
 const eventMark = "hiercoll-event-1 "
 
-// openSSHOptions refuse a terminal, which would echo the token, and notice a lost host in 30 s.
-const openSSHOptions = " -T -x -o ServerAliveInterval=10"
+// openSSHOptions refuse a terminal, which would echo the token. They give up on a silent host only after the ranks have, so that those say why.
+func openSSHOptions(silenceLimit time.Duration) string {
+	const interval = 10 * time.Second
+	count := int64(math.MaxInt32)
+	if silenceLimit > 0 {
+		count = int64(silenceLimit/interval) + 2
+	}
+	return fmt.Sprintf(" -T -x -o ServerAliveInterval=%.0f -o ServerAliveCountMax=%d", interval.Seconds(), count)
+}
 
-// spareCommands is room for more than a host that reads them ever has waiting, beside one for each rank.
+// spareCommands is room for more than a host that reads them ever has waiting, beside two for each rank.
 const spareCommands = 64
 
 // A remoteHost is ranks under an agent.
@@ -53,7 +61,7 @@ type remoteHost struct {
 
 func dial(a *attempt, index int) hostRunner {
 	j, events := a.Job, a.events
-	h := &remoteHost{index: index, events: events, commands: make(chan command, spareCommands+len(j.NodeOf)), answered: make(chan struct{}, 1)}
+	h := &remoteHost{index: index, events: events, commands: make(chan command, spareCommands+2*len(j.NodeOf)), answered: make(chan struct{}, 1)}
 	h.abandoned, h.abandon = context.WithCancel(context.Background())
 	host := j.Hosts[index]
 	go func() {
@@ -73,7 +81,7 @@ func (j *Job) agentOn(host string) *exec.Cmd {
 	}
 	ssh := j.SSH
 	if name, _, _ := strings.Cut(ssh, " "); filepath.Base(name) == "ssh" {
-		ssh += openSSHOptions
+		ssh += openSSHOptions(j.SilenceLimit)
 	}
 	return exec.Command("sh", "-c", "exec "+ssh+` "$@"`, "--ssh", host, shellQuote(j.Agent)+" "+AgentCommand)
 }

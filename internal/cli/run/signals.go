@@ -22,6 +22,15 @@ func notify(channel chan<- os.Signal, signals ...os.Signal) {
 	}
 }
 
+func ignoredSignals() (ignored []syscall.Signal) {
+	for s := syscall.Signal(1); s <= 64; s++ {
+		if signal.Ignored(s) {
+			ignored = append(ignored, s)
+		}
+	}
+	return ignored
+}
+
 // notifyStop passes on the signals that end a job.
 func notifyStop(channel chan<- os.Signal) {
 	notify(channel, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGHUP)

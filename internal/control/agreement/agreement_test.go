@@ -88,7 +88,7 @@ func (w *world) deliver(from, to int) {
 		case p.message != nil:
 			s.Hear(from, *p.message)
 		case p.proposal != nil:
-			s.HearOf(p.proposal)
+			s.HearOf(from, p.proposal)
 		case !w.broken[from][to]:
 			s.Learn(Dead, from)
 		}
@@ -109,14 +109,8 @@ func (w *world) partition(sides []int) {
 // ask has a rank try one that it awaits. If it is impatient, it gives up on one that is stopped, absent or out of reach.
 func (w *world) ask(rank, other int, isImpatient bool) {
 	switch {
-	case w.dead[other] && !w.cut[rank][other]:
-		for to := range w.states {
-			for !w.broken[other][to] && !w.cut[other][to] && !w.dead[to] && len(w.queues[other][to]) > 0 && w.random.IntN(8) > 0 {
-				w.deliver(other, to)
-			}
-			w.queues[other][to], w.broken[other][to] = nil, true
-		}
-		w.change(rank, func(s *State) { s.Learn(Refused, other) })
+	case w.dead[other] && (!w.cut[rank][other] || w.random.IntN(8) == 0): // a witness says so, and what the rank had sent is still on its way
+		w.change(rank, func(s *State) { s.Learn(Ended, other) })
 	case isImpatient && (w.cut[rank][other] || !w.states[other].isOpen() && !w.states[other].isDecided()):
 		if !w.cut[rank][other] {
 			m, _ := w.states[other].Message()

@@ -5,18 +5,21 @@ import (
 	"slices"
 )
 
+// A report is what a rank has brought, and whom it has given up on.
+type report struct {
+	note   string
+	silent []int
+}
+
 // collect takes a message of this rank's own ballot as a report, or as a confirmation.
 func (s *State) collect(from int, m Message) {
 	if s.reports == nil {
-		s.reports, s.confirmed = map[int]Message{}, map[int]bool{}
+		s.reports, s.confirmed = map[int]report{}, map[int]bool{}
 	}
 	if m.Present && s.voters == nil {
-		if !slices.Contains(m.Fates, Silent) { // nothing else is read from them
-			m.Fates = nil
-		}
-		s.reports[from] = Message{Note: m.Note, Fates: m.Fates}
+		s.reports[from] = report{m.Note, m.Fates.Ranks(Silent)}
 	}
-	if m.Latest != nil && m.Latest.Ballot == s.own.Ballot {
+	if m.Latest != nil && m.Latest.Ballot == s.own.Ballot && m.Fates.knowsEndsOf(s.own.Fates) {
 		s.confirmed[from] = true
 	}
 }
@@ -51,11 +54,8 @@ func (s *State) propose() {
 func (s *State) chooseVoters() Fates {
 	voters, accusers := slices.Clone(s.own.Fates), make([]int, len(s.own.Fates))
 	accuse := func(accuser, change int) {
-		for _, rank := range s.reports[accuser].Fates.Ranks(Silent) {
+		for _, rank := range s.reports[accuser].silent {
 			accusers[rank] += change
-			if voters[rank] == Refused {
-				voters[rank] = Silent
-			}
 		}
 	}
 	for _, rank := range voters.Ranks(Present) {
@@ -80,7 +80,7 @@ func (s *State) chooseVoters() Fates {
 func (s *State) notes() []Note {
 	first := map[string]Note{}
 	for _, rank := range slices.Backward(s.voters.Ranks(Present)) {
-		text := s.reports[rank].Note
+		text := s.reports[rank].note
 		if rank == s.rank {
 			text = s.own.Note
 		}
@@ -92,7 +92,7 @@ func (s *State) notes() []Note {
 func (s *State) decide() {
 	counted := slices.Clone(s.voters)
 	for rank, fate := range s.own.Fates {
-		if fate == Dead || !s.confirmed[rank] {
+		if fate >= Ended || !s.confirmed[rank] {
 			counted[rank] = max(counted[rank], fate)
 		}
 	}

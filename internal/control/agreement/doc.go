@@ -12,13 +12,15 @@
 //
 // A rank that gives up on the coordinator moves to the next ballot. Whoever hears of a later ballot follows it.
 //
-// The coordinator proposes and decides only with a quorum: a majority of the ranks that are not proved dead.
+// The coordinator proposes and decides only with a quorum: a majority of the ranks that are not Dead.
 // Two such majorities could be disjoint, if one side of a partition went on and then lost most of its ranks
 // before the other side's turn. So each rank passes a new proposal on to all before it confirms that, and
-// a death counts as proved only if its news comes the same way, behind all that the dead rank had passed on.
+// a rank is Dead only if the news comes the same way, behind all that it had passed on.
 //
-// A rank whose host refuses connections is not proved dead. It is passed over only if no rank at all is silent,
-// which takes for granted that what it sent before its end has arrived by then, or never will.
+// Other news of an end, such as the launcher's, can overtake a proposal. Such a rank is only Ended. Nobody waits for
+// it, but it counts against the majority unless no rank at all is Silent, when there is no other side. A decision that
+// it had sent may still arrive. So a rank takes none from a rank that it knows to have ended, and a confirmation
+// counts only from a rank that knows of every end that the coordinator does.
 //
 // Then no two live ranks decide differently, whatever the order of deaths, delays and partitions.
 package agreement

@@ -8,9 +8,9 @@ type Fate uint8
 // The fates.
 const (
 	Present Fate = iota // or not known to be otherwise
-	Refused             // its host says that the process has ended, but no link has shown that
 	Silent              // it was given up on, and may be alive
-	Dead                // it is proved to have ended, or to have closed the communicator
+	Ended               // a witness says that it has ended, but what it last sent may not have come
+	Dead                // it has ended or closed the communicator, and all that it had sent came before that news
 )
 
 // Fates has one for each rank.
@@ -33,10 +33,15 @@ func (f Fates) count() (counts [Dead + 1]int) {
 	return counts
 }
 
+// knowsEndsOf reports whether f has the end of each rank that other has.
+func (f Fates) knowsEndsOf(other Fates) bool {
+	return !slices.ContainsFunc(other.Ranks(Ended, Dead), func(rank int) bool { return f[rank] < Ended })
+}
+
 // isQuorum reports whether the ranks that are present may decide. If none is silent, there is no other side.
 func (f Fates) isQuorum() bool {
 	n := f.count()
-	return n[Present] > 0 && n[Silent] == 0 || n[Present] > n[Silent]+n[Refused]
+	return n[Present] > 0 && n[Silent] == 0 || n[Present] > n[Silent]+n[Ended]
 }
 
 // A Note is what a rank brought to the agreement. This package does not read it.

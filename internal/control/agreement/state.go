@@ -15,7 +15,7 @@ type State struct {
 	version    int
 
 	// What the coordinator has of its present ballot.
-	reports   map[int]Message
+	reports   map[int]report
 	voters    Fates // set with its proposal
 	confirmed map[int]bool
 }
@@ -48,8 +48,8 @@ func (s *State) Enter(note string, fates Fates) {
 		s.follow(s.own.Ballot + 1)
 	}
 	fates = slices.Clone(fates)
-	for _, rank := range s.own.Fates.Ranks(Dead) {
-		fates[rank] = Dead
+	for _, rank := range s.own.Fates.Ranks(Ended, Dead) {
+		fates[rank] = s.own.Fates[rank]
 	}
 	fates[s.rank] = Present
 	s.own.Present, s.own.Note, s.own.Fates, s.noQuorum = true, note, fates, nil
@@ -77,17 +77,30 @@ func (s *State) learn(fate Fate, ranks ...int) {
 	}
 	s.own.Fates = slices.Clone(s.own.Fates) // messages share the old one
 	for _, rank := range ranks {
-		if isNew(rank) {
-			s.own.Fates[rank] = fate
+		if !isNew(rank) {
+			continue
 		}
+		if fate >= Ended && s.own.Fates[rank] < Ended { // the voters must confirm that they know
+			clear(s.confirmed)
+		}
+		s.own.Fates[rank] = fate
 	}
 	s.version++
 }
 
 // HearOf takes in a proposal that another rank has passed on.
-func (s *State) HearOf(p *Proposal) {
-	s.hearOf(p)
+func (s *State) HearOf(from int, p *Proposal) {
+	s.hearFrom(from, p)
 	s.advance()
+}
+
+// hearFrom takes no decision from a rank that is known to have ended: the others may be deciding anew without it.
+func (s *State) hearFrom(from int, p *Proposal) {
+	if p != nil && p.Decided && from < len(s.own.Fates) && s.own.Fates[from] >= Ended {
+		undecided := *p
+		undecided.Decided, p = false, &undecided
+	}
+	s.hearOf(p)
 }
 
 func (s *State) hearOf(p *Proposal) {
@@ -100,8 +113,9 @@ func (s *State) hearOf(p *Proposal) {
 
 // Hear takes in another rank's message.
 func (s *State) Hear(from int, m Message) {
-	s.hearOf(m.Latest)
+	s.hearFrom(from, m.Latest)
 	s.learn(Dead, m.Fates.Ranks(Dead)...)
+	s.learn(Ended, m.Fates.Ranks(Ended)...)
 	s.follow(m.Ballot)
 	switch {
 	case m.Ballot < s.own.Ballot:

@@ -14,7 +14,7 @@ import (
 )
 
 // inquire finds who holds an operation up, while that goes on waiting. It
-// gives report the fault for a timeout, and the part of its text that says why.
+// gives report the fault for a timeout, or nil if an outage excuses the wait, and the part of the text that says why.
 func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why string)) {
 	own, subject, ownFault := d.byID(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.String(), op.OwnFault
 	timeout := cmp.Or(op.Timeout, d.Timeout())
@@ -37,9 +37,25 @@ func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fau
 		b := d.blame(&found, own.For, ownFault)
 		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", timeout, subject, b.why, config.Timeout)
 		f.Ranks, f.Outsider = b.mute, b.outsider
+		if d.isExcused(&found, idle, timeout) {
+			f = nil
+		}
 		report(f, b.why)
 		d.Wake()
 	})
+}
+
+// isExcused reports whether a wait may go on for an outage. It gives up on a silent host that has had its time.
+func (d *Detector) isExcused(found *findings, idle, timeout time.Duration) bool {
+	if found.loss == nil {
+		return found.first() > stopped && (found.sawOutage || d.waits.sawOutage())
+	}
+	if limit := config.HostLimit(d.HostTimeout, timeout); limit > 0 && idle >= max(limit, timeout) {
+		d.network.GiveUp(*found.loss)
+		return false
+	}
+	d.waits.NoteOutage(idle)
+	return true
 }
 
 // findCut looks for a cut link between two other hosts, whose ranks both answer this one and so seem only to be slow.

@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -26,6 +27,8 @@ type Network interface {
 	Ask(ctx context.Context, rank int) Report
 	// IsCutOffFrom has one rank try the host of another, and reports whether it says that it cannot reach that.
 	IsCutOffFrom(ctx context.Context, rank, other int) bool
+	// GiveUp tells all members of a loss of the network.
+	GiveUp(l Loss)
 	NodeOf(rank int) int
 	Name(rank int) string
 	Describe(rank int) string
@@ -47,6 +50,8 @@ type Setup struct {
 	Rank    int
 	Members []int // their IDs
 	Log     *zap.Logger
+	// HostTimeout is the value of that setting.
+	HostTimeout time.Duration
 }
 
 // A Detector keeps a communicator's State up to date. Any goroutine may use it.
@@ -106,7 +111,10 @@ func (d *Detector) Start(setup Setup) {
 // Timeout is how long a wait lasts for a rank that is alive and absent. Zero is for ever.
 func (d *Detector) Timeout() time.Duration { return time.Duration(d.timeout.Load()) }
 
-// SetTimeout changes it on this rank, for the waits in progress too.
+// HostLimit is how long a host may be silent. Zero is for ever.
+func (d *Detector) HostLimit() time.Duration { return config.HostLimit(d.HostTimeout, d.Timeout()) }
+
+// SetTimeout changes Timeout on this rank, for the waits in progress too.
 func (d *Detector) SetTimeout(timeout time.Duration) { d.timeout.Store(int64(timeout)) }
 
 // Stop ends the Detector's goroutines. What it knows stays as it is.
@@ -236,6 +244,12 @@ func (d *Detector) isInCall() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.running && d.Owner.InCall()
+}
+
+func (d *Detector) hasDeparted() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.state.Gone(d.state.Rank) != nil
 }
 
 // Gone is State.Gone. It is sure to learn of a rank's end only after Watch.

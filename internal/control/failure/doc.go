@@ -30,10 +30,13 @@
 // whom they are waiting for, and so on, until it comes to one that waits for nobody or does
 // not answer (search.go, blame.go). Why a rank does not answer shows in how it fails to (loss.go):
 //
-//	its host refuses the connection            the process has ended
+//	its link has closed in order               the process has ended
 //	its host accepts, and the process is mute  it is stopped; only HIER_TIMEOUT gives up on it
 //	no answer, but a third host reaches it     the link between the two hosts is cut
 //	no answer to a third host either           its host is down or cut off
+//
+// The last two are outages, and only HIER_HOST_TIMEOUT gives up on those. A refusal or
+// a reset counts as no answer, since a firewall can send it in the host's name.
 //
 // State, search and Classify are pure: they do no I/O and read no clock. A [Detector]
 // connects them to the control plane's links.

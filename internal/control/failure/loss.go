@@ -21,14 +21,11 @@ const (
 	Tampered                    // what Observer got from Rank over TLS had been changed
 )
 
-// A Loss is a failure of the machines, which concerns every communicator that uses them. It names ranks by their IDs.
+// A Loss is a failure of the machines. It names ranks by their IDs. A death concerns every
+// communicator, but each gives up on a silent host by itself, since their timeouts may differ.
 type Loss struct {
 	Kind           LossKind
 	Rank, Observer int
-	// Epoch dates a loss of the network: see control.Group.
-	Epoch int `json:",omitempty"`
-	// Unproved marks a death that only a refusal shows, after the link had timed out. A firewall looks the same.
-	Unproved bool `json:",omitempty"`
 	// Error is what Observer's connection to Rank ended with.
 	Error string
 }
@@ -59,7 +56,7 @@ func Classify(testimonies []Testimony) LossKind {
 // unknownRound marks a rank's end whose first spoilt round each rank must work out for itself.
 const unknownRound = math.MaxUint64
 
-const checkNetwork = "check the network and its firewalls, or choose another with HIER_IFACE"
+const checkNetwork = "check the network and its firewalls, choose another with HIER_IFACE, or raise HIER_HOST_TIMEOUT"
 
 // faultOf words a loss for this communicator, or returns nil if it does not concern it. Whoever
 // saw it, the culprit is the same: the first rank of the host, and of a cut link the later of the two.
@@ -73,7 +70,7 @@ func (d *Detector) faultOf(l Loss) *fault.Fault {
 		return fault.New(fault.Died, rank, "its process (%s) ended without closing the communicator; "+
 			"see its output, or the kernel's log if it was killed", d.Describe(rank)).At(unknownRound)
 	case l.Kind == HostDown && len(there) > 0:
-		f := fault.New(fault.Lost, there[0], "its host stopped answering (%s): %s; check that host, and %s", d.describeHost(there), l.Error, checkNetwork)
+		f := fault.New(fault.Lost, there[0], "its host stopped answering (%s): %s; %s", d.describeHost(there), l.Error, checkNetwork)
 		f.Ranks = there
 		return f
 	case l.Kind == Tampered && isMember && slices.Contains(d.Members, l.Observer):

@@ -2,6 +2,7 @@ package failure
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -18,6 +19,12 @@ type Waits struct {
 	// The first collective after a wait is published notes its time. So most read no clock.
 	isWatching     atomic.Bool
 	lastCollective time.Duration
+	// wantsCall is set until the rank begins a call of any kind, which then adds to calls. See CallCount.
+	wantsCall atomic.Bool
+	calls     atomic.Uint64
+
+	outageOver time.Duration // see NoteOutage
+	shrinks    map[string]Shrink
 }
 
 type publishedWait struct {
@@ -49,6 +56,35 @@ func (d *Detector) NoteCollective() {
 	if d.waits.isWatching.Load() {
 		d.waits.noteCollective()
 	}
+}
+
+// NoteCall says that this rank begins a collective or a message.
+func (d *Detector) NoteCall() {
+	if d.waits.wantsCall.Load() {
+		d.waits.wantsCall.Store(false)
+		d.waits.calls.Add(1)
+	}
+}
+
+// CallCount differs from its last result if the rank has begun a call since, on any communicator.
+func (d *Detector) CallCount() uint64 {
+	d.waits.wantsCall.Store(true)
+	return d.waits.calls.Load()
+}
+
+// NoteOutage says that a host has been silent for some time. TCP doubles its pauses up to two minutes, so after an
+// outage data can take as long again to move. No wait times out meanwhile, unless it is for a rank that has stopped.
+func (r *Waits) NoteOutage(length time.Duration) {
+	const longestBackoff, nextLook = 2 * time.Minute, 10 * time.Second
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.outageOver = max(r.outageOver, wait.Now()+min(length, longestBackoff)+nextLook)
+}
+
+func (r *Waits) sawOutage() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return wait.Now() < r.outageOver
 }
 
 func (r *Waits) noteCollective() {
@@ -84,26 +120,15 @@ func (d *Detector) Stalled() (waits []Waiting, hasListener bool) {
 	return waits, hasListener
 }
 
-// Awaiting lists the Detectors that have an operation stalled on certain ranks.
-func (r *Waits) Awaiting(isOne func(id int) bool) (detectors []*Detector) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, published := range r.all {
-		if slices.ContainsFunc(published.waits, func(w Waiting) bool { return slices.ContainsFunc(w.For, isOne) }) {
-			detectors = append(detectors, published.detector)
-		}
-	}
-	return detectors
-}
-
 // Report answers a question about the communicator of a Detector, which is nil if this rank has closed that.
 func (r *Waits) Report(d *Detector) Report {
-	report := Report{Closed: d == nil}
+	report := Report{Closed: d == nil, SawOutage: r.sawOutage()}
 	if d != nil {
-		report.Started, report.InCall = d.Started.Load(), d.isInCall()
+		report.Closed, report.Started, report.InCall = d.hasDeparted(), d.Started.Load(), d.isInCall()
 	}
 	var all []Waiting
 	r.mu.Lock()
+	report.Shrinks = slices.Collect(maps.Values(r.shrinks))
 	for _, published := range r.all {
 		for _, w := range published.waits {
 			if published.detector != d {

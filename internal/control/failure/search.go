@@ -21,8 +21,8 @@ type Reach uint8
 const (
 	Answered    Reach = iota
 	Mute              // its host answers, and the process does not
-	Refused           // its host says that the process has ended
-	Unreachable       // its host does not answer
+	Ended             // the process has ended; see control.Plane.hasEnded for what shows that
+	Unreachable       // its host does not answer, or something refuses in its name
 )
 
 // A Report is a rank's answer to "what are you waiting for?", asked about one communicator.
@@ -30,12 +30,16 @@ type Report struct {
 	Reach Reach
 	// Loss says what has become of an Unreachable rank.
 	Loss *Loss `json:"-"`
-	// Closed says that the rank has closed the communicator. Otherwise Started is the last round that it began there.
+	// Closed says that the rank has closed the communicator, or called Shrink. Otherwise Started is the last round that it began there.
 	Closed  bool
 	Started uint64
 	// InCall says that it is in a collective there, perhaps in the program's own function between two rounds.
 	InCall bool
 	Waits  []Waiting
+	// Shrinks are the communicators that the rank is shrinking after a failure.
+	Shrinks []Shrink `json:",omitempty"`
+	// SawOutage says that data to or from the rank may still be held up by a silent host: see NoteOutage.
+	SawOutage bool `json:",omitempty"`
 }
 
 // Lasting is the Idle of a wait whose length is not known, and that always counts.
@@ -65,10 +69,11 @@ const (
 
 // findings are the ranks that a search has found, for each holdup.
 type findings struct {
-	ranks [numHoldups][]int
-	loss  *Loss       // of the first unreachable rank
-	from  map[int]int // who waits for each rank that was asked
-	edges []edge      // the lasting waits
+	ranks     [numHoldups][]int
+	loss      *Loss       // of the first unreachable rank
+	from      map[int]int // who waits for each rank that was asked
+	edges     []edge      // the lasting waits
+	sawOutage bool        // one of the ranks did
 }
 
 // An edge is one rank's wait for another.
@@ -145,10 +150,11 @@ func (s *searcher) visit(edges []edge, mayBlame bool) (next []edge) {
 			}
 		}
 		found := numHoldups
+		s.sawOutage = s.sawOutage || report.SawOutage
 		switch {
 		case report.Reach == Unreachable:
 			found, s.loss = unreachable, cmp.Or(s.loss, report.Loss)
-		case report.Reach == Refused:
+		case report.Reach == Ended:
 			found = ended
 		case report.Reach == Mute:
 			found = stopped

@@ -39,7 +39,7 @@ func TestTheSearchNamesTheRankThatIsNotItselfHeldUp(t *testing.T) {
 	}{
 		"behind a leader":               {map[int]Report{0: waiting(7, inRound(1)), 1: waiting(7, inRound(2)), 2: waiting(6)}, absent, 2},
 		"stopped":                       {map[int]Report{0: waiting(7, inRound(1, 2)), 1: waiting(6), 2: {Reach: Mute}}, stopped, 2},
-		"dead":                          {map[int]Report{0: waiting(7, inRound(1)), 1: {Reach: Refused}}, ended, 1},
+		"dead":                          {map[int]Report{0: waiting(7, inRound(1)), 1: {Reach: Ended}}, ended, 1},
 		"cut off":                       {map[int]Report{0: waiting(7, inRound(1)), 1: {Reach: Unreachable}}, unreachable, 1},
 		"in its own function":           {map[int]Report{0: waiting(7, inRound(1)), 1: {Started: 6, InCall: true}}, slow, 1},
 		"working":                       {map[int]Report{0: waiting(7, inRound(1)), 1: waiting(7)}, slow, 1},

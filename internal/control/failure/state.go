@@ -82,12 +82,12 @@ func (s *State) Hear(n Notice) (tell []Notice) {
 		return append(s.merge(f), n)
 	case n.Step == Departed:
 		s.remove(f)
-		// Only the earliest departure travels on, or closing would cost the square of the ranks.
+		// Only the earliest departure travels on, or closing would cost the square of the ranks. None matters once a failure is decided.
 		isEarliest := s.departure == nil || cmp.Or(cmp.Compare(f.Round, s.departure.Round), cmp.Compare(f.Rank, s.departure.Rank)) < 0
 		if isEarliest {
 			s.departure = f
 		}
-		if isEarliest || f.Rank == s.Rank {
+		if isMoot := s.cause != nil && f.Round >= s.proposal.Round; !isMoot && (isEarliest || f.Rank == s.Rank) {
 			tell = append(tell, n)
 		}
 	}
@@ -136,7 +136,7 @@ func (s *State) merge(f *fault.Fault) (tell []Notice) {
 	merged := f
 	switch known := s.proposal; {
 	case known == nil:
-	case s.cause == nil && precedes(f, known):
+	case s.cause == nil && precedes(f, known) && (f.Rank != known.Rank || f.Text != known.Text): // many ranks propose one death
 		merged = f.At(min(f.Round, known.Round))
 	case f.Round < known.Round:
 		merged = known.At(f.Round)

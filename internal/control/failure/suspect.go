@@ -19,9 +19,13 @@ const (
 	// watchAfter is how long a rank waits for another before it links to it. So every link that
 	// holds up data is watched, and healthy ones cost no descriptor.
 	watchAfter = time.Second
+	// watchLocalAfter is that for a rank of this node, whose link only matters if all its neighbours are stopped.
+	watchLocalAfter = 5 * time.Second
 	// voteTimeout is how long a mismatch waits for other ranks to make their call too.
 	voteTimeout = 200 * time.Millisecond
 	maxVoters   = 3
+	// proofTime is how long the proof of a death may take to come, once the rank's data link has broken.
+	proofTime = 3 * time.Second
 )
 
 // once runs work in the background, unless it has been started for that rank before.
@@ -35,9 +39,9 @@ func (d *Detector) once(started map[int]bool, rank int, work func()) {
 }
 
 // Watch makes sure that this rank hears what becomes of one that it has awaited for so long.
-// Once some rank has gone it does so sooner, since ranks that have gone pass no news on.
+// It does so sooner where news may not get through.
 func (d *Detector) Watch(rank int, idle time.Duration) {
-	if idle < watchAfter && (idle < wait.FirstSleep || d.Limit() == nil) {
+	if idle < wait.FirstSleep || (idle < watchAfter || idle < watchLocalAfter && d.isLocal(rank)) && !d.mayMissNews() {
 		return
 	}
 	d.once(d.watched, rank, func() {
@@ -45,6 +49,20 @@ func (d *Detector) Watch(rank int, idle time.Duration) {
 			d.NoteEnd(rank)
 		}
 	})
+}
+
+// mayMissNews reports whether ranks have gone, and so pass no news on. News finds a way round a single death.
+func (d *Detector) mayMissNews() bool {
+	if d.Limit() == nil {
+		return false
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.state.gone) != 1 || d.state.firstDeath == nil
+}
+
+func (d *Detector) isLocal(rank int) bool {
+	return d.network.NodeOf(d.Members[rank]) == d.network.NodeOf(d.Members[d.Rank])
 }
 
 // NoteEnd records that a rank was found gone, unless its own reason comes within the Grace period. It waits for that.
@@ -71,12 +89,14 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 		for d.lifetime.Err() == nil && !d.Revoked() {
 			switch report := d.network.Ask(d.lifetime, d.Members[rank]); {
 			// A refusal may come from a firewall or a wrong address. It shows the rank's end only if a link had been made.
-			case report.Closed || report.Reach == Refused && !errors.Is(suspicion, syscall.ECONNREFUSED):
+			case report.Closed || report.Reach == Ended && !errors.Is(suspicion, syscall.ECONNREFUSED):
 				d.NoteEnd(rank)
 				return
-			case report.Reach == Unreachable && report.Loss != nil:
-				report.Loss.Error = suspicion.Text
-				d.Lose(*report.Loss)
+			case report.Reach == Unreachable && report.Loss != nil: // what the link has lost would not come back with the host
+				if !d.awaitNews(rank, proofTime) {
+					report.Loss.Error = suspicion.Text
+					d.Lose(*report.Loss)
+				}
 				return
 			case d.awaitNews(rank, Grace):
 				return
@@ -105,10 +125,10 @@ func (d *Detector) Confirm(ctx context.Context, suspicion *fault.Fault) *fault.F
 	return found
 }
 
-// AnyStopped reports whether one of some ranks does not answer, though its host does.
-func (d *Detector) AnyStopped(ctx context.Context, ranks []int) bool {
+// AnySilent reports whether one of some ranks is stopped, or out of reach.
+func (d *Detector) AnySilent(ctx context.Context, ranks []int) bool {
 	reports := d.askAll(ctx, d.byID(Waiting{For: ranks}).For)
-	return slices.ContainsFunc(reports, func(r Report) bool { return r.Reach == Mute })
+	return slices.ContainsFunc(reports, func(r Report) bool { return r.Reach == Mute || r.Reach == Unreachable })
 }
 
 // OutVote gives a mismatch between two ranks' calls the right culprit: the

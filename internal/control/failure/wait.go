@@ -16,6 +16,8 @@ import (
 const (
 	// publishAfter spares short waits the cost of being shown to other ranks.
 	publishAfter = 4 * time.Millisecond
+	// inquireEvery is how often a wait that an outage has excused is looked into again.
+	inquireEvery = 5 * time.Second
 	// maxAsking bounds the connections that a search has open.
 	maxAsking = 32
 	// LateData is how long data may still come from a dead rank on another host, since lost
@@ -47,7 +49,8 @@ type Wait struct {
 	published bool
 	lastIdle  time.Duration
 	warned    bool
-	timedOut  chan *fault.Fault // non-nil once the timeout has passed
+	timedOut  chan *fault.Fault // non-nil during the inquiry that follows the timeout
+	excused   time.Duration     // the idle time before which there is no other
 }
 
 // Stalled is told, before each sleep, for how long an operation has not moved. Time for which this process
@@ -76,13 +79,16 @@ func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
 			d.Log.Warn("still waiting: "+why, subject, zap.Duration("waited", idle.Round(time.Millisecond)))
 		})
 	}
-	if w.timedOut == nil && timeout > 0 && idle >= timeout {
+	if w.timedOut == nil && timeout > 0 && idle >= max(timeout, w.excused) {
 		timedOut := make(chan *fault.Fault, 1)
 		w.timedOut = timedOut
 		d.inquire(idle, op, func(f *fault.Fault, _ string) { timedOut <- f })
 	}
 	select {
 	case f := <-w.timedOut:
+		if f == nil {
+			w.timedOut, w.excused = nil, idle+min(timeout, inquireEvery)
+		}
 		return f
 	default:
 		return nil
@@ -122,13 +128,14 @@ func (op *Operation) logField() zap.Field {
 	return zap.String("call", op.Call.String())
 }
 
-// silentForGood returns the end of a rank that has been awaited for longer than its last data can take.
+// silentForGood returns the death of a rank that has been awaited for longer than its last data can take.
+// One that has only left still sends that data, however long an outage delays it.
 func (d *Detector) silentForGood(rank int, idle time.Duration) *fault.Fault {
 	if d.Limit() == nil || idle < Grace {
 		return nil
 	}
-	f, isLocal := d.Gone(rank), d.network.NodeOf(d.Members[rank]) == d.network.NodeOf(d.Members[d.Rank])
-	if f == nil || isLocal && f.Kind != fault.Died || !isLocal && idle < LateData {
+	f := d.Gone(rank)
+	if f == nil || f.Kind != fault.Died || !d.isLocal(rank) && idle < LateData {
 		return nil
 	}
 	return f

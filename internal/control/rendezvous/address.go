@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -10,67 +11,7 @@ import (
 	"strings"
 
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/sys/host"
-	"github.com/hiercoll/hiercoll/topo"
 )
-
-// An Interface is one address of this host.
-type Interface struct {
-	Name string
-	IP   netip.Addr
-}
-
-func (i Interface) String() string { return fmt.Sprintf("%s (%s)", i.Name, i.IP) }
-
-// Interfaces lists this host's addresses, and checks that a choice of one is good.
-func Interfaces(choice string) ([]Interface, error) {
-	_, err := chooseInterface(choice)
-	return interfaces(), err
-}
-
-// interfaces lists the addresses of the interfaces that are up, IPv4 first.
-// Link-local IPv6 addresses are left out: they mean nothing without a zone.
-func interfaces() []Interface {
-	var found []Interface
-	all, _ := net.Interfaces() // with none known, callers say that none fits
-	for _, iface := range all {
-		addresses, _ := iface.Addrs()
-		for _, address := range addresses {
-			prefix, err := netip.ParsePrefix(address.String())
-			if ip := prefix.Addr(); err == nil && iface.Flags&net.FlagUp != 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
-				found = append(found, Interface{iface.Name, ip})
-			}
-		}
-	}
-	slices.SortStableFunc(found, func(a, b Interface) int { return a.IP.BitLen() - b.IP.BitLen() })
-	return found
-}
-
-// chooseInterface returns the address that a name, subnet or address selects, or nil if
-// choice is empty or names RDMA ports: sockets then go by the route.
-func chooseInterface(choice string) (*Interface, error) {
-	if choice == "" {
-		return nil, nil
-	}
-	subnet, _ := netip.ParsePrefix(choice) // one that is invalid contains nothing
-	var real []string
-	for _, iface := range interfaces() {
-		if strings.EqualFold(iface.Name, choice) || iface.IP.String() == choice || subnet.Contains(iface.IP) {
-			return &iface, nil
-		}
-		real = append(real, iface.String())
-	}
-	if machine, err := topo.Read("/"); err == nil {
-		if host.NamedPorts(machine.Ports, choice) != nil {
-			return nil, nil
-		}
-		for _, port := range machine.Ports {
-			real = append(real, "the RDMA port "+port.String())
-		}
-	}
-	return nil, fmt.Errorf("%s=%q matches no interface that is up and has an address; this host has %s",
-		config.Iface, choice, strings.Join(real, ", "))
-}
 
 // launchersInterface returns the interface that the user has named for the launcher's own library, if any. That may be a list.
 func (p *participant) launchersInterface() *Interface {
@@ -87,6 +28,21 @@ func (p *participant) launchersInterface() *Interface {
 		p.log.Warn(fmt.Sprintf("%s=%.64q matches no interface of this host, and is ignored; name one in %s", p.Interface, names, config.Iface))
 	}
 	return nil
+}
+
+// chooseIP returns the address to listen at, given the one by which this rank meets the others.
+func (p *participant) chooseIP(ctx context.Context, iface *Interface, meetingIP string) (string, error) {
+	isOnOneHost := net.ParseIP(meetingIP).IsLoopback()
+	switch {
+	case iface == nil && isOnOneHost: // but ranks of other hosts may join it
+		return cmp.Or(ownIPAmong(ctx, p.config.Join), meetingIP), nil
+	case iface == nil:
+		return meetingIP, nil
+	case iface.IP.IsLoopback() && !isOnOneHost:
+		return "", fmt.Errorf("%s=%q has only the address %v, which the job's other hosts cannot reach; name another interface, or unset it",
+			config.Iface, p.config.Iface, iface.IP)
+	}
+	return iface.IP.String(), nil
 }
 
 // RouteTo is the address from which this host would reach another, or the zero Addr. It sends nothing.
@@ -146,12 +102,12 @@ func ownIPAmong(ctx context.Context, addresses []string) string {
 // listenAddress is where rank 0 listens so as to be found at addr. Unless that is
 // plainly loopback it listens everywhere: a host's own name often resolves to
 // loopback there, and to its real address elsewhere.
-func listenAddress(addr string) (address string, exposed bool) {
+func listenAddress(addr string) string {
 	host, port, err := net.SplitHostPort(addr)
 	if ip, _ := netip.ParseAddr(host); err != nil || addr[0] == '@' || ip.IsLoopback() || strings.EqualFold(host, "localhost") {
-		return addr, false
+		return addr
 	}
-	return ":" + port, true
+	return ":" + port
 }
 
 // A rootInfo is what rank 0 passes through a launcher's store: where it listens, and the secret for connecting.

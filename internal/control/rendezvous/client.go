@@ -19,6 +19,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/keyfile"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys"
@@ -28,9 +29,8 @@ const (
 	// Rank 0's next address is tried when the last has failed, or has not answered for stagger.
 	stagger      = 250 * time.Millisecond
 	maxRetryWait = 250 * time.Millisecond
-	// A host that is known to run may go so long without its name resolving, and without answering.
+	// A host that is known to run may go so long without its name resolving.
 	unknownNameTime = 5 * time.Second
-	unreachableTime = 30 * time.Second
 )
 
 // A client is the role of every rank other than 0.
@@ -39,9 +39,31 @@ type client struct {
 	conn net.Conn
 }
 
-// startupKey authenticates the connection to rank 0. With no token and no store, anyone can derive it.
-func (p *participant) startupKey(secret string) wire.Key {
-	return wire.Key(p.config.Token).Derive("start-up", p.Job, secret)
+// chooseSecret finds what keeps strangers out: the token, or else a secret from the launcher's store, or else the user's key file.
+// On a Unix socket the kernel names the other end's user, so none is needed.
+func (p *participant) chooseSecret() (err error) {
+	p.credential = wire.Credential{Key: wire.Key(p.config.Token), Encrypt: p.config.Encrypt}
+	switch {
+	case p.config.Token != "" || strings.HasPrefix(p.Addr, "@"):
+	case p.Addr == "":
+		p.credential.TLSSecret = sync.OnceValues(keyfile.Load)
+	default:
+		p.credential.Key, err = keyfile.Load()
+	}
+	return err
+}
+
+// startupKey authenticates the connection to rank 0. Secret is the store's, if there is one.
+func (p *participant) startupKey(secret string) wire.Credential {
+	return p.credential.For("start-up", p.Job, secret)
+}
+
+// keyAdvice says what to do about ranks whose keys differ.
+func (p *participant) keyAdvice() string {
+	if p.config.Token != "" {
+		return "give every rank the same " + config.Token
+	}
+	return "if the ranks' hosts or users do not share " + keyfile.Name + ", " + keyfile.Advice
 }
 
 // checkUser refuses another user's process when there is no token to keep it out. Only a Unix
@@ -81,14 +103,14 @@ func (p *participant) share(ctx context.Context, mine rootInfo) (roots rootInfo,
 func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, error) {
 	var status atomic.Value
 	status.Store("it has not answered yet")
-	warning := time.AfterFunc(config.WarnAfter(p.config.Timeout), func() {
+	warning := time.AfterFunc(min(config.WarnAfter(p.config.Timeout), wire.SilentAfter), func() {
 		p.log.Warn("Init is still waiting for rank 0", zap.String("at", cmp.Or(p.Addr, p.Launcher)), zap.Any("cause", status.Load()))
 	})
 	defer warning.Stop()
 
-	addresses, key, reach := append([]string{p.Addr}, p.Elsewhere...), p.startupKey(""), reachability{since: p.clock.Elapsed()}
+	addresses, key, reach := append([]string{p.Addr}, p.Elsewhere...), p.startupKey(""), reachability{since: p.clock.Elapsed(), limit: p.config.HostTimeout}
 	_, hasTimeout := p.config.Given[config.Timeout]
-	givesUpEarly := (p.HostsAreUp || p.Addr == "") && !hasTimeout
+	reach.knowsName = (p.HostsAreUp || p.Addr == "") && !hasTimeout
 	var trusted time.Time // before this time, a refusal may only mean that the store's value is stale
 	for pause := time.Millisecond; ; pause = min(2*pause, maxRetryWait) {
 		if p.Addr == "" {
@@ -96,25 +118,25 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 			if err != nil {
 				return nil, err
 			}
-			if next := p.startupKey(info.Secret); !bytes.Equal(next, key) {
+			if next := p.startupKey(info.Secret); !bytes.Equal(next.Key, key.Key) {
 				addresses, key, trusted = info.addresses(ctx, p.preferredIP(ctx, iface)), next, time.Now().Add(failureGrace)
 				reach.since = p.clock.Elapsed()
 			}
 		}
 		where := strings.Join(addresses, " or ")
-		conn, err := dialAny(ctx, addresses, key.With(p.encrypts))
+		conn, err := dialAny(ctx, wire.Dialer{}, addresses, key)
 		switch {
 		case err == nil:
-			p.rootKey = key
+			p.rootKey = key.Key
 			return &client{p, conn}, nil
 		case control.IsOwnFailure(err):
 			return nil, err
 		case errors.Is(err, wire.ErrVersion):
 			return nil, fault.New(fault.Mismatch, 0, "%w", err)
 		case errors.Is(err, wire.ErrRefused) && time.Now().After(trusted), errors.Is(err, wire.ErrStranger) && p.Addr != "":
-			return nil, fault.New(fault.Invalid, p.Rank, "looking for rank 0 at %s: %s; give every rank the same %s, "+
-				"and each job its own port in %s", where, oneLine(err), config.Token, config.Addr)
-		case givesUpEarly && ctx.Err() == nil && reach.isHopeless(err, p.clock.Elapsed()):
+			return nil, fault.New(fault.Invalid, p.Rank, "looking for rank 0 at %s: %s; %s, "+
+				"and give each job its own port in %s", where, oneLine(err), p.keyAdvice(), config.Addr)
+		case ctx.Err() == nil && reach.isHopeless(err, p.clock.Elapsed()):
 			return nil, fault.New(fault.Lost, 0, "rank %d cannot reach its host at %.512s: %.1024s; check the firewall, or set %s to "+
 				"an address of that host that all ranks can reach, and a free port", p.Rank, where, oneLine(err), config.Addr)
 		case ctx.Err() == nil:
@@ -143,23 +165,25 @@ func (p *participant) preferredIP(ctx context.Context, iface *Interface) netip.A
 
 // A reachability tells a rank 0 that is only late from a host that cannot be reached.
 type reachability struct {
-	since time.Duration // when the host last answered, or the search began
+	since     time.Duration // when the host last answered, or the search began
+	limit     time.Duration // HIER_HOST_TIMEOUT
+	knowsName bool          // the host runs already, so its name should resolve
 }
 
 func (r *reachability) isHopeless(err error, now time.Duration) bool {
 	if lookup, isUnknown := errors.AsType[*net.DNSError](err); isUnknown && !lookup.IsTimeout && !errors.Is(err, syscall.ECONNREFUSED) {
-		return now-r.since > unknownNameTime
+		return r.knowsName && now-r.since > unknownNameTime
 	}
 	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, wire.ErrRefused) || wire.HungUp(err) {
 		r.since = now
 	}
-	return now-r.since > unreachableTime
+	return r.limit > 0 && now-r.since > r.limit
 }
 
 func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
 
 // dialAny returns the first connection that proves key, preferring earlier addresses.
-func dialAny(ctx context.Context, addresses []string, key wire.Credential) (winner net.Conn, err error) {
+func dialAny(ctx context.Context, dialer wire.Dialer, addresses []string, key wire.Credential) (winner net.Conn, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	type outcome struct {
@@ -178,7 +202,7 @@ func dialAny(ctx context.Context, addresses []string, key wire.Credential) (winn
 			timer := time.AfterFunc(stagger, pass)
 			defer timer.Stop()
 			var o outcome
-			if o.conn, o.err = wire.Dial(ctx, address, key, struct{}{}); o.err == nil {
+			if o.conn, o.err = dialer.Dial(ctx, address, key, struct{}{}); o.err == nil {
 				cancel()
 			}
 			pass()

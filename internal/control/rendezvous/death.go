@@ -13,14 +13,15 @@ import (
 )
 
 // ReportDeath is for a launcher that lets a job go on without one of its ranks. The job may still be in start-up, which
-// would wait for that rank in vain. So this comes in its place, says how it ended, and reports whether any rank was there to hear.
+// would wait for that rank in vain. It reports the death on that rank's behalf, and returns whether any rank was there to hear.
 func ReportDeath(ctx context.Context, launch launchenv.Launch, token, how string) (wasHeard bool) {
 	p := &participant{Launch: launch, config: config.Defaults(), log: zap.NewNop(), clock: wait.StartClock()}
 	defer p.clock.Stop()
 	p.config.Token = token
+	_ = p.chooseSecret() // it cannot fail with a token
 	ctx, cancel := wait.WithTimeout(ctx, p.config.Timeout)
 	defer cancel()
-	h := hello{Rank: p.Rank, Size: p.Size, Fault: fault.New(fault.Died, p.Rank, "it %s before the job had started; see its output", how)}
+	h := hello{Rank: p.Rank, Size: p.Size, IsFromLauncher: true, Fault: fault.New(fault.Died, p.Rank, "it %s before the job had started; see its output", how)}
 	if p.Rank == 0 {
 		return p.reportAsRoot(ctx, h)
 	}
@@ -38,7 +39,9 @@ func (p *participant) reportAsRoot(ctx context.Context, h hello) (wasHeard bool)
 	for len(r.waiting) == 0 {
 		select {
 		case e := <-r.events:
-			if e.session != nil {
+			if e.session != nil && e.hello.IsFromLauncher { // that says nothing of whether any rank is in start-up
+				_ = e.conn.Close()
+			} else if e.session != nil {
 				r.addWaiting(e.session)
 			}
 		case <-ctx.Done():

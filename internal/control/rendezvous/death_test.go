@@ -33,6 +33,7 @@ func TestADeathReportAwaitsItsAnswerPastTheEndOfTheJob(t *testing.T) {
 			launch := launchenv.Launch{Size: 2, Addr: "@hiercoll-" + rand.Text()}
 			p := &participant{Launch: launch, config: config.Defaults(), log: zap.NewNop()}
 			p.config.Token = rand.Text()
+			_ = p.chooseSecret()
 			side, err := p.becomeRoot(t.Context(), nil)
 			if err != nil {
 				t.Fatal(err)
@@ -67,6 +68,7 @@ func TestTheDeathOfRankZeroIsToldToARankThatComesLate(t *testing.T) {
 	p := &participant{Launch: launch, config: config.Defaults(), log: zap.NewNop(), clock: wait.StartClock()}
 	defer p.clock.Stop()
 	p.Rank, p.config.Token = 1, token
+	_ = p.chooseSecret()
 	side, err := p.findRoot(t.Context(), nil)
 	if err != nil {
 		t.Fatal(err)

@@ -17,9 +17,10 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"errors"
 	"fmt"
-	"net"
 	"os"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -41,12 +42,13 @@ const (
 )
 
 type hello struct {
-	Rank, Size int
-	Who        string
-	Settings   config.Given
-	IsRestart  bool
-	Patience   time.Duration // what is left of its timeout; 0 is for ever
-	Fault      *fault.Fault
+	Rank, Size     int
+	Who            string
+	Settings       config.Given
+	IsRestart      bool
+	Patience       time.Duration // what is left of its timeout; 0 is for ever
+	IsFromLauncher bool          // see ReportDeath
+	Fault          *fault.Fault
 }
 
 type welcome struct {
@@ -79,11 +81,11 @@ type invitation struct {
 	Seed      string
 	IsRestart bool
 	World     control.ID
-	// The rest is for a new rank: its ID, the ranks that it joins, and the address of the one that sends this.
-	ID      int
-	Members []*control.Peer
-	IP      string
-	Fault   *fault.Fault
+	// The rest is for a new rank: its ID, the ranks that it joins, and the ID and address of the one that sends this.
+	ID, Inviter int
+	Members     []*control.Peer
+	IP          string
+	Fault       *fault.Fault
 }
 
 // A role is one rank's side of the two round trips: rank 0 is the root, and the others are clients.
@@ -108,7 +110,7 @@ type World struct {
 	ID        string
 	IsRestart bool
 
-	seed string // with the token, it gives the job's key
+	seed string // with the token or the key file, it gives the job's key
 }
 
 func (w *World) meet(peers []*control.Peer) {
@@ -121,20 +123,20 @@ func (w *World) meet(peers []*control.Peer) {
 // A participant is one rank on its way through start-up.
 type participant struct {
 	launchenv.Launch
-	config   *config.Config
-	options  *config.Options
-	log      *zap.Logger
-	hostname string
-	clock    *wait.Clock
-	deadline time.Duration // on clock; zero if there is none
-	encrypts bool
-	rootKey  wire.Key // what authenticated the connection to rank 0
+	config     *config.Config
+	options    *config.Options
+	log        *zap.Logger
+	hostname   string
+	clock      *wait.Clock
+	deadline   time.Duration   // on clock; zero if there is none
+	credential wire.Credential // see chooseSecret
+	rootKey    wire.Key        // what authenticated the connection to rank 0
 }
 
 // Join takes this rank through start-up. If setupErr is not nil the rank cannot take
 // part, and joins only to tell the others why.
 func Join(ctx context.Context, c *config.Config, options *config.Options, setupErr error, log *zap.Logger) (*World, error) {
-	p := &participant{config: c, options: options, clock: wait.StartClock(), deadline: c.Timeout, encrypts: c.Encrypt}
+	p := &participant{config: c, options: options, clock: wait.StartClock(), deadline: c.Timeout}
 	defer p.clock.Stop()
 	p.hostname, _ = os.Hostname() // it is only shown
 	iface, err := chooseInterface(c.Iface)
@@ -144,11 +146,8 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 	if setupErr == nil && c.Join != nil && c.Token == "" {
 		setupErr = fmt.Errorf("%s is set but %s is not, so anyone could join the job: give every rank the same secret", config.Join, config.Token)
 	}
-	if setupErr == nil && c.Encrypt && c.Token == "" {
-		setupErr = fmt.Errorf("%s=on needs a secret that no network has carried: give every rank the same %s, "+
-			"such as the output of `openssl rand -hex 16`, or start the job with hiercoll run", config.Encrypt, config.Token)
-	}
 	if p.log = log; c.IsNew {
+		_ = p.chooseSecret() // it has a token, or a setupErr
 		return p.joinRunningJob(ctx, iface, setupErr)
 	}
 	limited, cancel := p.limit(ctx, setupErr != nil)
@@ -167,7 +166,9 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 	if c.Iface == "" && p.Size > 1 {
 		iface = p.launchersInterface()
 	}
-	if p.Size == 1 {
+	if err := p.chooseSecret(); err != nil && p.Size > 1 {
+		return nil, fault.New(fault.Invalid, p.Rank, "%w", errors.Join(setupErr, err))
+	} else if p.Size == 1 {
 		return p.alone(ctx, iface)
 	}
 	h := hello{Rank: p.Rank, Size: p.Size, Who: p.who(), IsRestart: p.IsRestart, Settings: c.Given.JobWide()}
@@ -222,14 +223,14 @@ func (p *participant) limit(ctx context.Context, failed bool) (context.Context, 
 func (p *participant) alone(ctx context.Context, iface *Interface) (*World, error) {
 	if p.config.Join == nil {
 		world := &World{Launcher: p.Launcher, Config: p.config, Current: p.config, Plane: control.New(control.Job{}, 0, control.ID{}), ID: rand.Text(), IsRestart: p.IsRestart}
-		world.meet([]*control.Peer{p.describe("", "")})
+		world.meet([]*control.Peer{p.describe("")})
 		return world, nil
 	}
 	if p.Launcher == "" {
 		return nil, fault.New(fault.Invalid, fault.NoRank, "%s is set but %s is not: set it to %s to join a running job, or to 0 with %s=1 to start one",
 			config.Join, config.Rank, config.NewRank, config.Size)
 	}
-	return p.settle(ctx, &invitation{Seed: rand.Text(), IsRestart: p.IsRestart}, p.chooseIP(ctx, iface, loopbackIP()), func(_ context.Context, c card) (table, error) {
+	return p.settle(ctx, &invitation{Seed: rand.Text(), IsRestart: p.IsRestart}, iface, loopbackIP(), func(_ context.Context, c card) (table, error) {
 		return table{Peers: []*control.Peer{c.Peer}}, nil
 	})
 }
@@ -252,29 +253,18 @@ func (p *participant) join(ctx context.Context, h hello, iface *Interface) (*Wor
 		return nil, err
 	} else if w.MustEncrypt {
 		side.close()
-		p.encrypts = true
+		p.credential.Encrypt = config.On
 		return p.join(ctx, h, iface)
 	}
 	// The secret may have crossed the network in the clear, so it is mixed with the start-up key and is of no use alone.
 	in := &invitation{Settings: w.Settings, IsRestart: w.IsRestart, Seed: hex.EncodeToString(p.rootKey.Derive("seed", w.Secret))}
-	return p.settle(ctx, in, p.chooseIP(ctx, iface, cmp.Or(side.ownIP(), w.RootIP)), side.exchangeCards)
-}
-
-// chooseIP returns the address to listen at, given the one by which this rank meets the others.
-func (p *participant) chooseIP(ctx context.Context, iface *Interface, ip string) string {
-	switch {
-	case iface != nil:
-		return iface.IP.String()
-	case net.ParseIP(ip).IsLoopback(): // the job is on one host, but ranks of others may join it
-		return cmp.Or(ownIPAmong(ctx, p.config.Join), ip)
-	}
-	return ip
+	return p.settle(ctx, in, iface, cmp.Or(side.ownIP(), w.RootIP), side.exchangeCards)
 }
 
 // settle starts this rank's control plane, and exchanges its card for all the others.
-func (p *participant) settle(ctx context.Context, in *invitation, ip string, exchangeCards func(context.Context, card) (table, error)) (*World, error) {
+func (p *participant) settle(ctx context.Context, in *invitation, iface *Interface, meetingIP string, exchangeCards func(context.Context, card) (table, error)) (*World, error) {
 	world := &World{Rank: p.Rank, Launcher: p.Launcher, IsRestart: in.IsRestart, seed: in.Seed}
-	c, leave, err := p.listenForPeers(ctx, world, in, ip)
+	c, leave, err := p.listenForPeers(ctx, world, in, iface, meetingIP)
 	defer leave()
 	if err != nil {
 		c.Fault = fault.From(err, p.Rank)
@@ -298,22 +288,38 @@ func (p *participant) settle(ctx context.Context, in *invitation, ip string, exc
 }
 
 // listenForPeers starts listening and finds this rank's node. leave must be called once all ranks have done so.
-func (p *participant) listenForPeers(ctx context.Context, world *World, in *invitation, ip string) (c card, leave func(), err error) {
+func (p *participant) listenForPeers(ctx context.Context, world *World, in *invitation, iface *Interface, meetingIP string) (c card, leave func(), err error) {
 	leave = func() {}
 	if world.Config, err = p.config.With(in.Settings.JobWide()); err != nil { // so no answer turns encryption off
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%w", err)
 	}
-	job := control.Job{Key: wire.Key(p.config.Token).Derive("job", in.Seed), Encrypts: world.Config.Encrypt, SocketDir: world.Config.SocketDir}
+	ip, err := p.chooseIP(ctx, iface, meetingIP)
+	if err != nil {
+		return c, leave, fault.New(fault.Invalid, p.Rank, "%w", err)
+	}
+	job := control.Job{Credential: p.credential.For("job", in.Seed), Silence: silenceLimit(world.Config), SocketDir: world.Config.SocketDir}
+	job.Encrypt = world.Config.Encrypt
 	if excess := len(job.Socket()) - maxSocketPath; excess > 0 {
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%s is %d bytes too long for the path of a socket in it, "+
 			"whose limit is %d: choose a shorter one", config.SocketDir, excess, maxSocketPath)
 	}
 	world.ID = fmt.Sprintf("%x", job.Key.Derive("id")[:8])
-	var addr string
-	if world.Plane, addr, err = control.Listen(job, p.Rank, in.World, ip); err != nil {
+	c.Peer = p.describe(interfaceOf(ip))
+	if world.Plane, err = control.Listen(job, c.Peer, in.World, ip); err != nil {
 		return c, leave, fmt.Errorf("cannot listen for other ranks: %w; check %s and %s", err, config.Iface, config.SocketDir)
 	}
-	c.Peer = p.describe(addr, interfaceOf(ip))
 	c.Peer.Node, leave, err = p.findNode(ctx, job, world.Plane, in.Members)
+	if err == nil && in.Members != nil { // from its card on, the members count on this rank, and need the proof if it dies
+		world.Plane.AddPeers(append(slices.Clip(in.Members), c.Peer))
+		limited, cancel := wait.WithTimeout(ctx, answerTime)
+		defer cancel()
+		_ = world.Plane.Link(limited, in.Inviter) // if that has gone, so has the invitation
+	}
 	return c, leave, err
+}
+
+// silenceLimit is how long a link may go unanswered before that counts as an outage, which must show well before any timeout.
+func silenceLimit(c *config.Config) time.Duration {
+	const least = 2 * time.Second // keepalives are timed in seconds
+	return max(least, min(wire.SilentAfter, config.WarnAfter(c.Timeout), config.WarnAfter(config.HostLimit(c.HostTimeout, c.Timeout))))
 }

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"net"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -85,8 +87,8 @@ func TestAnAddressThatThisHostHasTooIsLeftOut(t *testing.T) {
 
 func TestOnlyLoopbackKeepsRankZeroPrivate(t *testing.T) {
 	for addr, want := range map[string]string{"node0:1": ":1", "10.0.0.1:1": ":1", "LocalHost:1": "LocalHost:1", "[::1]:1": "[::1]:1", "@a:1": "@a:1"} {
-		if got, exposed := listenAddress(addr); got != want || exposed != (got != addr) {
-			t.Errorf("%s: got %s, %t", addr, got, exposed)
+		if got := listenAddress(addr); got != want {
+			t.Errorf("%s: got %s", addr, got)
 		}
 	}
 }
@@ -110,14 +112,42 @@ func TestNoAnswerTurnsEncryptionOff(t *testing.T) {
 		t.Fatal(err)
 	}
 	p, off := &participant{config: c, options: new(config.Options), log: zap.NewNop()}, config.Given{config.Encrypt: {Text: "off"}}
-	world, err := p.settle(t.Context(), &invitation{Settings: off, Seed: rand.Text()}, loopbackIP(), func(_ context.Context, own card) (table, error) {
+	world, err := p.settle(t.Context(), &invitation{Settings: off, Seed: rand.Text()}, nil, loopbackIP(), func(_ context.Context, own card) (table, error) {
 		return table{Peers: []*control.Peer{own.Peer}, Settings: off}, nil
 	})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer world.Plane.Close()
-	if !world.Config.Encrypt || !world.Current.Encrypt {
+	if world.Config.Encrypt != config.On || world.Current.Encrypt != config.On {
 		t.Error("the rank was talked out of it")
 	}
+}
+
+// The network has carried the store's secret, so whoever saw that must still be kept out of TLS.
+func TestAStoresSecretAloneKeysNoTLS(t *testing.T) {
+	if err := sys.Supported(); err != nil {
+		t.Skip(err)
+	}
+	t.Setenv("HOME", t.TempDir())
+	c, err := config.Load(nil, []string{"HIER_ENCRYPT=on"})
+	p := &participant{config: c}
+	if err = errors.Join(err, p.chooseSecret()); err != nil {
+		t.Fatal(err)
+	}
+	server, err := wire.Listen("127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	key := p.startupKey("the store's")
+	wire.Serve(server, key, func(_ context.Context, conn net.Conn, _ struct{}) { _ = conn.Close() }, func(err error) { t.Error(err) })
+	if _, err := wire.Dial(t.Context(), server.Addr().String(), wire.Credential{Key: key.Key}, struct{}{}); !errors.Is(err, wire.ErrRefused) {
+		t.Errorf("with that secret alone: %v", err)
+	}
+	conn, err := wire.Dial(t.Context(), server.Addr().String(), key, struct{}{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_ = conn.Close()
 }

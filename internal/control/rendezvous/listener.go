@@ -48,7 +48,7 @@ func (w *World) Listen(log *zap.Logger) (*Listener, error) {
 	if w.Config.Join == nil {
 		return nil, nil
 	}
-	address, _ := listenAddress(w.Config.Join[0])
+	address := listenAddress(w.Config.Join[0])
 	server, err := wire.Listen(address)
 	if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
 		return nil, fmt.Errorf("%s: %w; choose another address", config.Join, err)
@@ -152,7 +152,7 @@ func (l *Listener) Invite(ctx context.Context, first, count int, members []int, 
 	var inviting sync.WaitGroup
 	for i, n := range invited {
 		inviting.Go(func() {
-			in := invitation{Settings: w.Config.Given.JobWide(), Seed: w.seed, World: next, ID: first + i, Members: w.Plane.Peers(members), IP: l.ownIP()}
+			in := invitation{Settings: w.Config.Given.JobWide(), Seed: w.seed, World: next, ID: first + i, Members: w.Plane.Peers(members), Inviter: w.Rank, IP: l.ownIP()}
 			var peer *control.Peer
 			err := wire.Within(ctx, n.conn, func() error {
 				err := wire.Write(n.conn, in)

@@ -25,7 +25,7 @@ const searchTime = 10 * time.Second
 var errDropped = errors.New("the member hung up")
 
 func joinKey(c *config.Config) wire.Credential {
-	return wire.Key(c.Token).Derive("join").With(c.Encrypt)
+	return wire.Credential{Key: wire.Key(c.Token), Encrypt: c.Encrypt}.For("join")
 }
 
 // joinRunningJob waits at one of the job's members until the program there calls Grow.
@@ -71,7 +71,7 @@ func (p *participant) findMember(ctx context.Context) (net.Conn, error) {
 	where, clock, last := strings.Join(p.config.Join, " or "), wait.StartClock(), context.DeadlineExceeded
 	defer clock.Stop()
 	for pause := time.Millisecond; ; pause = min(2*pause, maxRetryWait) {
-		conn, err := dialAny(ctx, p.config.Join, joinKey(p.config))
+		conn, err := dialAny(ctx, wire.Dialer{Silence: wire.SilentAfter}, p.config.Join, joinKey(p.config))
 		switch {
 		case err == nil || control.IsOwnFailure(err):
 			return conn, err
@@ -107,7 +107,7 @@ func (p *participant) joinThrough(ctx context.Context, conn net.Conn, iface *Int
 	if _, isGiven := in.Settings[config.Timeout]; !isGiven { // this rank's own was only for its wait
 		in.Settings[config.Timeout] = config.Entry{Text: config.Find(config.Timeout).Default, Source: "the job"}
 	}
-	return p.settle(ctx, &in, p.chooseIP(ctx, iface, cmp.Or(localIP(conn), in.IP)), func(ctx context.Context, c card) (t table, err error) {
+	return p.settle(ctx, &in, iface, cmp.Or(localIP(conn), in.IP), func(ctx context.Context, c card) (t table, err error) {
 		err = roundTrip(ctx, c, &t)
 		return t, err
 	})

@@ -31,7 +31,7 @@ func (p *participant) findNode(ctx context.Context, job control.Job, plane *cont
 		}
 	}
 	address := job.Socket("node", p.config.Node, machine, strconv.Itoa(os.Geteuid()))
-	key := job.Key.Derive("node", p.config.Node)
+	key := job.For("node", p.config.Node)
 	server, err := wire.Listen(address)
 	if err == nil {
 		wire.Serve(server, key, func(_ context.Context, conn net.Conn, _ struct{}) {
@@ -56,7 +56,7 @@ func (p *participant) findNode(ctx context.Context, job control.Job, plane *cont
 	return node, func() {}, err
 }
 
-func dialNode(ctx context.Context, address string, key wire.Key) (node int, err error) {
+func dialNode(ctx context.Context, address string, key wire.Credential) (node int, err error) {
 	conn, err := wire.Dial(ctx, address, key, struct{}{})
 	// The winner may be between its bind and its listen.
 	for pause := time.Millisecond; errors.Is(err, syscall.ECONNREFUSED) && pause < failureGrace; pause *= 2 {

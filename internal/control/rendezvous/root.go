@@ -12,8 +12,6 @@ import (
 	"syscall"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
@@ -59,8 +57,8 @@ func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, e
 		}
 		return nil, err
 	}
-	r.rootKey = key
-	wire.Serve(r.server, key.With(p.encrypts), r.receive, func(err error) {
+	r.rootKey = key.Key
+	wire.Serve(r.server, key, r.receive, func(err error) {
 		select {
 		case r.events <- event{err: err}:
 		default: // it will fail again
@@ -69,18 +67,13 @@ func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, e
 	return r, nil
 }
 
-func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Key, err error) {
+func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Credential, err error) {
 	if r.Addr != "" {
-		address, exposed := listenAddress(r.Addr)
-		if r.server, err = wire.Listen(address); errors.Is(err, syscall.EADDRINUSE) {
-			return nil, fault.New(fault.Invalid, 0, "%s is taken, by another program or a second rank 0: "+
+		if r.server, err = wire.Listen(listenAddress(r.Addr)); errors.Is(err, syscall.EADDRINUSE) {
+			return key, fault.New(fault.Invalid, 0, "%s is taken, by another program or a second rank 0: "+
 				"give %s another port", r.Addr, config.Addr)
 		} else if err != nil {
-			return nil, fmt.Errorf("%w: check %s", err, config.Addr)
-		}
-		if exposed && r.config.Token == "" {
-			r.log.Warn("anyone who can reach this port during Init can join the job: set the same secret in "+
-				config.Token+" on every rank", zap.String("address", r.Addr))
+			return key, fmt.Errorf("%w: check %s", err, config.Addr)
 		}
 		return r.startupKey(""), nil
 	}
@@ -90,12 +83,12 @@ func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Key, err 
 		_ = json.Unmarshal([]byte(earlier), &mine) // this process wrote it
 	}
 	if r.server, err = wire.Listen(":" + mine.Port); err != nil {
-		return nil, err
+		return key, err
 	}
 	_, mine.Port, _ = net.SplitHostPort(r.server.Addr().String())
 	mine.IPs = nil
 	for _, candidate := range interfaces() {
-		if iface == nil || candidate == *iface {
+		if iface == nil || candidate.IP == iface.IP {
 			mine.IPs = append(mine.IPs, candidate.IP.String())
 		}
 	}
@@ -153,7 +146,7 @@ func (r *root) exchangeHello(ctx context.Context, h hello) (w welcome, err error
 
 // dismissSessionsInTheClear has the ranks that did not know of another's wish for TLS connect again, and counts them.
 func (r *root) dismissSessionsInTheClear() (dismissed int) {
-	if !slices.ContainsFunc(r.sessions, func(s *session) bool { return s.hello.Settings[config.Encrypt].Text == "on" }) {
+	if !slices.ContainsFunc(r.sessions, func(s *session) bool { return s.hello.Settings[config.Encrypt].Text == config.On }) {
 		return 0
 	}
 	for rank, s := range r.sessions {
@@ -233,19 +226,27 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 			}
 			left--
 		case <-warning:
-			r.log.Warn("Init is still waiting for " + fault.Ranks(missing()))
+			r.log.Warn("Init is still waiting for " + fault.Ranks(missing()) + r.refusals())
 		case <-expired:
 			if r.clock.Elapsed() < r.deadline { // this process was suspended meanwhile
 				continue
 			}
 			return fault.New(fault.Timeout, missing()[0], "Init waited %v for %s of %d; check that every rank was started, "+
-				"with the same %s and %s, or raise %s", (r.clock.Elapsed() - began).Round(10*time.Millisecond),
-				fault.Ranks(missing()), r.Size, config.Addr, config.Token, config.Timeout)
+				"with the same %s and %s, or raise %s%s", (r.clock.Elapsed() - began).Round(10*time.Millisecond),
+				fault.Ranks(missing()), r.Size, config.Addr, config.Token, config.Timeout, r.refusals())
 		case <-ctx.Done():
 			return fault.FromContext(ctx, 0)
 		}
 	}
 	return nil
+}
+
+// refusals tells of the callers with another key, who may be the missing ranks.
+func (r *root) refusals() string {
+	if r.server.Refused() == 0 {
+		return ""
+	}
+	return "; a caller with another key was refused: " + r.keyAdvice()
 }
 
 func (r *root) handle(e event) *fault.Fault {

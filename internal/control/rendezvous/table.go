@@ -18,9 +18,9 @@ import (
 // process tells this process from all others.
 var process = rand.Text()[:10]
 
-func (p *participant) describe(addr, nic string) *control.Peer {
+func (p *participant) describe(nic string) *control.Peer {
 	peer := &control.Peer{
-		ID: p.Rank, Place: host.Unpinned, Label: p.config.Node, Addr: addr, Host: p.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID(),
+		ID: p.Rank, Place: host.Unpinned, Label: p.config.Node, Host: p.hostname, PID: os.Getpid(), Process: process, Machine: host.BootID(),
 	}
 	if machine, err := topo.Read("/"); err != nil {
 		p.log.Info("this rank counts as unpinned, because the machine's topology cannot be read", zap.Error(err))

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,9 +16,13 @@ import (
 )
 
 const (
-	// LostAfter is how long a host may leave a new connection or a keepalive
-	// unanswered. It is the kernel that answers those, for a stopped process too.
-	LostAfter         = 20 * time.Second
+	// SilentAfter is how long a watched host may leave a keepalive unanswered.
+	// It is the kernel that answers those, for a stopped process too.
+	SilentAfter = 15 * time.Second
+	// Patient is the limit of a connection that is to outlast any outage. Left alone, the kernel gives up after 15 minutes.
+	Patient = 7 * 24 * time.Hour
+	// connectTimeout allows for two lost packets. A new attempt then finds a host that has returned sooner than the kernel's backoff would.
+	connectTimeout    = 3500 * time.Millisecond
 	keepAliveInterval = 2 * time.Second
 	// A server under a flood drops connections unanswered; Dial tries so often.
 	maxAttempts = 40
@@ -30,26 +35,24 @@ func network(address string) string {
 	return "tcp"
 }
 
-// Dial connects to a TCP or Unix address, proves key, and delivers request. It waits
-// for a stopped process as long as ctx lasts. The connection has WatchHost on.
-//
-// Its packets are small. So where a switch drops jumbo frames, the ranks can still start, and say what is wrong.
+// A Dialer opens connections. Its zero value is for control messages, and outlasts an outage.
+type Dialer struct {
+	// IsForData allows packets as large as the interface does. Otherwise they are small,
+	// so that where a switch drops jumbo frames the ranks can still start, and say what is wrong.
+	IsForData bool
+	// Silence, if set, is the limit for WatchHost.
+	Silence time.Duration
+}
+
+// Dial is that of the zero Dialer.
 func Dial(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
-	var dialer net.Dialer
-	if network(address) == "tcp" {
-		dialer.Control = func(_, _ string, socket syscall.RawConn) error { return sys.LimitSegments(socket) }
-	}
-	return dial(ctx, &dialer, address, key, request)
+	return Dialer{}.Dial(ctx, address, key, request)
 }
 
-// DialForData is Dial with packets as large as the interface allows.
-func DialForData(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
-	return dial(ctx, new(net.Dialer), address, key, request)
-}
-
-func dial(ctx context.Context, dialer *net.Dialer, address string, key Credential, request any) (net.Conn, error) {
+// Dial connects to a TCP or Unix address, proves key, and delivers request. It waits for a stopped process as long as ctx lasts.
+func (d Dialer) Dial(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
 	for attempt := 1; ; attempt++ {
-		conn, err := dialOnce(ctx, dialer, address, key, request)
+		conn, err := d.dialOnce(ctx, address, key, request)
 		isQueueFull := errors.Is(err, syscall.EAGAIN) // as that of a stopped process may be, for as long as it is stopped
 		if !isQueueFull && (!HungUp(err) || attempt >= maxAttempts) {
 			return conn, err
@@ -81,27 +84,36 @@ func connectWith(ctx context.Context, dialer *net.Dialer, address string, limit 
 	return conn, err
 }
 
-// WatchHost makes a TCP connection fail once the other host stops answering. A connection
-// for bulk data must not have that: its slow reader would look the same.
-func WatchHost(conn net.Conn, on bool) error {
+// WatchHost makes a TCP connection fail once the other host has not answered for limit.
+// A reader that takes nothing looks the same, so a connection for bulk data must be Patient.
+func WatchHost(conn net.Conn, limit time.Duration) error {
 	tcp, isTCP := Socket(conn).(*net.TCPConn)
 	if !isTCP {
 		return nil
 	}
-	limit := time.Duration(0)
-	if on {
-		limit = LostAfter
-	}
-	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: on, Idle: 2 * keepAliveInterval, Interval: keepAliveInterval}))
+	interval := min(keepAliveInterval, limit/4) // Go rounds it up to a second
+	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * interval, Interval: interval}))
 }
 
-func dialOnce(ctx context.Context, dialer *net.Dialer, address string, key Credential, request any) (net.Conn, error) {
-	conn, err := connectWith(ctx, dialer, address, LostAfter)
+// Reset closes a connection in a way that its peer cannot take for the end of this process.
+func Reset(conn net.Conn) {
+	if tcp, isTCP := Socket(conn).(*net.TCPConn); isTCP {
+		_ = tcp.SetLinger(0) // it fails only on a closed connection
+	}
+	_ = conn.Close()
+}
+
+func (d Dialer) dialOnce(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
+	var dialer net.Dialer
+	if network(address) == "tcp" && !d.IsForData {
+		dialer.Control = func(_, _ string, socket syscall.RawConn) error { return sys.LimitSegments(socket) }
+	}
+	conn, err := connectWith(ctx, &dialer, address, connectTimeout)
 	if err != nil {
 		return nil, err
 	}
 	var proven net.Conn
-	if err = WatchHost(conn, true); err == nil {
+	if err = WatchHost(conn, cmp.Or(d.Silence, Patient)); err == nil {
 		err = Within(ctx, conn, func() (err error) {
 			proven, err = introduce(conn, key, request)
 			return err

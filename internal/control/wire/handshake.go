@@ -24,7 +24,7 @@ import (
 // exported from the session. So nobody can sit between two sessions, and no certificate need be trusted.
 
 // version changes with anything that ranks exchange, in shared memory too.
-const version = 3
+const version = 4
 
 var magic = [8]byte{'h', 'i', 'e', 'r', 'c', 'o', 'l', 'l'}
 
@@ -42,50 +42,18 @@ var (
 	ErrRefused  = errors.New("the rank there has another key")
 )
 
-// A Key proves membership of a job.
-type Key []byte
-
-// Derive returns a key that depends on k and on every part.
-func (k Key) Derive(parts ...string) Key {
-	mac := hmac.New(sha256.New, k)
-	for _, part := range parts {
-		_, _ = fmt.Fprintf(mac, "%d:%s", len(part), part)
-	}
-	return mac.Sum(nil)
-}
-
-// A Credential is a Key, or one that is Encrypted.
-type Credential interface {
-	credential() (key Key, encrypts bool)
-}
-
-// Encrypted is a Key whose holder insists on TLS for every TCP connection.
-type Encrypted Key
-
-func (k Key) credential() (Key, bool)       { return k, false }
-func (k Encrypted) credential() (Key, bool) { return Key(k), true }
-
-// With returns k as Encrypted, or else as it is.
-func (k Key) With(encryption bool) Credential {
-	if encryption {
-		return Encrypted(k)
-	}
-	return k
-}
-
 // A handshake is one end's view of one.
 type handshake struct {
 	net.Conn       // replaced by secure
-	key            Key
+	credential     Credential
 	own, theirs    greeting
 	isServer       bool
 	sessionBinding []byte
 }
 
 func newHandshake(conn net.Conn, c Credential, isServer bool) *handshake {
-	h := &handshake{Conn: conn, own: greeting{Magic: magic, Version: version}, isServer: isServer}
-	key, encrypts := c.credential()
-	if h.key = key; encrypts {
+	h := &handshake{Conn: conn, credential: c, own: greeting{Magic: magic, Version: version}, isServer: isServer}
+	if c.asksForTLS(conn) {
 		h.own.Encrypts = 1
 	}
 	_, _ = rand.Read(h.own.Nonce[:]) // it never fails
@@ -97,7 +65,7 @@ func (h *handshake) proof(role string) []byte {
 	if h.isServer {
 		caller, server = server, caller
 	}
-	return h.key.Derive(role, string(caller.Nonce[:]), string(server.Nonce[:]), string(h.sessionBinding))
+	return h.credential.Key.Derive(role, string(caller.Nonce[:]), string(server.Nonce[:]), string(h.sessionBinding))
 }
 
 func (h *handshake) greet() error { return binary.Write(h, binary.LittleEndian, &h.own) }
@@ -125,6 +93,7 @@ func (h *handshake) secure() error {
 	session, binding, err := startSession(tcp, h.isServer)
 	if err == nil {
 		h.Conn, h.sessionBinding = session, binding
+		h.credential.Key, err = h.credential.keyForTLS()
 	}
 	return err
 }
@@ -170,7 +139,7 @@ func challenge(conn net.Conn, c Credential, request any, proven func()) (net.Con
 	if err == nil {
 		err = h.expectProof("caller")
 	}
-	if errors.Is(err, ErrRefused) {
+	if errors.Is(err, ErrRefused) || errors.Is(err, ErrNoKey) {
 		_, _ = h.Write(make([]byte, sha256.Size)) // a courtesy
 	}
 	if err == nil {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -31,6 +32,8 @@ type Server struct {
 	ctx      context.Context
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
+
+	refused atomic.Int64
 
 	mu       sync.Mutex
 	unproven []caller
@@ -68,6 +71,9 @@ func listen(address string) (net.Listener, error) {
 // Addr is where s listens.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
+// Refused counts the callers that did not share the key.
+func (s *Server) Refused() int64 { return s.refused.Load() }
+
 // Serve calls handle, in a goroutine of its own, for each connection that proves
 // key. The handler owns the connection, and returns soon after its context ends.
 // failed is told if this process cannot accept connections.
@@ -88,6 +94,7 @@ func Serve[Request any](s *Server, key Credential, handle func(context.Context, 
 				continue
 			}
 			s.admit(conn)
+			_ = WatchHost(conn, Patient) // it fails only on a closed connection, which the handshake reports
 			s.running.Go(func() {
 				var request Request
 				proving, cancel := wait.WithTimeout(s.ctx, handshakeTimeout)
@@ -97,6 +104,9 @@ func Serve[Request any](s *Server, key Credential, handle func(context.Context, 
 					return err
 				})
 				cancel()
+				if errors.Is(err, ErrRefused) || errors.Is(err, ErrNoKey) {
+					s.refused.Add(1)
+				}
 				if err != nil {
 					s.release(conn)
 					_ = conn.Close()

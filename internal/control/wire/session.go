@@ -32,44 +32,12 @@ type Session struct {
 	carrier *carrier
 }
 
-// A carrier is what TLS takes for its connection. A tls.Conn cannot take a write that is cut
-// short, so for writers that must not block, the carrier keeps the records and they send those.
-type carrier struct {
-	*net.TCPConn
-	// read, if set, takes the connection's place.
-	read func([]byte) (int, error)
-
-	mu      sync.Mutex
-	keeps   bool
-	records []byte
-}
-
-func (c *carrier) Read(b []byte) (int, error) {
-	if c.read != nil {
-		return c.read(b)
-	}
-	return c.TCPConn.Read(b)
-}
-
-func (c *carrier) Write(b []byte) (int, error) {
-	c.mu.Lock()
-	keeps := c.keeps
-	if keeps {
-		c.records = append(c.records, b...)
-	}
-	c.mu.Unlock()
-	if keeps {
-		return len(b), nil
-	}
-	return c.TCPConn.Write(b)
-}
-
 func startSession(conn *net.TCPConn, isServer bool) (s *Session, binding []byte, err error) {
 	config, err := tlsConfig()
 	if err != nil {
 		return nil, nil, err
 	}
-	s = &Session{carrier: &carrier{TCPConn: conn}}
+	s = &Session{carrier: &carrier{TCPConn: conn, read: conn.Read}}
 	if s.Conn = tls.Client(s.carrier, config); isServer {
 		s.Conn = tls.Server(s.carrier, config)
 	}
@@ -78,7 +46,7 @@ func startSession(conn *net.TCPConn, isServer bool) (s *Session, binding []byte,
 	}
 	state := s.ConnectionState()
 	binding, err = state.ExportKeyingMaterial("EXPORTER-Channel-Binding", nil, 32) // RFC 9266
-	return s, binding, err
+	return s, binding, errors.Join(err, s.carrier.checkLengths(&state, isServer))
 }
 
 // nameTampering tells TLS's own errors from the connection's.

@@ -13,7 +13,7 @@ import (
 	"time"
 )
 
-var key = Key("the job's key")
+var key = Credential{Key: Key("the job's key")}
 
 // echo starts a server that answers a request with itself.
 func echo(t *testing.T) (address string) {
@@ -79,8 +79,8 @@ func greetingOf(version uint16) []byte {
 
 func TestOnlyTheKeyOpens(t *testing.T) {
 	address := echo(t)
-	for _, wrong := range []Key{nil, Key("another"), key.Derive("")} {
-		if _, err := Dial(t.Context(), address, wrong, "request"); !errors.Is(err, ErrRefused) {
+	for _, wrong := range []Key{nil, Key("another"), key.Key.Derive("")} {
+		if _, err := Dial(t.Context(), address, Credential{Key: wrong}, "request"); !errors.Is(err, ErrRefused) {
 			t.Errorf("key %q: %v", wrong, err)
 		}
 	}
@@ -94,7 +94,7 @@ func TestARecordedHandshakeOpensNothing(t *testing.T) {
 	if err := asCaller(io.TeeReader(conn, &heard), io.MultiWriter(conn, &said)); err != nil {
 		t.Fatal(err)
 	}
-	if bytes.Contains(said.Bytes(), key) || bytes.Contains(heard.Bytes(), key) {
+	if bytes.Contains(said.Bytes(), key.Key) || bytes.Contains(heard.Bytes(), key.Key) {
 		t.Error("the key was sent")
 	}
 	if err := asServer(&said, io.Discard, func() {}); !errors.Is(err, ErrRefused) {
@@ -161,7 +161,7 @@ func TestFramesHaveALimit(t *testing.T) {
 }
 
 func TestDerivedKeysDependOnWherePartsEnd(t *testing.T) {
-	if bytes.Equal(key.Derive("ab", "c"), key.Derive("a", "bc")) {
+	if bytes.Equal(key.Key.Derive("ab", "c"), key.Key.Derive("a", "bc")) {
 		t.Error("they are equal")
 	}
 }

@@ -24,7 +24,7 @@ func (l *layout) forbidsDirect(settings *config.Values) string {
 	switch {
 	case settings.GPUDirect == "off":
 		return config.GPUDirect + " is off"
-	case settings.Net == "tcp" || settings.Encrypt:
+	case settings.Net == "tcp" || settings.Encrypt == config.On:
 		return "a setting has the nodes talk over TCP"
 	case settings.Reproducible:
 		return config.Reproducible + " is on, and only the host sums in its order"

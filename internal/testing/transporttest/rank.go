@@ -12,6 +12,7 @@ import (
 	"github.com/edsrzf/mmap-go"
 
 	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
@@ -46,20 +47,24 @@ type Factory func(t testing.TB, ranks []*Rank)
 // They encrypt if the test's name says so.
 func Start(t testing.TB, size int, factory Factory) []*Rank {
 	t.Helper()
-	job := control.Job{Key: wire.Key(t.TempDir()).Derive("job"), Encrypts: strings.Contains(t.Name(), "Encrypted")}
+	job := control.Job{Credential: wire.Credential{Key: wire.Key(t.TempDir())}}
+	if strings.Contains(t.Name(), "Encrypted") {
+		job.Encrypt = config.On
+	}
 	ranks, peers, members := make([]*Rank, size), make([]*control.Peer, size), make([]int, size)
 	planes := make([]*control.Plane, size)
 	for i := range ranks {
 		event, eventErr := sys.NewEvent()
 		memory, mapErr := mmap.MapRegion(nil, MemoryBytes, mmap.RDWR, mmap.ANON, 0)
-		plane, addr, err := control.Listen(job, i, control.ID{}, "127.0.0.1")
+		peers[i] = &control.Peer{ID: i, Node: i}
+		plane, err := control.Listen(job, peers[i], control.ID{}, "127.0.0.1")
 		if err := errors.Join(eventErr, mapErr, err); err != nil {
 			t.Fatal(err)
 		}
 		group := plane.World()
 		r := &Rank{Index: i, Size: size, Group: group, Memory: memory}
 		r.waiter = wait.Waiter{Bell: wait.Bell{Word: new(atomic.Uint32), Event: event}, Monitor: owner{r}, Goroutines: true}
-		planes[i], ranks[i], members[i], peers[i] = plane, r, i, &control.Peer{ID: i, Node: i, Addr: addr}
+		planes[i], ranks[i], members[i] = plane, r, i
 		t.Cleanup(func() {
 			if r.Transport != nil {
 				r.Transport.Close()

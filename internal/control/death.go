@@ -1,0 +1,119 @@
+package control
+
+import (
+	"errors"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"syscall"
+
+	"github.com/hiercoll/hiercoll/internal/control/agreement"
+	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+)
+
+// This file says what shows that a rank has ended. These are proof:
+//
+//	its link closes in order, or it says there that it leaves    link.go
+//	a rank that has seen such a close says so                    spreadDeath
+//	its Unix socket refuses a rank of its own host               hasEndedHere
+//	its launcher says so                                         package roster
+//
+// A refusal over TCP is no proof, since a firewall can send it. See presumesEnded for the little that it may do.
+
+// errEnded is in the error of a dial to a rank that has ended, or is presumed to have.
+var errEnded = errors.New("it has ended")
+
+// NoteEnd records the proof that some ranks have ended, for the agreement.
+func (p *Plane) NoteEnd(fate agreement.Fate, ids ...int) {
+	p.mu.Lock()
+	for _, id := range ids {
+		p.ends[id] = max(p.ends[id], fate)
+	}
+	p.mu.Unlock()
+	for _, g := range p.allGroups() {
+		g.agreement.wake()
+	}
+}
+
+func (p *Plane) isKnownEnded(id int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.ends[id] != agreement.Present
+}
+
+// spreadDeath tells every link and every group that a rank has ended without closing its world, unless that is known already.
+func (p *Plane) spreadDeath(id int) {
+	p.losing.Lock() // so that all hear of deaths in the order in which this rank did
+	defer p.losing.Unlock()
+	p.mu.Lock()
+	isKnown := slices.Contains(p.deaths, id)
+	if !isKnown {
+		p.deaths, p.ends[id] = append(p.deaths, id), max(p.ends[id], agreement.Ended)
+	}
+	p.mu.Unlock()
+	if isKnown {
+		return
+	}
+	for _, l := range p.allLinks() {
+		l.send(frame{Loss: &failure.Loss{Kind: failure.ProcessDied, Rank: id}})
+	}
+	for _, g := range p.allGroups() {
+		g.noteDeath(id)
+	}
+	if p.job.SocketDir != "" && p.World().started.Load() && p.isLocal(id) {
+		_ = os.Remove(p.job.Socket(strconv.Itoa(id))) // another survivor may have been first
+	}
+}
+
+func (g *Group) noteDeath(id int) {
+	if g.started.Load() {
+		g.Failures.Lose(failure.Loss{Kind: failure.ProcessDied, Rank: id})
+		g.agreement.wake()
+	}
+}
+
+// isRefusal reports whether a dial was answered, and not by the rank.
+func isRefusal(err error) bool {
+	return slices.ContainsFunc([]error{syscall.ECONNREFUSED, syscall.ENOENT, wire.ErrRefused, wire.ErrStranger}, func(sign error) bool { return errors.Is(err, sign) })
+}
+
+// hasEnded reports whether a dial has failed because the rank has ended, with or without proof.
+func (p *Plane) hasEnded(id int, err error) bool {
+	if hasInlet, _ := p.linksTo(id); isRefusal(err) && !hasInlet && p.hasEndedHere(id) { // an inlet may still bring its last news
+		p.NoteEnd(agreement.Ended, id)
+	}
+	return p.isKnownEnded(id) || isRefusal(err) && p.presumesEnded(id)
+}
+
+// hasEndedHere tries the Unix socket of a rank that has this one's address, as those of simulated nodes do too.
+func (p *Plane) hasEndedHere(id int) bool {
+	if own, other := p.Peer(p.rank), p.Peer(id); !p.isLocal(id) && (other.Machine != own.Machine || other.ip() != own.ip()) {
+		return false
+	}
+	conn, err := net.Dial("unix", p.job.Socket(strconv.Itoa(id)))
+	if err == nil {
+		_ = conn.Close()
+	}
+	return isRefusal(err)
+}
+
+// presumesEnded reports whether a rank that refuses connections may have ended unseen: before Init has made its links, or
+// together with the ranks at their other ends. A firewall would have broken this rank's links too.
+//
+// That ends the calls that need the rank, and Shrink does not wait for it. But it still counts against the majority.
+func (p *Plane) presumesEnded(id int) bool {
+	world := p.World()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for peer := range p.broken {
+		if p.ends[peer] == agreement.Present && world.has(peer) {
+			return false
+		}
+	}
+	return p.inlets[id] == 0 && (!p.isSetUp.Load() || world.Failures.Limit() != nil)
+}
+
+// NoteSetUp says that all ranks have their links.
+func (p *Plane) NoteSetUp() { p.isSetUp.Store(true) }

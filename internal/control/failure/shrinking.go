@@ -1,0 +1,76 @@
+package failure
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// After a failure, one rank may be in Shrink while another waits for it on a second communicator, and so never comes.
+// This file finds such calls, and ends them.
+
+// heldAfter is how long a call must have waited, before the ranks that it waits for are asked.
+const heldAfter = 100 * time.Millisecond
+
+// A Shrink is a rank's call of that, after a failure.
+type Shrink struct {
+	Group string // the communicator's key
+	// Culprit is the failure's, by ID, or fault.NoRank. Cause is its text.
+	Culprit int
+	Cause   string
+}
+
+// NoteShrink shows a Shrink to the ranks that ask this one, until end is called.
+func (r *Waits) NoteShrink(s Shrink) (end func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.shrinks == nil {
+		r.shrinks = map[string]Shrink{}
+	}
+	r.shrinks[s.Group] = s
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.shrinks, s.Group)
+	}
+}
+
+// Awaiting lists the Detectors that have an operation stalled on certain ranks.
+func (r *Waits) Awaiting(isOne func(id int) bool) (detectors []*Detector) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, published := range r.all {
+		if slices.ContainsFunc(published.waits, func(w Waiting) bool { return slices.ContainsFunc(w.For, isOne) }) {
+			detectors = append(detectors, published.detector)
+		}
+	}
+	return detectors
+}
+
+// RevokeIfHeldBy fails the communicator if a call waits for a rank that is not in it, but in Shrink of a group that this rank has too.
+func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) {
+	waits, _ := d.Stalled()
+	for _, w := range waits {
+		if w.Idle < heldAfter || d.Revoked() {
+			continue
+		}
+		for i, report := range d.askAll(ctx, w.For) {
+			at := slices.IndexFunc(report.Shrinks, func(s Shrink) bool { return s.Group == group })
+			if at >= 0 && !report.InCall && (w.Round == 0 || report.Started < w.Round) {
+				d.Revoke(d.heldBy(w.For[i], report.Shrinks[at]))
+				return
+			}
+		}
+	}
+}
+
+func (d *Detector) heldBy(id int, s Shrink) *fault.Fault {
+	f := fault.New(fault.Left, slices.Index(d.Members, s.Culprit), "this call waits for rank %d, which has called Shrink on another communicator; "+
+		"call Shrink too. A call had failed: %s", d.rankOf[id], s.Cause)
+	if f.Rank == fault.NoRank && s.Culprit != fault.NoRank {
+		f.Outsider = &s.Culprit
+	}
+	return f
+}

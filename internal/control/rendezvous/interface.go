@@ -1,0 +1,96 @@
+package rendezvous
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/topo"
+)
+
+// An Interface is one address of this host.
+type Interface struct {
+	Name  string
+	IP    netip.Addr
+	index int
+}
+
+func (i Interface) String() string { return fmt.Sprintf("%s (%s)", i.Name, i.IP) }
+
+// Interfaces lists this host's addresses, and checks that a choice of one is good.
+func Interfaces(choice string) ([]Interface, error) {
+	_, err := chooseInterface(choice)
+	return interfaces(), err
+}
+
+// interfaces lists the addresses of the interfaces that are up, IPv4 first.
+// Link-local IPv6 addresses are left out: they mean nothing without a zone.
+func interfaces() []Interface {
+	var found []Interface
+	all, _ := net.Interfaces() // with none known, callers say that none fits
+	for _, iface := range all {
+		addresses, _ := iface.Addrs()
+		for _, address := range addresses {
+			prefix, err := netip.ParsePrefix(address.String())
+			if ip := prefix.Addr(); err == nil && iface.Flags&net.FlagUp != 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
+				found = append(found, Interface{iface.Name, ip, iface.Index})
+			}
+		}
+	}
+	slices.SortStableFunc(found, func(a, b Interface) int { return a.IP.BitLen() - b.IP.BitLen() })
+	return found
+}
+
+// chooseInterface returns the address that a name, subnet or address selects, or nil if
+// choice is empty or names RDMA ports: sockets then go by the route.
+func chooseInterface(choice string) (*Interface, error) {
+	if choice == "" {
+		return nil, nil
+	}
+	var real []string
+	var best *Interface
+	fit, bestFit := fitOf(choice), 0
+	for _, iface := range interfaces() {
+		if f := fit(iface); f > bestFit {
+			best, bestFit = &iface, f
+		}
+		real = append(real, iface.String())
+	}
+	if best != nil {
+		return best, nil
+	}
+	if machine, err := topo.Read("/"); err == nil {
+		if host.NamedPorts(machine.Ports, choice) != nil {
+			return nil, nil
+		}
+		for _, port := range machine.Ports {
+			real = append(real, "the RDMA port "+port.String())
+		}
+	}
+	return nil, fmt.Errorf("%s=%q matches no interface that is up and has an address; this host has %s",
+		config.Iface, choice, strings.Join(real, ", "))
+}
+
+// fitOf returns how well an address fits a choice, where 0 is not at all. Of an interface's
+// addresses, one that other hosts can reach fits best: routed hosts keep theirs on lo.
+func fitOf(choice string) func(Interface) int {
+	ip, _ := netip.ParseAddr(strings.Trim(choice, "[]")) // one that is invalid equals nothing, and contains nothing
+	subnet, _ := netip.ParsePrefix(choice)
+	index, labelled := sys.LookUpInterface(choice)
+	return func(iface Interface) int {
+		switch {
+		case iface.IP == ip.WithZone("").Unmap() || iface.IP == subnet.Addr() || iface.IP == labelled && iface.Name != choice:
+			return 3
+		case !subnet.Contains(iface.IP) && !strings.EqualFold(iface.Name, choice) && iface.index != index:
+			return 0
+		case iface.IP.IsGlobalUnicast():
+			return 2
+		}
+		return 1
+	}
+}

@@ -1,0 +1,168 @@
+package roster
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+)
+
+// lastStateTime is how long Forget waits for a connection that a forked child holds open.
+const lastStateTime = 500 * time.Millisecond
+
+// Ends are the launcher's word that some ranks have ended.
+type Ends struct {
+	Job string
+	// Epoch is that of the job's latest world. A rank of an earlier one was left out, and must not conclude that it is the last one left.
+	Epoch int
+	IDs   []int
+}
+
+// A Server is the launcher's end on one host. A nil Server does nothing.
+type Server struct {
+	server *wire.Server
+
+	mu        sync.Mutex
+	changed   *sync.Cond
+	processes map[int]*Process
+	started   int
+	ends      Ends
+}
+
+// A Process is one that the launcher has started. A nil Process does nothing.
+type Process struct {
+	server    *Server
+	number    int
+	report    func(State)
+	open      int  // connections; under the server's lock
+	hasJoined bool // likewise
+}
+
+// Listen starts a Server for the ranks that have a token.
+func Listen(token string) (*Server, error) {
+	server, err := wire.Listen("@hiercoll-" + rand.Text())
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{server: server, processes: map[int]*Process{}}
+	s.changed = sync.NewCond(&s.mu)
+	wire.Serve(server, keyOf(token), s.serve, func(error) {}) // the rank then does without
+	return s, nil
+}
+
+// Close hangs up on all ranks.
+func (s *Server) Close() {
+	if s != nil {
+		s.server.Close()
+	}
+}
+
+func (s *Server) update(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+	s.changed.Broadcast()
+}
+
+// Expect returns a Process that is about to start, and its Variable. Report is called with each of its states, in order.
+func (s *Server) Expect(report func(State)) (p *Process, variable string) {
+	if s == nil {
+		return nil, Variable + "="
+	}
+	s.update(func() {
+		s.started++
+		p = &Process{server: s, number: s.started, report: report}
+		s.processes[p.number] = p
+	})
+	return p, fmt.Sprintf("%s=%v %d", Variable, s.server.Addr(), p.number)
+}
+
+// Forget is called when the process has exited. Once its last state has been reported, it returns whether it had met the other ranks.
+func (p *Process) Forget() (hasJoined bool) {
+	if p == nil {
+		return false
+	}
+	s, isLate := p.server, false
+	defer time.AfterFunc(lastStateTime, func() { s.update(func() { isLate = true }) }).Stop()
+	s.update(func() {
+		for p.open > 0 && !isLate {
+			s.changed.Wait()
+		}
+		delete(s.processes, p.number)
+		hasJoined = p.hasJoined
+	})
+	return hasJoined
+}
+
+// Tell passes the launcher's word on to the ranks that are in Shrink, now or later.
+func (s *Server) Tell(ends Ends) {
+	if s == nil {
+		return
+	}
+	s.update(func() {
+		if ends.Job == s.ends.Job {
+			ends.IDs = append(s.ends.IDs, ends.IDs...)
+		}
+		s.ends = ends
+	})
+}
+
+func (s *Server) serve(ctx context.Context, conn net.Conn, number int) {
+	var p *Process
+	s.update(func() {
+		if p = s.processes[number]; p != nil {
+			p.open++
+			p.hasJoined = true
+		}
+	})
+	var state State
+	var telling sync.WaitGroup
+	defer telling.Wait()
+	defer conn.Close()
+	if p == nil {
+		return
+	}
+	telling.Go(func() { s.tellEnds(conn, &state) })
+	_ = wire.Within(ctx, conn, func() error { // any error is the rank's end
+		for {
+			var next State
+			if err := wire.Read(conn, wire.MaxFrame, &next); err != nil {
+				return err
+			}
+			p.reportIfKnown(next)
+			s.update(func() { state = next })
+		}
+	})
+	s.update(func() { state.HasEnded = true })
+	p.reportIfKnown(state)
+	s.update(func() { p.open-- })
+}
+
+// reportIfKnown drops a state that comes after Forget, when another process may have taken this one's place.
+func (p *Process) reportIfKnown(state State) {
+	isKnown := false
+	p.server.update(func() { isKnown = p.server.processes[p.number] == p && state.Job != "" })
+	if isKnown {
+		p.report(state)
+	}
+}
+
+func (s *Server) tellEnds(conn net.Conn, state *State) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for told := 0; !state.HasEnded; {
+		if !state.IsShrinking || state.Job != s.ends.Job || state.Epoch < s.ends.Epoch || told >= len(s.ends.IDs) {
+			s.changed.Wait()
+			continue
+		}
+		ids := s.ends.IDs[told:]
+		told += len(ids)
+		s.mu.Unlock()
+		_ = wire.Write(conn, ids) // the reader sees the connection's end
+		s.mu.Lock()
+	}
+}

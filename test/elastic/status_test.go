@@ -1,0 +1,163 @@
+package elastic
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
+)
+
+// A gridJob is gridRank under `hiercoll run`.
+type gridJob struct {
+	*testkit.Process
+	t    *testing.T
+	gate string
+}
+
+func startGrid(t *testing.T, env []string, size int, flags ...string) *gridJob {
+	j := &gridJob{t: t, gate: filepath.Join(t.TempDir(), "finish")}
+	j.Process = testkit.Start(t, env, slices.Concat([]string{testkit.Build(t, "cmd/hiercoll"), "run"}, flags, gridRank, []string{j.gate})...)
+	j.awaitWorld(size)
+	return j
+}
+
+// awaitWorld waits until all ranks of the latest world work in it, and it has some size and none of some IDs.
+func (j *gridJob) awaitWorld(size int, without ...int) (ids []int) {
+	j.t.Helper()
+	eventually(j.t, func() bool {
+		hasEnded, latest, members := j.HasEnded(), 0, 0
+		for _, line := range matches(`^world (.*)\]$`, j.Output()) {
+			number, list, _ := strings.Cut(line, ": [")
+			if n, _ := strconv.Atoi(number); n > latest {
+				latest, members, ids = n, 1, nil
+				for id := range strings.FieldsSeq(list) {
+					n, _ := strconv.Atoi(id)
+					ids = append(ids, n)
+				}
+			} else if n == latest {
+				members++
+			}
+		}
+		isThere := members == size && len(ids) == size && !slices.ContainsFunc(without, func(id int) bool { return slices.Contains(ids, id) })
+		if hasEnded && !isThere {
+			j.t.Fatalf("the job has ended with no world of %d:\n%s", size, j.Output())
+		}
+		return isThere
+	}, j.Output)
+	return ids
+}
+
+func (j *gridJob) signal(signal syscall.Signal, ids ...int) {
+	for _, id := range ids {
+		pid, _ := strconv.Atoi(matches(fmt.Sprintf(`^ID %d has pid (\d+)`, id), j.Output())[0])
+		_ = syscall.Kill(pid, signal) // the launcher may have ended it
+	}
+}
+
+func (j *gridJob) letFinish() {
+	if err := os.WriteFile(j.gate, nil, 0o600); err != nil {
+		j.t.Fatal(err)
+	}
+}
+
+// check waits for the end. The status must say whether the job has finished, and its worlds must form one line.
+func (j *gridJob) check(finishes bool) {
+	j.t.Helper()
+	status, worlds := j.Wait(), map[string]string{}
+	output := j.Output()
+	for _, line := range matches(`^world (.*)$`, output) {
+		number, ids, _ := strings.Cut(line, ": ")
+		if worlds[number] != "" && worlds[number] != ids {
+			j.t.Errorf("two sides have gone on: %s and %s", worlds[number], ids)
+		}
+		worlds[number] = ids
+	}
+	if (status == 0) != finishes || strings.Contains(output, "finished in") != finishes || strings.Contains(output, "WRONG") || j.t.Failed() {
+		j.t.Fatalf("the status is %d:\n%s", status, output)
+	}
+}
+
+func TestOpenSplitsDoNotHoldShrinkUp(t *testing.T) {
+	t.Parallel()
+	for _, layout := range []string{"6", "3x2:cyclic"} {
+		j := startGrid(t, nil, 6, "--layout", layout, "--min-ranks", "2")
+		for size := 5; size > 2; size-- {
+			j.signal(syscall.SIGKILL, size)
+			j.awaitWorld(size, size)
+		}
+		j.letFinish()
+		j.check(true)
+		for _, failure := range matches(`^failed: (.*)`, j.Output()) {
+			testkit.Contains(t, failure, "ended without closing the communicator")
+		}
+	}
+}
+
+func TestADeathOnAnotherHostAfterRankZerosIsSurvived(t *testing.T) {
+	t.Parallel()
+	j := startGrid(t, nil, 4, "--ssh", `sh -c 'eval "$2"' ssh`, "-H", "127.0.0.1:2,127.0.0.2:2", "--min-ranks", "2")
+	j.signal(syscall.SIGKILL, 0)
+	j.awaitWorld(3, 0)
+	j.signal(syscall.SIGKILL, 3)
+	j.awaitWorld(2, 3)
+	j.letFinish()
+	j.check(true)
+}
+
+func TestRanksThatLeaveWithStatusZeroHaveNotFinished(t *testing.T) {
+	t.Parallel()
+	j := startGrid(t, nil, 4, "-n", "4", "--min-ranks", "2")
+	j.signal(syscall.SIGTERM, 0, 1)
+	j.awaitWorld(2, 0, 1)
+	j.signal(syscall.SIGKILL, 2, 3)
+	j.check(false)
+	testkit.Contains(t, j.Output(), "rank 0 exited with status 0, but the others had not finished")
+}
+
+func TestRanksThatLeaveWithStatusZeroAreReplaced(t *testing.T) {
+	t.Parallel()
+	j := startGrid(t, nil, 4, "-n", "4", "--min-ranks", "2", "--max-replacements", "3")
+	j.signal(syscall.SIGTERM, 0, 1)
+	j.awaitWorld(4, 0, 1)
+	j.signal(syscall.SIGKILL, 2)
+	j.awaitWorld(4, 2)
+	j.letFinish()
+	j.check(true)
+}
+
+func TestTooManyThatLeaveEndTheJob(t *testing.T) {
+	t.Parallel()
+	j := startGrid(t, nil, 4, "-n", "4", "--min-ranks", "3")
+	j.signal(syscall.SIGTERM, 0, 1)
+	j.check(false)
+	testkit.Contains(t, j.Output(), "fewer than 3 ranks were left")
+}
+
+// earlyRank leaves before the last Barrier if its rank is below 2. The others fail there, and finish alone if there is an argument.
+var earlyRank = testkit.Register("early", func(ctx context.Context, args []string) error {
+	c, err := hier.Init(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { c.Close() }()
+	if c.Rank() >= 2 {
+		if err = hier.Barrier(ctx, c); len(args) > 0 {
+			c, err = c.Shrink(ctx)
+		}
+	}
+	return err
+})
+
+func TestTheStatusIsThatOfTheRanksThatWentFurthest(t *testing.T) {
+	t.Parallel()
+	endsWith(t, launch(t, "-n 3 --min-ranks 2", `exec "$@"`, earlyRank...), 1, "but the others had not finished")
+	endsWith(t, launch(t, "-n 3 --min-ranks 3", `exec "$@"`, append(earlyRank[:3:3], "recovers")...), 0)
+}

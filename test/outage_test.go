@@ -1,0 +1,169 @@
+//go:build system
+
+package test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
+)
+
+// firstUseRank is told when to make the calls for which its connections do not exist yet.
+var firstUseRank = asRank("first use", func(ctx context.Context, c *hier.Comm, args []string) error {
+	awaitSignal("running")
+	data, other := slices.Repeat([]int{c.Rank()}, 100_000), (c.Rank()+c.Size()/2)%c.Size()
+	got := make([]int, len(data))
+	var err error
+	switch args[0] {
+	case "Dup":
+		c, err = c.Dup(ctx)
+		defer c.Close()
+	case "Shrink":
+		var dup *hier.Comm
+		if dup, err = c.Dup(ctx); err == nil {
+			awaitSignal("duplicated")
+			c, err = dup.Shrink(ctx)
+			defer c.Close()
+		}
+	}
+	if err == nil {
+		err = hier.SendRecv(ctx, c, got, other, data, other, 0)
+	}
+	if err == nil && (got[len(got)-1] != other || c.Size() != 4) {
+		return errors.New("WRONG")
+	}
+	return err
+})
+
+func signalAll(ranks []*testkit.Process, signal syscall.Signal) {
+	for _, p := range ranks {
+		p.Signal(signal)
+	}
+}
+
+// The timeouts are the defaults, and the outage is longer than any that a connection or a dial would bear by itself.
+func TestAnOutageIsWarnedOfAndWaitedOut(t *testing.T) {
+	for _, during := range []string{"SendRecv", "Dup", "Shrink"} {
+		t.Run(during, func(t *testing.T) {
+			if t.Parallel(); !testkit.InNetlab(t, 2, "none") {
+				return
+			}
+			ranks := startOnHosts(t, []int{0, 0, 1, 1}, nil, append(firstUseRank[:3:3], during)...)
+			if awaitAll(ranks, "running"); during == "Shrink" {
+				signalAll(ranks, syscall.SIGUSR1)
+				awaitAll(ranks, "duplicated")
+			}
+			drop(t, 1, "")
+			cut := time.Now()
+			signalAll(ranks, syscall.SIGUSR1)
+			ranks[0].Await("the link from host node0 to host node1 (ranks 2, 3) has been silent")
+			t.Logf("the warning came after %v", time.Since(cut).Round(time.Second))
+			time.Sleep(28*time.Second - time.Since(cut))
+			shellOn(t, 1, "nft flush ruleset")
+			allSucceed(t, ranks)
+		})
+	}
+}
+
+// lastWordsRank 0 sends more than the stopped rank 1 has room for, and closes.
+var lastWordsRank = testkit.Register("last words", func(ctx context.Context, _ []string) error {
+	c, err := hier.Init(ctx)
+	if err != nil {
+		return err
+	}
+	data := make([]byte, 60_000)
+	pass := func(messages int) (err error) {
+		for i := 0; i < messages && err == nil; i++ {
+			if data[0] = byte(i); c.Rank() == 0 {
+				err = hier.Send(ctx, c, data, 1, 0)
+			} else if err = hier.Recv(ctx, c, data, 0, 0); data[0] != byte(i) {
+				return errors.New("WRONG")
+			}
+		}
+		return err
+	}
+	err = errors.Join(pass(1), hier.Barrier(ctx, c))
+	awaitSignal("running")
+	err = errors.Join(err, pass(4))
+	fmt.Println("passed:", err)
+	return errors.Join(err, c.Close())
+})
+
+func TestCloseWaitsUntilItsMessagesHaveArrivedOrSaysSo(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 2, "none") {
+		return
+	}
+	// The kernel now drops the data of a closed socket within seconds, and not minutes.
+	shellOn(t, 0, "echo 1 >/proc/sys/net/ipv4/tcp_orphan_retries; echo 4096 1000000 1000000 >/proc/sys/net/ipv4/tcp_wmem")
+	shellOn(t, 1, "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem")
+	for _, timeout := range []string{"10m", "3s"} {
+		ranks := startOnHosts(t, []int{0, 1}, []string{"HIER_TIMEOUT=" + timeout}, lastWordsRank...)
+		awaitAll(ranks, "running")
+		ranks[1].Signal(syscall.SIGSTOP)
+		signalAll(ranks, syscall.SIGUSR1)
+		if ranks[0].Await("passed: <nil>"); timeout == "3s" {
+			ranks[0].Wait()
+			testkit.Contains(t, ranks[0].Output(), "error: hier: Close: rank 1: timed out", "bytes that have not reached rank 1")
+			continue
+		}
+		if time.Sleep(3 * time.Second); ranks[0].HasEnded() {
+			t.Errorf("Close has returned while its messages were with the kernel:\n%s", ranks[0].Output())
+		}
+		ranks[1].Signal(syscall.SIGCONT)
+		allSucceed(t, ranks)
+	}
+}
+
+var stoppingRank = withTimeout("stopping", 3*time.Second, func(ctx context.Context, c *hier.Comm) error {
+	if c.Rank() == c.Size()-1 {
+		stopSelf()
+	}
+	return hier.Barrier(ctx, c)
+})
+
+// A short queue fills as a long one does in a large job.
+func TestAStoppedRankWithAFullQueueIsStillOnlyStopped(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	shellOn(t, 2, "echo 1 >/proc/sys/net/core/somaxconn")
+	ranks := startOnHosts(t, []int{0, 0, 1, 1, 2}, nil, stoppingRank...)
+	for _, p := range ranks[:4] {
+		p.Wait()
+		testkit.Contains(t, p.Output(), "rank 4: timed out", "did not answer, though its host does")
+	}
+}
+
+// Each host gets an address of the internet's documentation ranges, in a subnet of its own or in a common one.
+func TestOnlyTrafficThatLeavesPrivateNetworksIsEncrypted(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	for node := range 3 {
+		shellOn(t, node, fmt.Sprintf("ip addr add 192.0.2.%[1]d/32 dev eth0; ip route add 192.0.2.0/24 dev eth0 src 192.0.2.%[1]d; ip addr add 203.0.113.%[1]d/24 dev eth0", 1+node))
+	}
+	for i, k := range []struct {
+		root, encrypt string
+		isSeen        bool
+	}{{"192.0.2.1", "", false}, {"192.0.2.1", "off", true}, {"203.0.113.1", "", true}, {"198.18.0.1", "", true}} {
+		capture := testkit.Start(t, nil, testkit.On(hostName(1), nil, sniffer...)...)
+		capture.Await("listening")
+		env := []string{fmt.Sprintf("HIER_ADDR=%s:%d", k.root, 19000+i), "HIER_ENCRYPT=" + k.encrypt, "HIER_TOKEN=", "HOME=" + t.TempDir()}
+		ranks := startOnHosts(t, []int{0, 1, 2}, env, patternRank...)
+		awaitAll(ranks, "shrunk")
+		signalAll(ranks, syscall.SIGKILL)
+		capture.Signal(syscall.SIGUSR1)
+		capture.Wait()
+		if seen := capture.Output(); strings.Contains(seen, "seen:") != k.isSeen || len(field(seen, "captured")) < 7 {
+			t.Errorf("%+v:\n%s", k, seen)
+		}
+	}
+}
