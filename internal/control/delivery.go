@@ -52,10 +52,11 @@ func (g *Group) AwaitDelivery(isPatient bool) error {
 		switch {
 		case err != nil || left.bytes == 0:
 			return err
-		case !isPatient && idle.Elapsed() > failure.Grace:
-			return fault.New(fault.Timeout, left.ranks[0], "%v; after the earlier failure, Close has not waited for that", left)
+		case idle.Elapsed() <= failure.Grace:
 		case g.Failures.Revoked():
 			return g.Failures.Cause()
+		case !isPatient:
+			return fault.New(fault.Timeout, left.ranks[0], "%v; after the earlier failure, Close has not waited for that", left)
 		}
 		if f := w.Stalled(idle.Elapsed(), &failure.Operation{Awaited: left.ranks, Subject: left}); f != nil {
 			return f
