@@ -49,6 +49,6 @@ func (c *Comm) Abort(cause error) { c.core().Abort(cause) }
 // Close releases the communicator, and ends a call in progress with [ErrClosed].
 // Closing the world closes every communicator made from it.
 //
-// Close waits for no other rank, and may be called again. The others' calls fail
-// only if they still needed this rank.
+// Close waits for no other rank's call, and may be called again. The others' calls fail only if they still needed this rank.
+// It does wait until other hosts have taken the data that this rank has sent, and fails if they have not by the timeout.
 func (c *Comm) Close() error { return c.core().Close() }

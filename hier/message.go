@@ -80,7 +80,7 @@ func StartSend[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) *Re
 	return (*Request)(c.core().StartMessage(ctx, call.Send, tag, send(buf, to)))
 }
 
-// StartRecv starts a [Recv].
+// StartRecv starts a [Recv]. Only the time for which a caller waits for it counts toward the timeout.
 func StartRecv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) *Request {
 	return (*Request)(c.core().StartMessage(ctx, call.Recv, tag, recv(buf, from)))
 }

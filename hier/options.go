@@ -36,6 +36,7 @@ func WithRank(rank, size int, addr string) Option {
 }
 
 // WithToken sets the job's secret. It is never sent, so every rank must give it.
+// A job with none takes its key from the launcher, or from the file ~/.hiercoll/key.
 func WithToken(secret string) Option { return config.Set(config.Token, secret) }
 
 // WithNode labels this rank's node. Ranks with different labels use the network.

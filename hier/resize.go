@@ -18,9 +18,11 @@ func (c *Comm) IDs() []int { return c.core().IDs() }
 //
 // Ranks that have died or closed c are left out at once. One that is stopped or does
 // not call Shrink is left out after HIER_TIMEOUT, or after the time of [WithTimeout] in opts.
-// If it calls Shrink later, it gets [ErrTimeout]. The ranks that go on must be a majority
-// of those that are not proved dead, or else Shrink fails with [ErrPeerFailed]. So of two
-// sides that cannot reach each other, one at most goes on.
+// If it calls Shrink later, it gets [ErrTimeout]. A silent host is left out after HIER_HOST_TIMEOUT.
+// The ranks that go on must be a majority of those that are not proved dead. Shrink keeps trying for one until
+// its timeout, and then fails with [ErrPeerFailed]. So of two sides that cannot reach each other, one at most goes on.
+//
+// After a failure, a call on another communicator that waits for a rank in Shrink fails with [ErrPeerFailed], so that its rank can come too.
 //
 // After an error, c is broken and still open: call Shrink again, or Close.
 func (c *Comm) Shrink(ctx context.Context, opts ...Option) (*Comm, error) {

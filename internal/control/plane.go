@@ -129,7 +129,12 @@ func (p *Plane) Sent() int64 { return p.sent.Load() }
 func (p *Plane) World() *Group { return p.world.Load() }
 
 // SetWorld names the group that has taken the world's place.
-func (p *Plane) SetWorld(g *Group) { p.world.Store(g) }
+func (p *Plane) SetWorld(g *Group) {
+	p.world.Store(g)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.broken, func(peer int, _ bool) bool { return p.watchers[peer] == nil }) // its members have reached each other since
+}
 
 // Depart tells the linked ranks that this one is about to close, so that they do not take that for a crash.
 func (p *Plane) Depart() {
