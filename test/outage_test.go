@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -167,3 +168,56 @@ func TestOnlyTrafficThatLeavesPrivateNetworksIsEncrypted(t *testing.T) {
 		}
 	}
 }
+
+// workerRank 2 closes when it is told to. The others go on with messages until they are.
+var workerRank = asRank("worker", func(ctx context.Context, c *hier.Comm, _ []string) (err error) {
+	if c.Rank() == 2 {
+		awaitSignal("running")
+		return nil
+	}
+	exchange := func() error { return hier.SendRecv(ctx, c, []int{0}, 1-c.Rank(), []int{0}, 1-c.Rank(), 0) }
+	err = exchange()
+	awaitSignal("running")
+	return errors.Join(err, exchange())
+})
+
+func TestARankThatClosesDuringAnOutageIsNotTakenForItsHost(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 2, "none") {
+		return
+	}
+	ranks := startOnHosts(t, []int{0, 1, 1}, []string{"HIER_TIMEOUT=4s", "HIER_HOST_TIMEOUT=15s"}, workerRank...)
+	awaitAll(ranks, "running")
+	drop(t, 0, "")
+	drop(t, 1, "")
+	ranks[0].Await("has been silent")
+	ranks[2].Signal(syscall.SIGUSR1)
+	ranks[2].Wait()
+	shellOn(t, 0, "nft flush ruleset")
+	shellOn(t, 1, "nft flush ruleset")
+	time.Sleep(15 * time.Second)
+	signalAll(ranks, syscall.SIGUSR1)
+	allSucceed(t, ranks)
+}
+
+func TestCloseReportsAFailureThatNoCallHas(t *testing.T) {
+	if t.Parallel(); !testkit.InNetlab(t, 3, "none") {
+		return
+	}
+	ranks := startOnHosts(t, []int{0, 1, 2}, impatient, unheardRank...)
+	awaitAll(ranks, "running")
+	drop(t, 1, from(0))
+	ranks[0].Signal(syscall.SIGUSR1)
+	ranks[0].Wait()
+	testkit.Contains(t, ranks[0].Output(), "sent: <nil>", "hier: Close: ", "the link between two hosts is cut")
+}
+
+// unheardRank 0 sends a message into a cut link, and closes once that has failed the communicator.
+var unheardRank = asRank("unheard", func(ctx context.Context, c *hier.Comm, _ []string) error {
+	err := hier.SendRecv(ctx, c, []int{0}, (c.Rank()+2)%3, []int{0}, (c.Rank()+1)%3, 0)
+	awaitSignal("running")
+	fmt.Println("sent:", errors.Join(err, hier.Send(ctx, c, []int{0}, 1, 0)))
+	for !(*comm.Comm)(c).Failures().Revoked() {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return nil
+})

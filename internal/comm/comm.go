@@ -58,6 +58,8 @@ type Comm struct {
 	// failureBeforeCall is the job's last failure when the latest call began here.
 	failureBeforeCall atomic.Pointer[jobFailure]
 
+	knowsOfFailure atomic.Bool // the program has been told of this communicator's, or has caused it
+
 	value               [2]uint64 // see RunOnValue
 	stopOnce, closeOnce sync.Once
 }
@@ -156,6 +158,7 @@ func (c *Comm) Abort(cause error) {
 	if cause == nil {
 		cause = errors.New("no cause was given")
 	}
+	c.knowsOfFailure.Store(true)
 	c.Fail(fault.New(fault.Aborted, c.rank, "aborted: %w", cause))
 	if c.isWorld {
 		for _, child := range c.job.openChildren() {
@@ -182,7 +185,9 @@ func (c *Comm) Close() (err error) {
 
 // depart tells the other ranks that this one closes the communicator, and waits until they have what it has sent.
 func (c *Comm) depart() error {
-	c.stop()
+	if c.stop(); c.knowsOfFailure.Load() { // that has ended all messages
+		return nil
+	}
 	return c.group.AwaitDelivery(c.newFailure() == nil)
 }
 

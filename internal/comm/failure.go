@@ -17,6 +17,7 @@ func (m *monitor) fail(kind call.Kind, err error) error {
 		err = fault.ErrClosed
 	}
 	if fault.IsClosed(err) {
+		c.knowsOfFailure.Store(true)
 		m.failures.Revoke(c.departure().Root())
 	} else {
 		cause := m.failures.Fail(m.investigate(err))
@@ -62,6 +63,7 @@ func (c *Comm) noteFailure(cause *fault.Fault) {
 		culprit = c.ids[culprit]
 	}
 	c.job.lastFailure.Store(&jobFailure{cause, culprit})
+	c.knowsOfFailure.Store(true)
 	c.job.roster.Blame(culprit)
 }
 

@@ -19,7 +19,7 @@ import (
 // the rank at any time, and Agree asks the others while the program waits for the outcome.
 
 const (
-	// lookForHeldEvery is how often a rank that others await in Shrink looks at its own calls.
+	// lookForHeldEvery is how often, at first, a rank that others await in Shrink looks at its own calls.
 	lookForHeldEvery = 50 * time.Millisecond
 	// retryPause is how long a rank that has found no majority waits, before it tries the silent hosts again.
 	retryPause = time.Second
@@ -114,19 +114,28 @@ func (p *Plane) answerAgreement(r request) (answer agreementAnswer) {
 
 // endHeldCalls runs while other ranks wait in Shrink for this one, which may be waiting for them in another call.
 func (g *Group) endHeldCalls() {
-	for isWanted := true; isWanted && wire.Sleep(g.ctx, lookForHeldEvery) == nil; {
-		g.updateAgreement(func(s *agreement.State) {
-			own, _ := s.Message()
-			if isWanted = !own.Present && wait.Now()-g.agreement.wanted < 2*longestPause; !isWanted {
-				g.agreement.wanted = 0
-			}
-		})
+	for began := wait.Now(); wire.Sleep(g.ctx, min(max(lookForHeldEvery, (wait.Now()-began)/4), answerTimeout)) == nil && g.isStillWanted(); {
 		for _, d := range g.plane.waits.Awaiting(g.has) {
-			if isWanted && d != g.Failures {
-				d.RevokeIfHeldBy(g.ctx, g.Key())
+			if d == g.Failures {
+				continue
+			}
+			for _, id := range d.RevokeIfHeldBy(g.ctx, g.Key()) { // those may be held in their turn, and nobody else may ask them
+				if g.has(id) && id != g.plane.rank {
+					_ = g.plane.ask(g.ctx, id, request{Purpose: forAgreement, Group: g.id}, answerTimeout, wire.MaxFrame, new(agreementAnswer)) // the question is all
+				}
 			}
 		}
 	}
+}
+
+func (g *Group) isStillWanted() (is bool) {
+	g.updateAgreement(func(s *agreement.State) {
+		own, _ := s.Message()
+		if is = !own.Present && wait.Now()-g.agreement.wanted < 2*longestPause; !is {
+			g.agreement.wanted = 0
+		}
+	})
+	return is
 }
 
 // Terms are what a rank brings to an agreement.
@@ -197,7 +206,7 @@ func (v *voter) vote(ctx context.Context, pause time.Duration) (decision *agreem
 		}
 		v.warn(awaited)
 		// A rank whose neighbours have ended with it has only its own host for a witness.
-		if rank, exists := v.nextOnNode(); exists && !v.plane.isLinked(v.idOf(rank)) {
+		if rank, exists := v.nextOnNode(); exists && !v.plane.isLinked(v.idOf(rank)) && !v.plane.wasSuspended() {
 			v.plane.watch(v.idOf(rank), 0)
 		}
 		select {

@@ -7,10 +7,12 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // This file says what shows that a rank has ended. These are proof:
@@ -82,6 +84,9 @@ func isRefusal(err error) bool {
 // hasEnded reports whether a dial has failed because the rank has ended, with or without proof.
 func (p *Plane) hasEnded(id int, err error) bool {
 	if hasInlet, _ := p.linksTo(id); isRefusal(err) && !hasInlet && p.hasEndedHere(id) { // an inlet may still bring its last news
+		if p.wasSuspended() { // the rank may have left this one out, and finished the job
+			return true
+		}
 		p.NoteEnd(agreement.Ended, id)
 	}
 	return p.isKnownEnded(id) || isRefusal(err) && p.presumesEnded(id)
@@ -113,6 +118,21 @@ func (p *Plane) presumesEnded(id int) bool {
 		}
 	}
 	return p.inlets[id] == 0 && (!p.isSetUp.Load() || world.Failures.Limit() != nil)
+}
+
+// suspensionTime is how often a rank looks at the clock, and how late it must be to count as having been suspended.
+const suspensionTime = 2 * time.Second
+
+// wasSuspended reports whether this process has been, since it last finished a collective of the world.
+func (p *Plane) wasSuspended() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	now, round := wait.Now(), p.World().Failures.Started.Load()
+	if now-p.lastAwake > 2*suspensionTime {
+		p.suspendedIn, p.suspendedAt = p.World().id, round+2 // the next round may be one that cannot finish
+	}
+	p.lastAwake = now
+	return p.suspendedIn == p.World().id && round < p.suspendedAt
 }
 
 // NoteSetUp says that all ranks have their links.

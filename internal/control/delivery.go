@@ -30,14 +30,11 @@ func (g *Group) CloseSocket(fd sys.FD) {
 }
 
 // AwaitDelivery ends the data on the group's sockets, and waits until all has arrived or is no longer wanted.
-// If it is not patient, it waits only for the Grace period.
+// If it is not patient, or the communicator has failed, it waits only for the Grace period.
 func (g *Group) AwaitDelivery(isPatient bool) error {
 	g.plane.mu.Lock()
 	sockets := maps.Clone(g.sockets)
 	g.plane.mu.Unlock()
-	if g.Failures.Revoked() { // that has ended all messages
-		return nil
-	}
 	for fd := range sockets {
 		fd.CloseWrite()
 	}

@@ -29,9 +29,7 @@ type descriptorKey struct {
 }
 
 func detachSocket(conn net.Conn) descriptors {
-	socket := wire.Socket(conn).(*net.TCPConn)
-	_ = socket.SetKeepAlive(false) // it fails only on a closed connection, which Detach reports
-	fd, err := sys.Detach(socket)
+	fd, err := sys.Detach(wire.Socket(conn).(*net.TCPConn))
 	if err != nil {
 		return descriptors{err: err}
 	}

@@ -198,14 +198,24 @@ func (g *Group) Unreachable(rank int, err error) *fault.Fault {
 // ranks of different nodes are linked, so that a single survivor has the proof of every death.
 func (g *Group) neighbours() []int {
 	size := len(g.Failures.Members)
-	var ranks []int
+	at := func(distance int) int { return (g.Failures.Rank + size + distance) % size }
+	var ranks, remote []int
+	hasRemote := size <= smallGroup
 	for distance := 1; distance < size; distance *= 4 {
-		ranks = append(ranks, (g.Failures.Rank+distance)%size)
+		ranks, hasRemote = append(ranks, at(distance)), hasRemote || g.isRemote(at(distance)) || g.isRemote(at(-distance))
 	}
 	for distance := 2; size <= smallGroup && distance <= size/2; distance++ {
-		if rank := (g.Failures.Rank + distance) % size; !g.plane.isLocal(g.idOf(rank)) {
-			ranks = append(ranks, rank)
+		if g.isRemote(at(distance)) {
+			ranks = append(ranks, at(distance))
 		}
+	}
+	for rank := 0; rank < size && !hasRemote; rank++ {
+		if g.isRemote(rank) {
+			remote = append(remote, rank)
+		}
+	}
+	if remote != nil { // a whole node may die at once, so each rank needs a witness on another
+		ranks = append(ranks, remote[g.Failures.Rank%len(remote)])
 	}
 	if rank, exists := g.nextOnNode(); exists {
 		ranks = append(ranks, rank)
@@ -215,11 +225,13 @@ func (g *Group) neighbours() []int {
 
 const smallGroup = 9
 
+func (g *Group) isRemote(rank int) bool { return !g.plane.isLocal(g.idOf(rank)) }
+
 // nextOnNode is the member of this node that follows this rank, leaving out those that have ended.
 func (g *Group) nextOnNode() (rank int, exists bool) {
 	size := len(g.Failures.Members)
 	for distance := 1; distance < size; distance++ {
-		if rank = (g.Failures.Rank + distance) % size; g.plane.isLocal(g.idOf(rank)) && !g.plane.isKnownEnded(g.idOf(rank)) {
+		if rank = (g.Failures.Rank + distance) % size; !g.isRemote(rank) && !g.plane.isKnownEnded(g.idOf(rank)) {
 			return rank, true
 		}
 	}

@@ -21,7 +21,9 @@ type frame struct {
 	Notice   *failure.Notice     `json:",omitempty"`
 	Proposal *agreement.Proposal `json:",omitempty"`
 	Loss     *failure.Loss       `json:",omitempty"`
-	Leaving  bool                `json:",omitempty"`
+	// Ended, in the greeting, are the ranks of the world that the sender knows to have. The news may have gone down with an earlier link.
+	Ended   []int `json:",omitempty"`
+	Leaving bool  `json:",omitempty"`
 }
 
 // A link is a lasting connection that carries news of failures. If it closes in order, that proves the peer's end.
@@ -184,6 +186,7 @@ func (l *link) greet() {
 	p := l.plane
 	p.mu.Lock()
 	groups, closed, deaths, leaving := slices.Collect(maps.Values(p.groups)), maps.Clone(p.proposals), p.deaths, p.leaving
+	ended := slices.DeleteFunc(slices.Collect(maps.Keys(p.ends)), func(id int) bool { return !p.World().has(id) })
 	p.mu.Unlock()
 	for id, last := range closed {
 		if slices.Contains(last.leftOut, l.peer) {
@@ -204,7 +207,7 @@ func (l *link) greet() {
 			g.tell(l, n)
 		}
 	}
-	l.send(frame{})
+	l.send(frame{Ended: ended})
 	if leaving {
 		l.send(frame{Leaving: true})
 	}
@@ -303,6 +306,7 @@ func (l *link) handle(f frame) {
 	case f.Leaving:
 		p.NoteEnd(agreement.Ended, l.peer)
 	case !l.greeted:
+		p.NoteEnd(agreement.Ended, f.Ended...)
 		p.mu.Lock()
 		l.greeted = true
 		p.inlets[l.peer]++

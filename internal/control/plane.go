@@ -18,12 +18,14 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/status"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 type purpose uint8
@@ -85,6 +87,10 @@ type Plane struct {
 	ends      map[int]agreement.Fate // of the ranks that have died or closed their world
 	leaving   bool                   // see Depart
 	proposals map[ID]lastProposal    // of each closed group that had one
+	// See wasSuspended.
+	lastAwake   time.Duration
+	suspendedIn ID
+	suspendedAt uint64
 }
 
 // Listen starts a rank's control plane, listening on ip. It fills in how other ranks reach it.
@@ -105,6 +111,11 @@ func Listen(job Job, own *Peer, world ID, ip string) (p *Plane, err error) {
 		p.Close()
 		return nil, err
 	}
+	p.spawn(func() {
+		for wire.Sleep(p.ctx, suspensionTime) == nil {
+			p.wasSuspended()
+		}
+	})
 	return p, nil
 }
 
@@ -112,7 +123,7 @@ func Listen(job Job, own *Peer, world ID, ip string) (p *Plane, err error) {
 func New(job Job, rank int, world ID) *Plane {
 	job.Silence = cmp.Or(job.Silence, wire.SilentAfter)
 	p := &Plane{
-		job: job, rank: rank, closedPort: sys.NoFD, groups: map[ID]*Group{}, links: map[*link]bool{}, inlets: map[int]int{}, outlets: map[int]int{},
+		job: job, rank: rank, closedPort: sys.NoFD, lastAwake: wait.Now(), groups: map[ID]*Group{}, links: map[*link]bool{}, inlets: map[int]int{}, outlets: map[int]int{},
 		broken: map[int]bool{}, awaited: map[int]int{}, watchers: map[int]*watcher{}, outages: map[int]bool{},
 		ends: map[int]agreement.Fate{}, proposals: map[ID]lastProposal{},
 	}

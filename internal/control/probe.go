@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -58,13 +59,9 @@ func (p *Plane) probe(ctx context.Context, rank int, limit time.Duration) (failu
 	if p.isLocal(rank) {
 		return failure.Mute, nil
 	}
-	knocking, cancel := context.WithCancel(ctx)
-	defer cancel()
-	closedPort := make(chan error, 1)
-	p.spawn(func() { closedPort <- knock(knocking, netip.AddrPortFrom(peer.ip(), peer.ClosedPort).String(), limit) })
 	err := knock(ctx, peer.Addr, limit)
 	switch {
-	case errors.Is(err, syscall.ETIMEDOUT) && isRefusal(<-closedPort):
+	case errors.Is(err, syscall.ETIMEDOUT) && refusesAll(ctx, netip.AddrPortFrom(peer.ip(), peer.ClosedPort).String(), limit/2):
 		return failure.Mute, err
 	case err != nil && p.hasEnded(rank, err):
 		return failure.Ended, err
@@ -72,6 +69,17 @@ func (p *Plane) probe(ctx context.Context, rank int, limit time.Duration) (failu
 		return failure.Mute, err
 	}
 	return failure.Unreachable, err
+}
+
+// refusesAll knocks several times at once. A firewall that refuses by ICMP does so only about once a second, and drops the rest.
+func refusesAll(ctx context.Context, address string, limit time.Duration) bool {
+	errs := make([]error, 4)
+	var knocking sync.WaitGroup
+	for i := range errs {
+		knocking.Go(func() { errs[i] = knock(ctx, address, limit) })
+	}
+	knocking.Wait()
+	return !slices.ContainsFunc(errs, func(err error) bool { return !isRefusal(err) })
 }
 
 func knock(ctx context.Context, address string, limit time.Duration) error {

@@ -148,6 +148,9 @@ func (v *voter) conclude(e exchange, s *agreement.State) {
 			return
 		}
 		c.wasHeldUp = c.wasHeldUp || e.answer.IsHeldUp
+		if now-c.firstAsked > config.WarnAfter(v.terms.Timeout) { // it must hear if it is left out, even if its neighbours have died
+			v.plane.watch(v.idOf(e.rank), 0)
+		}
 	case failure.Mute:
 		c.lastHostAnswer, c.firstRefused = now, 0
 	default:

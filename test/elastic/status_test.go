@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
@@ -103,13 +104,15 @@ func TestOpenSplitsDoNotHoldShrinkUp(t *testing.T) {
 
 func TestADeathOnAnotherHostAfterRankZerosIsSurvived(t *testing.T) {
 	t.Parallel()
-	j := startGrid(t, nil, 4, "--ssh", `sh -c 'eval "$2"' ssh`, "-H", "127.0.0.1:2,127.0.0.2:2", "--min-ranks", "2")
-	j.signal(syscall.SIGKILL, 0)
-	j.awaitWorld(3, 0)
-	j.signal(syscall.SIGKILL, 3)
-	j.awaitWorld(2, 3)
-	j.letFinish()
-	j.check(true)
+	job := testkit.Start(t, nil, slices.Concat([]string{testkit.Build(t, "cmd/hiercoll"), "run", "--ssh", `sh -c 'eval "$2"' ssh`, "-H", "127.0.0.1:2,127.0.0.2:2",
+		"--min-ranks", "2", "sh", "-c", `echo "rank $HIER_RANK pid $$"; exec "$@"`, "sh"}, summingRank)...)
+	job.Await("group: [0 1 2 3]")
+	signalRank(t, job, "0", syscall.SIGKILL)
+	job.Await("group: [1 2 3]")
+	signalRank(t, job, "3", syscall.SIGKILL)
+	job.Await("group: [1 2]")
+	signalRank(t, job, "1", syscall.SIGUSR1)
+	endsWith(t, job, 0, "the job goes on with 2 of 4 ranks")
 }
 
 func TestRanksThatLeaveWithStatusZeroHaveNotFinished(t *testing.T) {
@@ -158,6 +161,55 @@ var earlyRank = testkit.Register("early", func(ctx context.Context, args []strin
 
 func TestTheStatusIsThatOfTheRanksThatWentFurthest(t *testing.T) {
 	t.Parallel()
-	endsWith(t, launch(t, "-n 3 --min-ranks 2", `exec "$@"`, earlyRank...), 1, "but the others had not finished")
+	endsWith(t, launch(t, "-n 3 --min-ranks 1", `exec "$@"`, earlyRank...), 1, "but the others had not finished")
 	endsWith(t, launch(t, "-n 3 --min-ranks 3", `exec "$@"`, append(earlyRank[:3:3], "recovers")...), 0)
+}
+
+// chainRank waits for the next rank on a communicator of the two, and the last one dies. So each holds up the one before it.
+var chainRank = testkit.Register("chain", func(ctx context.Context, _ []string) error {
+	c, err := hier.Init(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { c.Close() }()
+	var pairs [2]*hier.Comm // with the next rank, and with the one before
+	for shift := range pairs {
+		if pairs[(c.Rank()+shift)%2], err = c.Split(ctx, (c.Rank()+shift)/2, 0); err != nil {
+			return err
+		}
+	}
+	if err := hier.Barrier(ctx, c); err == nil && c.Rank() == c.Size()-1 {
+		os.Exit(3)
+	} else if err == nil && hier.Barrier(ctx, pairs[0]) == nil {
+		return errWrong
+	}
+	c, err = c.Shrink(ctx)
+	return err
+})
+
+func TestAChainOfHeldCallsDoesNotHoldShrinkUp(t *testing.T) {
+	t.Parallel()
+	endsWith(t, launch(t, "-n 6 --min-ranks 5", `exec "$@"`, chainRank...), 0)
+}
+
+func TestTheStatusSurvivesAReaderThatIsSlow(t *testing.T) {
+	t.Parallel()
+	const script = `{ "$@"; echo "status $?" >&2; } | { sleep 3; cat >/dev/null; }`
+	output := testkit.MustRun(t, nil, slices.Concat([]string{"sh", "-c", script, "sh", testkit.Build(t, "cmd/hiercoll"), "run", "-n", "4", "--min-ranks", "3",
+		"sh", "-c", `[ "$HIER_RANK" != 0 ] || seq 16000; exec "$@"`, "sh"}, chainRank)...)
+	testkit.Contains(t, output, "status 0")
+}
+
+func TestARankThatWasStoppedWhileItsNeighboursDiedDoesNotGoOnAlone(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, "5", nil, "3s")
+	j.strike(syscall.SIGSTOP, j.all[0])
+	j.strike(syscall.SIGKILL, j.all[1], j.all[4])
+	time.Sleep(4 * time.Second)
+	j.finish()
+	j.all[0].Signal(syscall.SIGCONT)
+	eventually(t, func() bool { return j.all[0].HasEnded() || last(j.all[0], "group") == "[0]" }, j.outputs)
+	if last(j.all[0], "group") == "[0]" || j.all[0].Wait() != 1 {
+		t.Error(j.outputs())
+	}
 }

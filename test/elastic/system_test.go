@@ -154,6 +154,12 @@ var partitions = map[string]func(t *testing.T){
 		j.strike(syscall.SIGKILL, j.all[1:23]...)
 		j.finish()
 	},
+	"a large host dies beside a small one": func(t *testing.T) {
+		j := startOnHosts(t, "2,12")
+		j.strike(syscall.SIGSTOP, j.all[2:]...)
+		j.strike(syscall.SIGKILL, j.all[2:]...)
+		j.finish()
+	},
 	"multicast gives way to the links": func(t *testing.T) {
 		j := &job{T: t, env: []string{"HIER_TOKEN=" + rand.Text(), "HIER_BCAST=multicast"}, command: summingRank}
 		j.startLayout("2,1,1")

@@ -1,8 +1,8 @@
 package startup
 
 import (
-	"go/build"
 	"fmt"
+	"go/build"
 	"os"
 	"strconv"
 	"strings"

@@ -18,7 +18,11 @@ type census struct {
 	latest roster.State
 	jobs   map[string]bool // a program may call Init again
 	blamed map[int]bool    // the IDs for the lack of which a rank of it has failed
-	untold []int           // the IDs that have ended since takeEnds
+	// isAbandoned says that one of those has exited with 0. Then the others that have done so are unlikely to have finished.
+	isAbandoned bool
+	// causes are the IDs that have caused a Shrink, in any world.
+	causes map[int]bool
+	untold []int // the IDs that have ended since takeEnds
 
 	leavers, replaced int
 	collapse          exitInfo // of the last rank that had surely joined
@@ -53,16 +57,19 @@ func (c *census) record(rank int, state roster.State) (isNews bool) {
 		if c.jobs == nil {
 			c.jobs = map[string]bool{}
 		}
-		c.jobs[state.Job], c.latest, c.untold = true, roster.State{Job: state.Job, Epoch: -1}, nil
+		c.jobs[state.Job], c.latest, c.causes, c.untold = true, roster.State{Job: state.Job, Epoch: -1}, map[int]bool{}, nil
 	}
 	if state.Job != c.latest.Job {
 		return false
 	}
 	if state.Size > 0 && state.Epoch > c.latest.Epoch {
-		c.latest, c.blamed = state, map[int]bool{}
+		c.latest, c.blamed, c.isAbandoned = state, map[int]bool{}, false
 	}
 	if state.Size > 0 && state.Epoch == c.latest.Epoch {
 		c.latest.IsShrinking = c.latest.IsShrinking || state.IsShrinking
+	}
+	if state.IsShrinking {
+		c.causes[state.Blames] = true
 	}
 	if state.HasEnded {
 		c.untold = append(c.untold, state.ID)
@@ -75,6 +82,7 @@ func (c *census) noteExit(rank int, exit exitInfo) {
 	if s.exit = &exit; exit.Status != 0 && s.state.Size > 0 && c.isMember(s) {
 		c.blamed[s.state.Blames] = true
 	}
+	c.isAbandoned = c.isAbandoned || c.count(func(s *slot) bool { return s.endedWell() && s.state.Job != "" && c.blamed[s.state.ID] }) > 0
 }
 
 // takeEnds returns the news for the ranks in Shrink, if there is any.
@@ -95,7 +103,7 @@ func (c *census) isMember(s *slot) bool {
 
 // hasFinishedIn reports whether the process in a slot has finished.
 func (c *census) hasFinishedIn(s *slot) bool {
-	isMissed := s.state.Job != "" && (c.blamed[s.state.ID] || c.latest.IsShrinking && !s.state.IsShrinking)
+	isMissed := s.state.Job != "" && (c.isAbandoned || c.latest.IsShrinking && !s.state.IsShrinking)
 	return s.endedWell() && !s.hasLeft && c.isMember(s) && !isMissed
 }
 
@@ -118,5 +126,9 @@ func (c *census) mostRanks(maxReplacements int) int {
 		return most
 	}
 	unjoined := c.count(func(s *slot) bool { return isRunning(s) && !s.replacedAt.IsZero() && s.state.Size == 0 })
-	return min(most, c.latest.Size+unjoined+maxReplacements-c.replaced)
+	most = min(most, c.latest.Size+unjoined+maxReplacements-c.replaced)
+	if c.count(func(s *slot) bool { return s.hasLeft && c.causes[s.state.ID] }) == 0 { // see hasFinished
+		most += c.leavers
+	}
+	return most
 }

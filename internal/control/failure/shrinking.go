@@ -50,7 +50,8 @@ func (r *Waits) Awaiting(isOne func(id int) bool) (detectors []*Detector) {
 }
 
 // RevokeIfHeldBy fails the communicator if a call waits for a rank that is not in it, but in Shrink of a group that this rank has too.
-func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) {
+// Otherwise it returns the IDs of the ranks that have been awaited for long, and that wait themselves.
+func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) (awaited []int) {
 	waits, _ := d.Stalled()
 	for _, w := range waits {
 		if w.Idle < heldAfter || d.Revoked() {
@@ -60,10 +61,13 @@ func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) {
 			at := slices.IndexFunc(report.Shrinks, func(s Shrink) bool { return s.Group == group })
 			if at >= 0 && !report.InCall && (w.Round == 0 || report.Started < w.Round) {
 				d.Revoke(d.heldBy(w.For[i], report.Shrinks[at]))
-				return
+				return nil
+			} else if len(report.Waits) > 0 {
+				awaited = append(awaited, w.For[i])
 			}
 		}
 	}
+	return awaited
 }
 
 func (d *Detector) heldBy(id int, s Shrink) *fault.Fault {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // lastStateTime is how long Forget waits for a connection that a forked child holds open.
@@ -35,11 +36,15 @@ type Server struct {
 
 // A Process is one that the launcher has started. A nil Process does nothing.
 type Process struct {
-	server    *Server
-	number    int
-	report    func(State)
-	open      int  // connections; under the server's lock
-	hasJoined bool // likewise
+	server *Server
+	number int
+	report func(State)
+
+	// Under the server's lock.
+	open      int // connections
+	hasJoined bool
+	// unreported are the states that wait for report, which blocks while nobody reads the launcher's output.
+	unreported []State
 }
 
 // Listen starts a Server for the ranks that have a token.
@@ -87,9 +92,9 @@ func (p *Process) Forget() (hasJoined bool) {
 		return false
 	}
 	s, isLate := p.server, false
-	defer time.AfterFunc(lastStateTime, func() { s.update(func() { isLate = true }) }).Stop()
+	defer wait.AfterFunc(lastStateTime, func() { s.update(func() { isLate = true }) })()
 	s.update(func() {
-		for p.open > 0 && !isLate {
+		for p.open > 0 && !isLate || len(p.unreported) > 0 {
 			s.changed.Wait()
 		}
 		delete(s.processes, p.number)
@@ -133,22 +138,38 @@ func (s *Server) serve(ctx context.Context, conn net.Conn, number int) {
 			if err := wire.Read(conn, wire.MaxFrame, &next); err != nil {
 				return err
 			}
-			p.reportIfKnown(next)
-			s.update(func() { state = next })
+			s.update(func() {
+				state = next
+				p.queue(state)
+			})
 		}
 	})
-	s.update(func() { state.HasEnded = true })
-	p.reportIfKnown(state)
-	s.update(func() { p.open-- })
+	s.update(func() {
+		state.HasEnded = true
+		p.queue(state)
+		p.open--
+	})
 }
 
-// reportIfKnown drops a state that comes after Forget, when another process may have taken this one's place.
-func (p *Process) reportIfKnown(state State) {
-	isKnown := false
-	p.server.update(func() { isKnown = p.server.processes[p.number] == p && state.Job != "" })
-	if isKnown {
-		p.report(state)
+// queue runs under the lock. It drops a state that comes after Forget, when another process may have taken this one's place.
+func (p *Process) queue(state State) {
+	if p.server.processes[p.number] != p || state.Job == "" {
+		return
 	}
+	if p.unreported = append(p.unreported, state); len(p.unreported) > 1 {
+		return
+	}
+	go func() {
+		for hasMore := true; hasMore; {
+			p.report(state)
+			p.server.update(func() {
+				p.unreported = p.unreported[1:]
+				if hasMore = len(p.unreported) > 0; hasMore {
+					state = p.unreported[0]
+				}
+			})
+		}
+	}()
 }
 
 func (s *Server) tellEnds(conn net.Conn, state *State) {

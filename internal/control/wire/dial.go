@@ -22,8 +22,9 @@ const (
 	// Patient is the limit of a connection that is to outlast any outage. Left alone, the kernel gives up after 15 minutes.
 	Patient = 7 * 24 * time.Hour
 	// connectTimeout allows for two lost packets. A new attempt then finds a host that has returned sooner than the kernel's backoff would.
-	connectTimeout    = 3500 * time.Millisecond
-	keepAliveInterval = 2 * time.Second
+	connectTimeout = 3500 * time.Millisecond
+	// Keepalives also find a Patient connection that only the other end knows to be reset. There may be thousands of those.
+	keepAliveInterval, patientInterval = 2 * time.Second, 5 * time.Second
 	// A server under a flood drops connections unanswered; Dial tries so often.
 	maxAttempts = 40
 )
@@ -92,6 +93,9 @@ func WatchHost(conn net.Conn, limit time.Duration) error {
 		return nil
 	}
 	interval := min(keepAliveInterval, limit/4) // Go rounds it up to a second
+	if limit == Patient {
+		interval = patientInterval
+	}
 	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * interval, Interval: interval}))
 }
 
