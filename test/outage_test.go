@@ -26,13 +26,11 @@ var firstUseRank = asRank("first use", func(ctx context.Context, c *hier.Comm, a
 	switch args[0] {
 	case "Dup":
 		c, err = c.Dup(ctx)
-		defer c.Close()
 	case "Shrink":
 		var dup *hier.Comm
 		if dup, err = c.Dup(ctx); err == nil {
 			awaitSignal("duplicated")
 			c, err = dup.Shrink(ctx)
-			defer c.Close()
 		}
 	}
 	if err == nil {

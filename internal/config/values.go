@@ -36,7 +36,11 @@ func oneOf(field func(*Values) *string, good ...string) parser {
 }
 
 // The values of a switch. Force is a third one of HIER_GPU_DIRECT.
-const On, Off, Force = "on", "off", "force"
+const (
+	On    = "on"
+	Off   = "off"
+	Force = "force"
+)
 
 func parseSwitch(text string) (canonical string, err error) {
 	switch strings.ToLower(text) {

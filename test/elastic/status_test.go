@@ -31,10 +31,10 @@ func startGrid(t *testing.T, env []string, size int, flags ...string) *gridJob {
 }
 
 // awaitWorld waits until all ranks of the latest world work in it, and it has some size and none of some IDs.
-func (j *gridJob) awaitWorld(size int, without ...int) (ids []int) {
+func (j *gridJob) awaitWorld(size int, without ...int) {
 	j.t.Helper()
 	eventually(j.t, func() bool {
-		hasEnded, latest, members := j.HasEnded(), 0, 0
+		hasEnded, latest, members, ids := j.HasEnded(), 0, 0, []int(nil)
 		for _, line := range matches(`^world (.*)\]$`, j.Output()) {
 			number, list, _ := strings.Cut(line, ": [")
 			if n, _ := strconv.Atoi(number); n > latest {
@@ -53,7 +53,6 @@ func (j *gridJob) awaitWorld(size int, without ...int) (ids []int) {
 		}
 		return isThere
 	}, j.Output)
-	return ids
 }
 
 func (j *gridJob) signal(signal syscall.Signal, ids ...int) {
