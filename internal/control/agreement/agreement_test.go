@@ -365,3 +365,28 @@ func TestOneRanksRetriesCostTheOthersNothing(t *testing.T) {
 		t.Error(w.check(t))
 	}
 }
+
+// The random histories need over 100,000 runs to find either of these.
+func TestALateDecisionOfAnEndedRankCannotSplitTheRest(t *testing.T) {
+	var coordinator, voter State
+	coordinator.Start(1, 3)
+	voter.Start(2, 3)
+	tell := func(to, from *State) {
+		m, _ := from.Message()
+		to.Hear(from.rank, m)
+	}
+	coordinator.Enter("", make(Fates, 3))
+	voter.Enter("", make(Fates, 3))
+	voter.follow(1)
+	tell(&coordinator, &voter)
+	coordinator.Learn(Ended, 0)
+	voter.HearOf(1, coordinator.Latest())
+	if tell(&coordinator, &voter); coordinator.isDecided() {
+		t.Fatal("a voter that would still take rank 0's decision has counted")
+	}
+	voter.Learn(Ended, 0)
+	tell(&coordinator, &voter)
+	if voter.HearOf(0, &Proposal{Decided: true, Fates: make(Fates, 3)}); !coordinator.isDecided() || voter.isDecided() {
+		t.Errorf("the coordinator has %+v, and the voter %+v", coordinator.Latest(), voter.Latest())
+	}
+}
