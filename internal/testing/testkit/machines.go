@@ -11,7 +11,9 @@ import (
 func RecordedMachines(t testing.TB) []string {
 	t.Helper()
 	archives, _ := filepath.Glob(Path("..", "shared", "data", "topologies", "*.tar.bz2"))
-	Need(t, len(archives) > 0, "the recorded machines in ../shared/data/topologies")
+	if len(archives) == 0 { // no installer can provide them, so CI skips too
+		t.Skip("it needs the recorded machines in ../shared/data/topologies")
+	}
 	NeedProgram(t, "bzip2", "bzip2")
 	return archives
 }
