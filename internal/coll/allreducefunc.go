@@ -69,7 +69,7 @@ func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 
 // foldBlocks folds the first used bytes of every rank's block into those of the first block, and returns them.
 func (e *Engine) foldBlocks(p *Plan, all []byte, block, used int) []byte {
-	for rank := 1; rank < e.inputs.Size() && !e.Meter.Dry; rank++ {
+	for rank := 1; rank < e.inputs.Size() && used > 0 && !e.Meter.Dry; rank++ {
 		e.userOp.Fold(all[:used], all[rank*block:][:used])
 	}
 	e.Meter.Operations += int64(e.inputs.Size()-1) * int64(used/int(p.Root))
