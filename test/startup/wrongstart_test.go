@@ -121,7 +121,8 @@ func TestAFirewallBeforeRankZeroEndsTheStart(t *testing.T) {
 		return
 	}
 	on(t, 0, "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c iif eth0 drop'")
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, "--ssh=on", "-H", "node0,node1", sum)...)), "rank 1 cannot reach its host", "firewall")
+	job := testkit.Start(t, nil, run(t, "--ssh=on", "-H", "node0,node1", "--host-timeout", "20s", sum)...)
+	testkit.Contains(t, finish(t, 1, job), "Init is still waiting for rank 0", "rank 1 cannot reach its host", "firewall")
 }
 
 func TestDoctorNamesTheMTU(t *testing.T) {
