@@ -13,10 +13,10 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -184,7 +184,7 @@ var sameBits = register("same-bits", func(ctx context.Context, r *rank) error {
 			raw.As[uint16](input)[j] = []uint16{0, 0, 0x8000, 0x7C00, 0x7F80, uint16(random.Uint32())}[min(5, random.IntN(12))]
 		}
 		got, err := trial{Signature: s, kind: i % numKinds, stream: r.stream}.run(ctx, r, a, input)
-		if err := cmp.Or(err, (*comm.Comm)(r.host).Bind(ctx, s, want, input)()); err != nil {
+		if err := cmp.Or(err, bind.Call(ctx, r.host, s, want, input)()); err != nil {
 			return err
 		}
 		if !bytes.Equal(got, want) {

@@ -53,12 +53,12 @@ var counted = register("counted", func(ctx context.Context, r *rank) error {
 	}
 	for _, kind := range call.Kinds(call.Pipelined) {
 		s := call.Signature{Kind: kind, Type: kernel.Float16, Count: 5001, Root: 1}
-		before := r.Core().LaneStats().Cost.BytesSent
+		before := r.HostStats("lane", "Comm").Cost.BytesSent
 		e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "float16", Count: 5001, Root: 1})
 		if err = cmp.Or(explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
 			break
 		}
-		if got, want := r.Core().LaneStats().Cost.BytesSent-before, e.Ranks[r.Rank()].BytesSent; got != want {
+		if got, want := r.HostStats("lane", "Comm").Cost.BytesSent-before, e.Ranks[r.Rank()].BytesSent; got != want {
 			err = fmt.Errorf("%v sent %d bytes, and Explain says %d", s, got, want)
 		}
 	}
@@ -73,12 +73,12 @@ var countedMessages = register("counted-messages", func(ctx context.Context, r *
 	for _, kind := range call.Kinds(call.Blockwise) {
 		var unexplained []hier.Cost
 		for _, count := range []int{0, 2001} {
-			s, before := call.Signature{Kind: kind, Type: kernel.Uint8, Count: int64(count), Root: 1}, r.Core().WorldStats().Cost
+			s, before := call.Signature{Kind: kind, Type: kernel.Uint8, Count: int64(count), Root: 1}, r.HostStats("world").Cost
 			e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "uint8", Count: count, Root: 1})
 			if err := cmp.Or(err, explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
 				return err
 			}
-			after, want := r.Core().WorldStats().Cost, e.Ranks[r.Rank()]
+			after, want := r.HostStats("world").Cost, e.Ranks[r.Rank()]
 			unexplained = append(unexplained, hier.Cost{
 				BytesSent: after.BytesSent - before.BytesSent - want.BytesSent, Messages: after.Messages - before.Messages - want.Messages,
 			})

@@ -12,8 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
 
@@ -72,7 +72,7 @@ func TestBlockCallsMatchTheOracleAndTheirExplanations(t *testing.T) {
 func checkBlockCall(ctx context.Context, c *hier.Comm, k oracle.Case, dst, src []byte) error {
 	k.Filler(c.Rank())(src)
 	before := c.Stats()
-	if err := (*comm.Comm)(c).Bind(ctx, k.Signature, dst, src)(); err != nil {
+	if err := bind.Call(ctx, c, k.Signature, dst, src)(); err != nil {
 		return err
 	}
 	if wrong := k.Wrong(c.Rank(), dst); wrong > 0 {

@@ -38,7 +38,7 @@ func ReduceScatter[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) 
 
 // Barrier returns once every rank has called it.
 func Barrier(ctx context.Context, c *Comm) error {
-	return c.core().Run(ctx, &call.Args{Kind: call.Barrier})
+	return front.Error(c.core().Run(ctx, &call.Args{Kind: call.Barrier}))
 }
 
 // Gather is [Allgather] with the result on root alone. The other ranks' dst is ignored.
@@ -70,5 +70,5 @@ func Exscan[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) error {
 }
 
 func run[T Number](ctx context.Context, c *Comm, kind call.Kind, dst, src []T, op Op, root int) error {
-	return c.core().Run(ctx, &call.Args{Kind: kind, Type: typeOf[T](), Op: kernel.Op(op), Root: root, Dst: raw.Bytes(dst), Src: raw.Bytes(src)})
+	return front.Error(c.core().Run(ctx, &call.Args{Kind: kind, Type: typeOf[T](), Op: kernel.Op(op), Root: root, Dst: raw.Bytes(dst), Src: raw.Bytes(src)}))
 }

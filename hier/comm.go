@@ -14,7 +14,7 @@ type Comm comm.Comm
 
 func (c *Comm) core() *comm.Comm { return (*comm.Comm)(c) }
 
-func asComm(c *comm.Comm, err error) (*Comm, error) { return (*Comm)(c), err }
+func asComm(c *comm.Comm, err error) (*Comm, error) { return (*Comm)(c), front.Error(err) }
 
 // Init joins this process to its job, and returns the communicator of all ranks:
 // the world. It finds its rank from the launcher or from HIER_RANK, HIER_SIZE and
@@ -34,10 +34,10 @@ func (c *Comm) Size() int { return c.core().Size() }
 
 // LocalRank is this rank's number among the communicator's ranks on its node.
 // Turning shared memory off does not change it.
-func (c *Comm) LocalRank() int { return c.core().LocalRank() }
+func (c *Comm) LocalRank() int { return c.core().Path().LocalRank }
 
 // LocalSize is the number of the communicator's ranks on this node.
-func (c *Comm) LocalSize() int { return c.core().LocalSize() }
+func (c *Comm) LocalSize() int { return len(c.core().Path().NodeRanks) }
 
 // Abort fails the communicator on every rank: calls in progress and later ones
 // return an error that is [ErrPeerFailed], names this rank and quotes cause. It
@@ -51,4 +51,4 @@ func (c *Comm) Abort(cause error) { c.core().Abort(cause) }
 //
 // Close waits for no other rank's call, and may be called again. The others' calls fail only if they still needed this rank.
 // It does wait until other hosts have taken the data that this rank has sent, and fails if they have not by the timeout.
-func (c *Comm) Close() error { return c.core().Close() }
+func (c *Comm) Close() error { return front.Error(c.core().Close()) }

@@ -19,7 +19,7 @@ func AllreduceValue[T Number](ctx context.Context, c *Comm, value T, op Op) (T, 
 	*element = value
 	if err := c.core().RunOnValue(ctx, &call.Args{Kind: call.Allreduce, Type: typeOf[T](), Op: kernel.Op(op)}, &bits); err != nil {
 		clear(bits[:])
-		return *element, err
+		return *element, front.Error(err)
 	}
 	return *element, nil
 }
@@ -35,9 +35,9 @@ func AllreduceValue[T Number](ctx context.Context, c *Comm, value T, op Op) (T, 
 func AllreduceFunc[T any](ctx context.Context, c *Comm, dst, src []T, combine func(a, b T) T) error {
 	a, err := foldArgs(dst, src, combine)
 	if err != nil {
-		return c.core().Refuse(ctx, call.AllreduceFunc, err)
+		return front.Error(c.core().Refuse(ctx, call.AllreduceFunc, err))
 	}
-	return c.core().Run(ctx, a)
+	return front.Error(c.core().Run(ctx, a))
 }
 
 func foldArgs[T any](dst, src []T, combine func(a, b T) T) (*call.Args, error) {

@@ -34,6 +34,5 @@ type RankError struct {
 func (e *RankError) Error() string { return fmt.Sprintf("rank %d: %v", e.Rank, e.Err) }
 func (e *RankError) Unwrap() error { return e.Err }
 
-func init() {
-	fault.WithRank = func(rank int, err error) error { return &RankError{rank, err} }
-}
+// front turns the core's errors into this package's.
+var front = &fault.Front{Name: "hier", WithRank: func(rank int, err error) error { return &RankError{rank, err} }}

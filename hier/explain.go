@@ -9,7 +9,9 @@ import (
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/setup"
 	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 )
 
@@ -76,28 +78,30 @@ type Cost struct {
 
 // Explain says how a call would run on this communicator. It involves no other rank.
 func (c *Comm) Explain(what Call) (*Explanation, error) {
-	cluster, err := c.core().Cluster()
-	return explain("Explain", cluster, what, err)
+	if c.Size() == 0 {
+		return explain("Explain", nil, what, comm.ErrNil)
+	}
+	return explain("Explain", c.core().Path().Cluster(), what, nil)
 }
 
 // Predict is [Comm.Explain] with no cluster, for ranks in a layout such as "4",
 // "6x4" or "3,1,2" that each have a core. It reads the settings as Init does.
 func Predict(layout string, what Call, opts ...Option) (*Explanation, error) {
-	cluster, err := comm.PredictCluster(layout, config.Collect(opts))
+	cluster, err := setup.PredictCluster(layout, config.Collect(opts))
 	return explain("Predict", cluster, what, err)
 }
 
 func explain(name string, cluster *coll.Cluster, what Call, err error) (*Explanation, error) {
 	if err != nil {
-		return nil, comm.LocalError(name, err)
+		return nil, front.Error(fault.BadArgument(name, err))
 	}
 	d, err := what.parse(len(cluster.Members))
 	if err != nil {
-		return nil, comm.LocalError(name, err)
+		return nil, front.Error(fault.BadArgument(name, err))
 	}
 	found, err := cluster.Explain(d)
 	if err != nil {
-		return nil, comm.LocalError(name, err)
+		return nil, front.Error(fault.BadArgument(name, err))
 	}
 	e := &Explanation{
 		Call: callOf(&d), Levels: Choice(found.Levels), Method: Choice(found.Method), Algorithm: Choice(found.Algorithm),

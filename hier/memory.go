@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/memory"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -19,8 +19,8 @@ import (
 // a peer is stopped in the middle of writing, this rank's part moves to private pages at
 // the same address. It keeps its contents, and later calls treat it as ordinary memory.
 func Alloc[T Number](ctx context.Context, c *Comm, n int) ([]T, error) {
-	buffer, err := c.core().Alloc(ctx, typeOf[T](), n)
-	return raw.As[T](buffer), err
+	buffer, err := memory.Alloc(ctx, c.core(), typeOf[T](), n)
+	return raw.As[T](buffer), front.Error(err)
 }
 
 // Free releases memory from [Alloc], given the slice that Alloc returned or any
@@ -29,7 +29,7 @@ func Free[T Number](buf []T) error {
 	if cap(buf) == 0 {
 		return nil
 	}
-	return comm.Free(raw.Bytes(buf[:1]))
+	return front.Error(memory.Free(raw.Bytes(buf[:1])))
 }
 
 // Share returns n elements that each node holds once. On each node, the rank with
@@ -41,15 +41,15 @@ func Free[T Number](buf []T) error {
 // memory is valid until [Free], even after Close.
 func Share[T Number](ctx context.Context, c *Comm, n int, fill func(data []T) error) ([]T, error) {
 	if fill == nil {
-		return nil, c.core().Refuse(ctx, call.Share, errNilFunction)
+		return nil, front.Error(c.core().Refuse(ctx, call.Share, errNilFunction))
 	}
-	data, err := c.core().Share(ctx, typeOf[T](), n, func(data []byte) error { return fill(raw.As[T](data)) })
-	return raw.As[T](data), err
+	data, err := memory.Share(ctx, c.core(), typeOf[T](), n, func(data []byte) error { return fill(raw.As[T](data)) })
+	return raw.As[T](data), front.Error(err)
 }
 
 // ShareFrom is [Share] of a copy of root's src, which crosses the network once for
 // each node. The other ranks' src is ignored: they need not know its length.
 func ShareFrom[T Number](ctx context.Context, c *Comm, src []T, root int) ([]T, error) {
-	data, err := c.core().ShareFrom(ctx, typeOf[T](), raw.Bytes(src), root)
-	return raw.As[T](data), err
+	data, err := memory.ShareFrom(ctx, c.core(), typeOf[T](), raw.Bytes(src), root)
+	return raw.As[T](data), front.Error(err)
 }

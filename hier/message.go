@@ -19,14 +19,14 @@ import (
 // Messages involve no other rank. They may be under way on any number of
 // goroutines, and beside a collective. One that fails breaks the communicator.
 func Send[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) error {
-	return c.core().Message(ctx, call.Send, tag, send(buf, to))
+	return front.Error(c.core().Message(ctx, call.Send, tag, send(buf, to)))
 }
 
 // Recv fills buf with the next message from the rank from that has a tag. If its
 // length or type is another, the error is [ErrMismatch] and buf is unchanged.
 // From may be [AnySource].
 func Recv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) error {
-	return c.core().Message(ctx, call.Recv, tag, recv(buf, from))
+	return front.Error(c.core().Message(ctx, call.Recv, tag, recv(buf, from)))
 }
 
 // AnySource stands for the sender in a receive that takes a message from any rank. It gets the
@@ -45,7 +45,7 @@ type Status struct {
 func RecvUpTo[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) (Status, error) {
 	op := recvUpTo(buf, from)
 	if err := c.core().Message(ctx, call.Recv, tag, op); err != nil {
-		return Status{Source: -1}, err
+		return Status{Source: -1}, front.Error(err)
 	}
 	return Status{op.Status.Source, len(raw.As[T](op.Status.Data))}, nil
 }
@@ -55,7 +55,7 @@ func RecvNew[T Number](ctx context.Context, c *Comm, from, tag int) (data []T, s
 	op := recvUpTo[T](nil, from)
 	op.Status.Allocates = true
 	if err := c.core().Message(ctx, call.Recv, tag, op); err != nil {
-		return nil, -1, err
+		return nil, -1, front.Error(err)
 	}
 	return raw.As[T](op.Status.Data), op.Status.Source, nil
 }
@@ -63,7 +63,7 @@ func RecvNew[T Number](ctx context.Context, c *Comm, from, tag int) (data []T, s
 // SendRecv sends src and receives dst at the same time, so ranks that all call it
 // in a ring do not wait for each other. The two slices must not overlap.
 func SendRecv[T Number](ctx context.Context, c *Comm, dst []T, from int, src []T, to, tag int) error {
-	return c.core().Message(ctx, call.SendRecv, tag, send(src, to), recv(dst, from))
+	return front.Error(c.core().Message(ctx, call.SendRecv, tag, send(src, to), recv(dst, from)))
 }
 
 // Multicast is [Send] to each of up to 1,024 different ranks. It reads buf once,
@@ -72,7 +72,7 @@ func SendRecv[T Number](ctx context.Context, c *Comm, dst []T, from int, src []T
 // Where Send would wait for a receive, the data goes once all the targets have
 // begun theirs. A rank that expects several such messages must start them all.
 func Multicast[T Number](ctx context.Context, c *Comm, buf []T, to []int, tag int) error {
-	return c.core().Message(ctx, call.Multicast, tag, p2p.SendToAll(typeOf[T](), raw.Bytes(buf), to)...)
+	return front.Error(c.core().Message(ctx, call.Multicast, tag, p2p.SendToAll(typeOf[T](), raw.Bytes(buf), to)...))
 }
 
 // StartSend starts a [Send].

@@ -19,6 +19,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
 
@@ -144,7 +145,7 @@ func (s step) run(ctx context.Context, c *hier.Comm, memory arenas) error {
 	dst = dst[:dstLength]
 	s.Filler(rank)(src)
 	input := bytes.Clone(src)
-	run := (*comm.Comm)(c).Bind(ctx, s.Signature, dst, src)
+	run := bind.Call(ctx, c, s.Signature, dst, src)
 	if s.Started && rank%2 == 0 { // the others make the same call, and block
 		run = (*comm.Comm)(c).Start(ctx, s.Signature.Args(dst, src)).Wait
 	}
@@ -225,7 +226,7 @@ func compareWithExplanation(ctx context.Context, c *hier.Comm, s call.Signature,
 	}
 	dst, src := s.InPlace(c.Rank(), whole)
 	before := c.Stats()
-	if err := (*comm.Comm)(c).Bind(ctx, s, dst, src)(); err != nil {
+	if err := bind.Call(ctx, c, s, dst, src)(); err != nil {
 		return err
 	}
 	after := c.Stats()

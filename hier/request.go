@@ -22,10 +22,13 @@ import (
 type Request comm.Request
 
 // Wait returns the call's error, once it has ended.
-func (r *Request) Wait() error { return (*comm.Request)(r).Wait() }
+func (r *Request) Wait() error { return front.Error((*comm.Request)(r).Wait()) }
 
 // Test reports whether the call has ended, and if so its error.
-func (r *Request) Test() (done bool, err error) { return (*comm.Request)(r).Test() }
+func (r *Request) Test() (done bool, err error) {
+	done, err = (*comm.Request)(r).Test()
+	return done, front.Error(err)
+}
 
 // Done is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} { return (*comm.Request)(r).Done() }

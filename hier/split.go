@@ -3,8 +3,8 @@ package hier
 import (
 	"context"
 
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
 // A Level is what the ranks of a communicator from [Comm.SplitType] have in common.
@@ -13,10 +13,10 @@ type Level int
 // The levels. On a node, the ranks that are not bound within one NUMA node, or
 // one L3 cache, form a group together.
 const (
-	Node    Level = comm.Node    // they are on one node
-	NUMA    Level = comm.NUMA    // they run on one NUMA node
-	L3      Level = comm.L3      // they share an L3 cache
-	Leaders Level = comm.Leaders // each has LocalRank 0; the other ranks get nil
+	Node    Level = setup.Node    // they are on one node
+	NUMA    Level = setup.NUMA    // they run on one NUMA node
+	L3      Level = setup.L3      // they share an L3 cache
+	Leaders Level = setup.Leaders // each has LocalRank 0; the other ranks get nil
 )
 
 // Split divides the communicator: ranks that give the same colour get a

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"reflect"
 
-	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -15,7 +15,7 @@ import (
 // For structs that mix types, use [AllreduceFunc].
 func AsNumbers[N Number, S any](structs []S) ([]N, error) {
 	if err := checkMadeOf(reflect.TypeFor[S](), reflect.TypeFor[N]()); err != nil {
-		return nil, comm.LocalError("AsNumbers", err)
+		return nil, front.Error(fault.BadArgument("AsNumbers", err))
 	}
 	return raw.As[N](raw.Bytes(structs)), nil
 }
@@ -27,7 +27,7 @@ func AsStructs[S any, N Number](numbers []N) ([]S, error) {
 		err = fmt.Errorf("the slice has %d elements: give it a multiple of %d, the numbers in one %v", len(numbers), each, reflect.TypeFor[S]())
 	}
 	if err != nil {
-		return nil, comm.LocalError("AsStructs", err)
+		return nil, front.Error(fault.BadArgument("AsStructs", err))
 	}
 	return raw.As[S](raw.Bytes(numbers)), nil
 }

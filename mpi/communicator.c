@@ -54,7 +54,7 @@ static void discard(struct communicator *c) {
 		replace(c, NULL);
 		// An error handler may free it inside a call that went to MPI, and end_call has yet to write to the log. So the memory stays.
 		if (c->group->layer.log.ended != c->group->layer.log.begun) {
-			SHIELDED(core.close(c->group->number));
+			SHIELDED(core.hierClose(c->group->number));
 			return;
 		}
 		close_group(c);

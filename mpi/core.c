@@ -77,12 +77,8 @@ const char *load_core(void) {
 	if (!has_address_space()) return "it has under 4 GiB of address space left; raise the limit with `ulimit -v`";
 	snprintf(path, sizeof path, "%s/%s", dirname(own), CORE_FILE);
 	void *library = open_keeping_signals(path);
-	bool is_whole = library != NULL &&
-		(core.open = dlsym(library, "hierMPIOpen")) && (core.get_root_info = dlsym(library, "hierGetRootInfo")) &&
-		(core.set_root_info = dlsym(library, "hierSetRootInfo")) && (core.joined = dlsym(library, "hierJoined")) &&
-		(core.failure = dlsym(library, "hierFailure")) && (core.policy = dlsym(library, "hierMPIPolicy")) &&
-		(core.prepare_thread = dlsym(library, "hierMPIPrepareThread")) && (core.run = dlsym(library, "hierMPIRun")) &&
-		(core.abort = dlsym(library, "hierAbort")) && (core.log = dlsym(library, "hierMPILog")) && (core.close = dlsym(library, "hierClose"));
+#define AND_IS_FOUND(name) &&(core.name = dlsym(library, #name))
+	bool is_whole = library != NULL CORE_FUNCTIONS(AND_IS_FOUND);
 	if (is_whole) return NULL;
 	snprintf(why, sizeof why, "%s; keep the two files that make builds in one folder, on every node", dlerror());
 	return why;
@@ -100,17 +96,19 @@ void *next_library(const char *prefix, const void **cursor) {
 	return NULL;
 }
 
-enum hier_outcome run_in_core(int64_t group, struct hier_call *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes) {
+// run_in_core reports whether the call has succeeded.
+bool run_in_core(hier_group group, const struct hier_signature *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes) {
 	static _Thread_local bool is_prepared;
 	if (!is_prepared) {
-		SHIELDED(core.prepare_thread());
+		SHIELDED(core.hierPrepareThread());
 		is_prepared = true;
 	}
-	return core.run(group, call, dst, dst_bytes, src, src_bytes);
+	return core.hierRun(&(struct hier_request){group, 0, 1, {call->kind, call->dtype, call->op, call->root, dst, dst_bytes, src, src_bytes, NULL}});
 }
 
-// copy_failure reports whether a group has failed, and gives its error.
-bool copy_failure(int64_t group, char text[MAX_TEXT]) {
-	SHIELDED(text[core.failure(group, text, MAX_TEXT - 1)] = '\0');
-	return text[0] != '\0';
+// copy_failure gives a group's error, if it has one.
+enum hier_error_kind copy_failure(hier_group group, char text[MAX_TEXT]) {
+	struct hier_error error = {.text = text, .text_limit = MAX_TEXT};
+	SHIELDED(core.hierFailure(group, &error));
+	return error.kind;
 }

@@ -8,21 +8,22 @@ enum {
 	ORDERED = ARITHMETIC | OP(HIER_MIN) | OP(HIER_MAX),
 	BITWISE = OP(HIER_AND) | OP(HIER_OR) | OP(HIER_XOR),
 	// The core has no logical operations. On a bool, which is 0 or 1, the bitwise ones do the same.
-	LOGICAL_SHIFT = 8,
+	LOGICAL_SHIFT = 16,
 	LOGICAL = BITWISE << LOGICAL_SHIFT,
 };
 
-// A family is the types that differ only in width. The core numbers them from the narrowest on, each twice as wide as the last.
+// A family is the types that differ only in width.
 struct family {
-	enum hier_type narrowest;
-	int least_bytes, most_bytes;
 	unsigned ops; // those that the standard allows
+	int least_bytes, widths;
+	enum hier_type types[4]; // each twice as wide as the last
 };
 
 static const struct family
-	signeds = {HIER_INT8, 1, 8, ORDERED | BITWISE}, unsigneds = {HIER_UINT8, 1, 8, ORDERED | BITWISE},
-	reals = {HIER_FLOAT32, 4, 8, ORDERED}, complexes = {HIER_COMPLEX64, 8, 16, ARITHMETIC},
-	bytes = {HIER_UINT8, 1, 1, BITWISE}, bools = {HIER_UINT8, 1, 1, LOGICAL}, characters = {HIER_UINT8, 1, 1, 0};
+	signeds = {ORDERED | BITWISE, 1, 4, {HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64}},
+	unsigneds = {ORDERED | BITWISE, 1, 4, {HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64}},
+	reals = {ORDERED, 4, 2, {HIER_FLOAT32, HIER_FLOAT64}}, complexes = {ARITHMETIC, 8, 2, {HIER_COMPLEX64, HIER_COMPLEX128}},
+	bytes = {BITWISE, 1, 1, {HIER_UINT8}}, bools = {LOGICAL, 1, 1, {HIER_UINT8}}, characters = {0, 1, 1, {HIER_UINT8}};
 
 static struct predefined {
 	MPI_Datatype type;
@@ -33,11 +34,11 @@ static struct predefined {
 static int predefined_count;
 
 static void learn(MPI_Datatype type, const struct family *family) {
-	struct predefined p = {.type = type, .dtype = family->narrowest};
+	struct predefined p = {.type = type};
 	if (type == MPI_DATATYPE_NULL || PMPI_Type_size(type, &p.bytes) != MPI_SUCCESS) return; // an MPI without Fortran
-	int width = family->least_bytes;
-	for (; width < p.bytes && width < family->most_bytes; width *= 2) p.dtype++;
-	p.ops = width == p.bytes ? family->ops : 0;
+	for (int i = 0; i < family->widths; i++) {
+		if (p.bytes == family->least_bytes << i) p.dtype = family->types[i], p.ops = family->ops;
+	}
 	predefined[predefined_count++] = p;
 }
 
@@ -87,7 +88,7 @@ static unsigned op_bit(MPI_Op op) {
 }
 
 // describe_reduction reports whether the core has a reduction, and if so fills in its type and operation.
-bool describe_reduction(MPI_Datatype type, MPI_Op op, struct hier_call *described) {
+bool describe_reduction(MPI_Datatype type, MPI_Op op, struct hier_signature *described) {
 	const struct predefined *p = find(type);
 	unsigned bit = op_bit(op);
 	if (p == NULL || !(p->ops & bit)) return false;

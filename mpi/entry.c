@@ -7,7 +7,7 @@
 // An initialiser would clear the whole structure first, which takes as long as all else in a call that is passed on.
 static inline void set_arguments(struct call *call, enum hier_kind kind, MPI_Comm comm, struct buffer send, struct buffer recv, MPI_Op op, int root) {
 	call->kind = kind, call->comm = comm, call->send = send, call->recv = recv, call->op = op, call->root = root;
-	call->communicator = NULL, call->block_bytes = 0, call->outcome = HIER_DONE;
+	call->communicator = NULL, call->block_bytes = 0, call->has_failed = false;
 }
 
 #ifndef NAME

@@ -6,7 +6,7 @@
 
 #include "layer.h"
 
-// When a rank dies or aborts, the launcher has so many seconds to end the job with that rank's status.
+// After a rank's death, the others wait so many seconds, so that the launcher ends the job with that rank's status.
 enum { LAUNCHERS_TURN = 5 };
 
 // The launcher has so many milliseconds to read an error that ends the job.
@@ -19,6 +19,12 @@ static void print_last_error(const char *text) {
 	fflush(stderr);
 	if (fstat(STDERR_FILENO, &file) != 0 || !S_ISFIFO(file.st_mode)) return;
 	for (int waited = 0, unread; waited < LAUNCHERS_READ && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0; waited++) usleep(1000);
+}
+
+// word_error adds to the core's text who speaks, and whose ranks it names.
+static void word_error(const struct group *g, const char *cause, char text[MAX_TEXT]) {
+	int length = snprintf(text, MAX_TEXT, "hiercoll: %.*s", MAX_TEXT - 2 * MAX_NAME, cause);
+	if (g != world.group) snprintf(text + length, MAX_TEXT - length, " [in %s; ranks are those of MPI_COMM_WORLD]", g->name);
 }
 
 static bool errors_are_fatal(MPI_Comm comm) {
@@ -44,10 +50,11 @@ static int error_code(char *text) {
 // raise_failure gives the core's error to the communicator's handler. All later calls repeat it, so it has one code.
 int raise_failure(struct call *call) {
 	struct communicator *c = call->communicator;
-	char text[MAX_TEXT];
-	copy_failure(c->group->number, text);
+	char cause[MAX_TEXT], text[MAX_TEXT];
+	enum hier_error_kind kind = copy_failure(c->group->number, cause);
+	word_error(c->group, cause, text);
 	if (errors_are_fatal(call->comm)) {
-		if (call->outcome == HIER_PEER_DIED) sleep(LAUNCHERS_TURN);
+		if (kind == HIER_ERROR_DIED) sleep(LAUNCHERS_TURN);
 		print_last_error(text); // MPI's own report is cut short, and often lost as the job ends
 	}
 	if (c->group->error_code == MPI_SUCCESS) c->group->error_code = error_code(text);
@@ -59,9 +66,11 @@ int raise_failure(struct call *call) {
 
 // raise_from_outside is for a call that is stuck in MPI, because the ranks' calls differ. It runs on a thread of the
 // core's. No thread level allows for that, so it calls only a handler that ends the job, which would otherwise hang.
-void raise_from_outside(struct hier_layer *layer, char *text) {
-	MPI_Comm comm = ((struct group *)layer)->comm;
-	if (!errors_are_fatal(comm)) return;
+void raise_from_outside(struct hier_layer *layer, char *cause) {
+	const struct group *g = (struct group *)layer;
+	char text[MAX_TEXT];
+	if (!errors_are_fatal(g->comm)) return;
+	word_error(g, cause, text);
 	print_last_error(text);
-	PMPI_Comm_call_errhandler(comm, MPI_ERR_OTHER);
+	PMPI_Comm_call_errhandler(g->comm, MPI_ERR_OTHER);
 }

@@ -11,11 +11,11 @@
 #include "layer.h"
 
 enum {
-	// While the core starts, the ranks compare notes so often. One that has failed would otherwise be awaited for long.
-	LOOK_MILLISECONDS = 10,
-	// A firewall that drops packets shows only as silence. Start-up gets so many looks, and more for each rank.
-	MOST_LOOKS = 1000,
-	LOOKS_PER_RANK = 2,
+	// While the core starts, the ranks poll each other through MPI. One that has failed would otherwise be awaited for long.
+	POLL_MILLISECONDS = 10,
+	// The most polls before start-up fails, and how many more for each rank. A firewall that drops packets shows only as silence.
+	MOST_POLLS = 1000,
+	POLLS_PER_RANK = 2,
 	MAX_ROOT_INFO = 16 << 10,
 	NOBODY = INT_MAX,
 };
@@ -79,7 +79,7 @@ static enum verdict agree(const struct communicator *c, MPI_Comm comm, const cha
 
 // The names under which the log, the trace and the status show a group. Rank 0 chooses them.
 struct names {
-	char job[64], group[MPI_MAX_OBJECT_NAME + 32];
+	char job[64], group[MAX_NAME];
 };
 
 static struct names agree_on_names(const struct communicator *c, MPI_Comm comm) {
@@ -100,33 +100,33 @@ static struct names agree_on_names(const struct communicator *c, MPI_Comm comm) 
 	return names;
 }
 
-static bool has_joined(int64_t group, int milliseconds) {
+static bool has_joined(hier_group group, int milliseconds) {
 	bool joined;
-	SHIELDED(joined = core.joined(group, milliseconds));
+	SHIELDED(joined = core.hierJoined(group, milliseconds));
 	return joined;
 }
 
 // share_root_info tells the others where rank 0 listens, and the secret. It tells them nothing if rank 0 has failed first.
-static void share_root_info(const struct communicator *c, MPI_Comm comm, int64_t group) {
+static void share_root_info(const struct communicator *c, MPI_Comm comm, hier_group group) {
 	char *info = allocate(MAX_ROOT_INFO);
 	int length = 0;
 	for (bool has_ended = false; c->rank == 0 && length == 0 && !has_ended;) {
 		has_ended = has_joined(group, 1);
-		SHIELDED(length = core.get_root_info(group, info, MAX_ROOT_INFO - 1));
+		SHIELDED(length = core.hierGetRootInfo(group, info, MAX_ROOT_INFO - 1));
 	}
 	PMPI_Bcast(&length, 1, MPI_INT, 0, comm);
 	PMPI_Bcast(info, length, MPI_CHAR, 0, comm);
-	if (c->rank != 0 && length > 0) SHIELDED(core.set_root_info(group, info));
+	if (c->rank != 0 && length > 0) SHIELDED(core.hierSetRootInfo(group, info));
 	free(info);
 }
 
-static bool await_start(const struct communicator *c, MPI_Comm comm, int64_t group) {
+static bool await_start(const struct communicator *c, MPI_Comm comm, hier_group group) {
 	enum verdict verdict = SOME_PENDING;
-	for (int looks = 0; verdict == SOME_PENDING; looks++) {
+	for (int polls = 0; verdict == SOME_PENDING; polls++) {
 		char failure[MAX_TEXT];
-		bool joined = has_joined(group, LOOK_MILLISECONDS);
-		const char *obstacle = joined && copy_failure(group, failure) ? failure : NULL;
-		if (!joined && looks > MOST_LOOKS + LOOKS_PER_RANK * c->size) {
+		bool joined = has_joined(group, POLL_MILLISECONDS);
+		const char *obstacle = joined && copy_failure(group, failure) != HIER_OK ? failure : NULL;
+		if (!joined && polls > MOST_POLLS + POLLS_PER_RANK * c->size) {
 			obstacle = "the ranks did not reach each other in time; open the TCP ports between the nodes, or choose another network with HIER_IFACE";
 		}
 		verdict = agree(c, comm, obstacle, joined);
@@ -141,11 +141,20 @@ bool open_group(struct communicator *c, MPI_Comm comm, const char *obstacle) {
 	int size, *world_ranks = world_ranks_of(comm, &size);
 	struct group *g = c->group = allocate(sizeof *g);
 	g->layer.progress = progress, g->layer.raise = raise_from_outside, g->comm = comm;
-	SHIELDED(g->number = core.open(c->rank, size, world_ranks, names.job, names.group, &g->layer));
+	strcpy(g->name, names.group);
+	int64_t *wide_ranks = allocate(size * sizeof *wide_ranks);
+	for (int rank = 0; rank < size; rank++) wide_ranks[rank] = world_ranks[rank];
+	struct hier_options options = {
+		.rank = c->rank, .size = size, .world_ranks = wide_ranks, .job = names.job, .name = g->name, .layer = &g->layer,
+		.is_patient = true, // as MPI is
+		.settings_from = c == &world ? 0 : world.group->number, // a variable may have reached only some of the world's ranks
+	};
+	SHIELDED(g->number = core.hierOpen(&options));
+	free(wide_ranks);
 	free(world_ranks);
 	share_root_info(c, comm, g->number);
 	if (await_start(c, comm, g->number)) {
-		SHIELDED(core.policy(g->number, IS_OPEN_MPI, job_has_devices, &g->policy));
+		SHIELDED(core.hierPolicy(g->number, IS_OPEN_MPI, job_has_devices, &g->policy));
 	} else {
 		close_group(c);
 	}
@@ -154,7 +163,7 @@ bool open_group(struct communicator *c, MPI_Comm comm, const char *obstacle) {
 
 // close_group waits for no other rank.
 void close_group(struct communicator *c) {
-	SHIELDED(core.close(c->group->number));
+	SHIELDED(core.hierClose(c->group->number));
 	free(c->group);
 	c->group = NULL;
 }

@@ -18,12 +18,12 @@
 #include <signal.h>
 #include <stddef.h>
 
-#include "mpi_layer.h"
+#include "hiercoll.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
 // The most that is kept of an error or a warning.
-enum { MAX_TEXT = 4096 };
+enum { MAX_TEXT = 4096, MAX_NAME = MPI_MAX_OBJECT_NAME + 32 };
 
 #ifdef OPEN_MPI
 #define IS_OPEN_MPI true
@@ -36,14 +36,15 @@ struct shortcut {
 	MPI_Datatype type;
 	MPI_Op op;
 	MPI_Count most_count;       // 0 until there is one
-	struct hier_call described; // for a count of 1
+	struct hier_signature described; // for a count of 1
 };
 
 // A group is what a communicator has once the core has adopted it.
 struct group {
 	struct hier_layer layer; // first, so that the core's pointer to it leads back here
 	MPI_Comm comm;
-	int64_t number; // the core's
+	hier_group number;
+	char name[MAX_NAME];
 	struct hier_policy policy;
 	struct shortcut shortcuts[HIER_KINDS]; // only the world has any
 	int error_code; // of the failure that broke it, if any
@@ -72,9 +73,9 @@ struct call {
 
 	// What is_served has found.
 	struct communicator *communicator; // NULL unless the call is in its log
-	struct hier_call described;
+	struct hier_signature described;
 	int64_t block_bytes;
-	enum hier_outcome outcome;
+	bool has_failed; // in the core
 };
 
 // route.c
@@ -107,7 +108,7 @@ void *allocate(size_t bytes);
 // datatype.c
 void learn_datatypes(void);
 int64_t bytes_in(const struct buffer *block);
-bool describe_reduction(MPI_Datatype type, MPI_Op op, struct hier_call *described);
+bool describe_reduction(MPI_Datatype type, MPI_Op op, struct hier_signature *described);
 bool is_predefined(MPI_Datatype type);
 bool is_dense(MPI_Datatype type);
 
@@ -117,34 +118,28 @@ const char *find_devices(void);
 bool is_on_device(const struct buffer *buffer);
 
 // core.c
+#define CORE_FUNCTIONS(X) \
+	X(hierOpen) X(hierGetRootInfo) X(hierSetRootInfo) X(hierJoined) X(hierFailure) X(hierPolicy) \
+	X(hierPrepareThread) X(hierRun) X(hierAbort) X(hierLog) X(hierClose)
+#define AS_POINTER(name) __typeof__(name) *name;
 struct core {
-	int64_t (*open)(intptr_t rank, intptr_t size, int *world_ranks, char *job, char *name, struct hier_layer *layer);
-	intptr_t (*get_root_info)(int64_t group, char *into, intptr_t limit);
-	void (*set_root_info)(int64_t group, char *info);
-	bool (*joined)(int64_t group, intptr_t milliseconds);
-	intptr_t (*failure)(int64_t group, char *into, intptr_t limit);
-	void (*policy)(int64_t group, bool is_open_mpi, bool has_devices, struct hier_policy *policy);
-	void (*prepare_thread)(void);
-	intptr_t (*run)(int64_t group, struct hier_call *call, void *dst, intptr_t dst_bytes, const void *src, intptr_t src_bytes);
-	void (*abort)(int64_t group, const char *cause);
-	void (*log)(int64_t group, char *text);
-	void (*close)(int64_t group);
+	CORE_FUNCTIONS(AS_POINTER)
 };
 extern struct core core;
 const char *load_core(void);
 void *next_library(const char *prefix, const void **cursor);
-enum hier_outcome run_in_core(int64_t group, struct hier_call *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes);
-bool copy_failure(int64_t group, char text[MAX_TEXT]);
+bool run_in_core(hier_group group, const struct hier_signature *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes);
+enum hier_error_kind copy_failure(hier_group group, char text[MAX_TEXT]);
 
 // What Go cannot live with on a thread of the program's, and what its own threads must not inherit.
 struct thread_state {
-	sigset_t signals; // a goroutine's stack is too small for the program's handlers, and only core.run makes room for them
+	sigset_t signals; // a goroutine's stack is too small for the program's handlers, and only hierRun makes room for them
 	fenv_t floats;    // Go's runtime expects no traps
 };
 struct thread_state shield_thread(void);
 void restore_thread(const struct thread_state *state);
 
-// SHIELDED is for every call of the core but core.run, which has no time for it.
+// SHIELDED is for every call of the core but hierRun, which has no time for it.
 #define SHIELDED(statement)                          \
 	do {                                             \
 		struct thread_state state = shield_thread(); \

@@ -50,9 +50,9 @@ static bool has_data(struct call *call, const struct communicator *c) {
 // describe fills in what the core is told, and returns the size of the call. Bcast and Allgather
 // are described in bytes, since each rank may have a datatype of its own.
 static int64_t describe(struct call *call, const struct communicator *c) {
-	struct hier_call *described = &call->described;
+	struct hier_signature *described = &call->described;
 	int64_t bytes = call->block_bytes * (kinds[call->kind].has_blocks ? c->size : 1);
-	*described = (struct hier_call){.count = call->block_bytes, .root = call->root, .kind = call->kind, .dtype = HIER_UINT8};
+	*described = (struct hier_signature){.count = call->block_bytes, .root = call->root, .kind = call->kind, .dtype = HIER_UINT8};
 	if (!kinds[call->kind].reduces) {
 		if (bytes > INT_MAX) described->route = HIER_PASSED; // some rank may need MPI_Pack, which ends there
 	} else if (describe_reduction(call->recv.type, call->op, described)) {
@@ -63,7 +63,7 @@ static int64_t describe(struct call *call, const struct communicator *c) {
 	return bytes;
 }
 
-static void begin_call(struct call *call, struct communicator *c, struct hier_call described) {
+static void begin_call(struct call *call, struct communicator *c, struct hier_signature described) {
 	uint64_t number = c->group->layer.log.begun;
 	call->communicator = c;
 	atomic_thread_fence(memory_order_release); // a reader that sees this entry change must see begun too
@@ -73,10 +73,10 @@ static void begin_call(struct call *call, struct communicator *c, struct hier_ca
 
 // any_is_on_device is a vote, since one rank's buffer may be on a GPU while another's is not.
 static bool any_is_on_device(struct call *call, const struct communicator *c) {
-	struct hier_call vote = {.count = 1, .kind = HIER_ALLREDUCE, .dtype = HIER_UINT8, .op = HIER_OR};
+	struct hier_signature vote = {.count = 1, .kind = HIER_ALLREDUCE, .dtype = HIER_UINT8, .op = HIER_OR};
 	uint8_t any = (has_send_buffer(call) && is_on_device(&call->send)) || (has_recv_buffer(call, c->rank) && is_on_device(&call->recv));
-	call->outcome = run_in_core(c->group->number, &vote, &any, 1, &any, 1);
-	return call->outcome == HIER_DONE && any;
+	call->has_failed = !run_in_core(c->group->number, &vote, &any, 1, &any, 1);
+	return !call->has_failed && any;
 }
 
 // leave_shortcut is given a call on the world that is too short to serve. Only a predefined type's handle keeps its meaning.
@@ -94,7 +94,7 @@ static bool takes_shortcut(struct call *call) {
 	const struct shortcut *s = &world.group->shortcuts[call->kind];
 	if (call->recv.count <= 0 || call->recv.count > s->most_count || call->recv.type != s->type || call->op != s->op) return false;
 	if (call->root != s->described.root || !has_addresses(call, world.rank)) return false;
-	struct hier_call described = s->described;
+	struct hier_signature described = s->described;
 	described.count *= call->recv.count;
 	begin_call(call, &world, described);
 	return true;
@@ -141,11 +141,12 @@ void log_counts(void) {
 	char details[MAX_TEXT / 2] = "", text[MAX_TEXT];
 	uint64_t all_served = 0, all_passed = 0;
 	for (int kind = 0, length = 0; kind < HIER_KINDS; kind++) {
+		if (kinds[kind].name == NULL) continue;
 		uint64_t served = served_calls[kind], passed = passed_calls[kind];
 		all_served += served;
 		all_passed += passed;
-		length += snprintf(details + length, sizeof details - length, "%s %s %" PRIu64 " of %" PRIu64, kind ? "," : "", kinds[kind].name, served, served + passed);
+		length += snprintf(details + length, sizeof details - length, "%s %s %" PRIu64 " of %" PRIu64, length ? "," : "", kinds[kind].name, served, served + passed);
 	}
 	snprintf(text, sizeof text, "served %" PRIu64 " calls and passed %" PRIu64 " on to MPI:%s", all_served, all_passed, details);
-	SHIELDED(core.log(world.group->number, text));
+	SHIELDED(core.hierLog(world.group->number, text));
 }

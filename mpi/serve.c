@@ -11,14 +11,14 @@ enum { PROGRESS_EVERY = 16 };
 static void run(struct call *call, void *dst, const void *src) {
 	int64_t block = call->block_bytes, all = block * call->communicator->size;
 	int64_t dst_bytes = dst == NULL ? 0 : call->kind == HIER_ALLGATHER ? all : block, src_bytes = call->kind == HIER_REDUCE_SCATTER ? all : block;
-	call->outcome = run_in_core(call->communicator->group->number, &call->described, dst, dst_bytes, src, src_bytes);
+	call->has_failed = !run_in_core(call->communicator->group->number, &call->described, dst, dst_bytes, src, src_bytes);
 }
 
 // give_up breaks the communicator for a reason of this rank's own. The others would wait for it in vain.
-static void give_up(struct call *call, const char *cause) {
-	SHIELDED(core.abort(call->communicator->group->number, cause));
-	struct hier_call barrier = {.kind = HIER_BARRIER}; // it gives the error that all ranks agree on
-	call->outcome = run_in_core(call->communicator->group->number, &barrier, NULL, 0, NULL, 0);
+static void give_up(struct call *call, char *cause) {
+	SHIELDED(core.hierAbort(call->communicator->group->number, cause));
+	struct hier_signature barrier = {.kind = HIER_BARRIER}; // it gives the error that all ranks agree on
+	call->has_failed = !run_in_core(call->communicator->group->number, &barrier, NULL, 0, NULL, 0);
 }
 
 static char *allocate_packed(struct call *call, int blocks) {
@@ -51,7 +51,7 @@ static bool pack(struct call *call, const struct buffer *from, int block, char *
 }
 
 static int unpack(struct call *call, const char *packed, int blocks) {
-	if (call->outcome != HIER_DONE) return MPI_SUCCESS;
+	if (call->has_failed) return MPI_SUCCESS;
 	struct buffer b = anchored((struct buffer){call->recv.address, call->recv.count * blocks, call->recv.type});
 	int position = 0, result = PMPI_Unpack(packed, call->block_bytes * blocks, &position, b.address, b.count, b.type, call->comm);
 	if (b.type != call->recv.type) PMPI_Type_free(&b.type);
@@ -100,7 +100,7 @@ static void reduce(struct call *call) {
 		// In place, the core leaves a rank's block where it is. MPI wants it first.
 		char *own = src + rank * call->block_bytes;
 		run(call, own, src);
-		if (call->outcome == HIER_DONE && own != dst) memcpy(dst, own, call->block_bytes);
+		if (!call->has_failed && own != dst) memcpy(dst, own, call->block_bytes);
 	} else {
 		run(call, call->kind == HIER_REDUCE && rank != call->root ? NULL : dst, src);
 	}
@@ -109,12 +109,12 @@ static void reduce(struct call *call) {
 __attribute__((noinline)) int serve(struct call *call) {
 	int result = MPI_SUCCESS;
 	if (call->communicator->group->layer.log.begun % PROGRESS_EVERY == 0) progress();
-	if (call->outcome != HIER_DONE) return raise_failure(call);
+	if (call->has_failed) return raise_failure(call);
 	switch (call->kind) {
 	case HIER_BARRIER: run(call, NULL, NULL); break;
 	case HIER_BCAST: result = bcast(call); break;
 	case HIER_ALLGATHER: result = allgather(call); break;
 	default: reduce(call);
 	}
-	return call->outcome == HIER_DONE ? result : raise_failure(call);
+	return !call->has_failed ? result : raise_failure(call);
 }

@@ -36,6 +36,7 @@ class BuildGo(build_ext):
         ]
         subprocess.run(command, cwd=HERE.parent, env={**os.environ, "CGO_ENABLED": "1"}, check=True)
         library.with_suffix(".h").unlink(missing_ok=True)
+        shutil.copy(HERE.parent / "internal/libhiercoll/hiercoll.h", library.parent)
 
 
 class AnyPython(bdist_wheel):

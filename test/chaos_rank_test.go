@@ -18,6 +18,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -127,7 +128,7 @@ func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, 
 	if manner < 2 && !k.Kind.Is(call.Pattern) {
 		err = (*comm.Comm)(c).Start(ctx, k.Signature.Args(dst, src)).Wait()
 	} else {
-		err = (*comm.Comm)(c).Bind(ctx, k.Signature, dst, src)()
+		err = bind.Call(ctx, c, k.Signature, dst, src)()
 	}
 	switch {
 	case err != nil:

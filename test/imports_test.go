@@ -8,11 +8,11 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-// layers is the order in docs/architecture.md. A package may import its own layer, and later ones.
+// layers is the table in docs/architecture.md.
 var layers = []string{
 	"cmd internal/libhiercoll mpi examples benchmarks test", "internal/cli", "internal/testing internal/gpu/cuda/standin", "gpuipc ddp hiertest", "internal/gpu", "hier",
-	"internal/comm", "internal/coll", "internal/p2p", "internal/transport", "internal/multicast", "shm inter", "internal/control", "internal/trace",
-	"internal/plan", "internal/config", "internal/fault", "internal/call", "internal/kernel internal/wait", "internal/sys topo",
+	"internal/comm", "internal/resize internal/memory", "internal/setup", "internal/trial", "internal/step", "internal/coll", "internal/p2p", "internal/transport", "internal/multicast", "shm inter", "internal/control", "internal/trace",
+	"internal/plan", "internal/config", "internal/fault", "internal/call", "internal/phrase internal/kernel internal/wait", "internal/sys topo",
 }
 
 func TestImportsPointDown(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -30,13 +31,13 @@ var countedCall = guestRank("counted", func(ctx context.Context, c *hier.Comm, a
 	for i := range src {
 		src[i] = int32(i)
 	}
-	before, want := (*comm.Comm)(c).Copied(), func(i int) int { return i * c.Size() }
+	before, want := engineCopied(c), func(i int) int { return i * c.Size() }
 	if block := count / c.Size(); args[0] == "Allgather" {
 		err, want = hier.Allgather(ctx, c, dst, src[:block]), func(i int) int { return i % block }
 	} else {
 		err = hier.Allreduce(ctx, c, dst, src, hier.Sum)
 	}
-	fmt.Println("engine copied", (*comm.Comm)(c).Copied()-before)
+	fmt.Println("engine copied", engineCopied(c)-before)
 	for i, got := range dst {
 		if got != int32(want(i)) {
 			return errors.Join(err, fmt.Errorf("element %d is %d", i, got))
@@ -78,4 +79,9 @@ func TestGuestCosts(t *testing.T) {
 			}
 		})
 	}
+}
+
+// engineCopied is how many bytes a rank's collectives have copied, apart from what its transports copy.
+func engineCopied(c *hier.Comm) int64 {
+	return reflect.ValueOf((*comm.Comm)(c).Path().Engine).Elem().FieldByName("meter").FieldByName("Copied").Int()
 }

@@ -16,8 +16,8 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -81,7 +81,7 @@ func checkedCall(ctx context.Context, c *hier.Comm, kind call.Kind, bytes int) e
 	if want.Filler(c.Rank())(src); kind == call.Bcast {
 		dst = src
 	}
-	if err := (*comm.Comm)(c).Bind(ctx, s, dst, src)(); err != nil {
+	if err := bind.Call(ctx, c, s, dst, src)(); err != nil {
 		return err
 	}
 	if wrong := want.Wrong(c.Rank(), dst); wrong > 0 {

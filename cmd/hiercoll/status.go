@@ -16,7 +16,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/control/status"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 const (
@@ -110,7 +110,7 @@ func cellsOf(r *status.Rank) []string {
 		length, call = fmt.Sprintf("%.3f s", r.CallSeconds), printable(r.Call+" on "+r.Communicator)
 	}
 	if len(r.WaitsFor) > 0 {
-		awaited = fault.Ranks(r.WaitsFor)
+		awaited = phrase.Ranks(r.WaitsFor).String()
 	}
 	return []string{rank, printable(r.Host), strconv.Itoa(r.PID), printable(string(r.State)), share, cameLast, awaited, length, call}
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -192,7 +193,7 @@ func (a *Args) divide(blocks [][]byte, peers, holders Party, rank int, name stri
 	rest, elements := buffer, a.Type.Count(len(buffer))
 	for peer, count := range counts {
 		if count < 0 {
-			return fmt.Errorf("the count for rank %d is %d: use 0 or more", peer, count)
+			return phrase.Errorf("the count for rank %d is %d: use 0 or more", phrase.Rank(peer), count)
 		} else if count > a.Type.Count(len(rest)) {
 			return fmt.Errorf("%s has %d elements, and its counts add up to more: make them equal", name, elements)
 		}

@@ -1,10 +1,13 @@
 package call
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"structs"
 
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // A Signature is what all ranks of a call must agree on. It crosses shared
@@ -12,7 +15,7 @@ import (
 type Signature struct {
 	_     structs.HostLayout
 	Count int64 // elements in one block; with varying counts, in the longest
-	Root  int32 // for SplitType, the level; for AllreduceFunc, the bytes in an element
+	Root  int32 // for AllreduceFunc, the bytes in an element
 	Kind  Kind
 	Type  kernel.Type
 	Op    kernel.Op
@@ -71,30 +74,37 @@ func (s Signature) Neighbours(rank, size int) (from int, to []int) {
 	return -1, to
 }
 
-func (s Signature) String() string {
-	text := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type)
+func (s Signature) String() string { return s.Phrase().String() }
+
+// Phrase writes the call as in "Reduce(8 int32, Sum, root 1)".
+func (s Signature) Phrase() phrase.Phrase {
+	text, end := fmt.Sprintf("%v(%d %v", s.Kind, s.Count, s.Type), ")"
 	switch {
 	case s.Kind >= NumKinds: // it came from a damaged peer
-		return s.Kind.String()
-	case s.Kind == SplitType:
-		return fmt.Sprintf("SplitType(level %d)", s.Root)
+		return phrase.Of("%v", s.Kind)
 	case s.Kind == AllreduceFunc:
-		return fmt.Sprintf("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(max(1, s.Root)), s.Root)
+		return phrase.Of("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(max(1, s.Root)), s.Root)
 	case s.Kind.Is(Varying) || s.Kind == ShareFrom:
 		text = fmt.Sprintf("%v(%v", s.Kind, s.Type)
 	case s.Kind.Blocks(2) > 1:
 		text += " a rank"
 	case s.Kind.Senders() == Nobody && !s.Kind.Is(Pattern) && s.Kind != Alloc && s.Kind != Share:
-		return s.Kind.String()
+		return phrase.Of("%v", s.Kind)
 	}
 	if s.Kind.Reduces() {
 		text += ", " + s.Op.String()
 	}
-	if s.Kind.Rooted() {
-		text += fmt.Sprintf(", root %d", s.Root)
-	}
 	if s.OnGPU {
-		text += ", on a GPU"
+		end = ", on a GPU)"
 	}
-	return text + ")"
+	if s.Kind.Rooted() {
+		return phrase.Of("%s, root %d%s", text, phrase.Rank(s.Root), end)
+	}
+	return phrase.Of("%s%s", text, end)
+}
+
+// OddAndUsual returns the first rank whose value differs from that of most ranks, or -1, and the first that has that value.
+func OddAndUsual[T cmp.Ordered](values []T) (odd, usual int) {
+	median := slices.Sorted(slices.Values(values))[len(values)/2] // the majority's, if there is one
+	return slices.IndexFunc(values, func(value T) bool { return value != median }), slices.Index(values, median)
 }

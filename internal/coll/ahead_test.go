@@ -75,7 +75,7 @@ func TestALoneRankCopiesOnlyWhatItDoesNotReduce(t *testing.T) {
 		case inter.Pairwise:
 			want = modelBytes * 6 / 4
 		}
-		if got := m.engines[0].Meter.Copied; got != want {
+		if got := m.engines[0].meter.Copied; got != want {
 			t.Errorf("%s copies %d bytes, not %d", algorithm.Name, got, want)
 		}
 	}

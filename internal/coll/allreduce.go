@@ -70,7 +70,7 @@ func (e *Engine) large(l *levels, r *round) error {
 	l.node.StartPipeline()
 	for l.node.Busy() {
 		// 1. Inside the node, each rank sums its slice of a chunk.
-		reduced := e.Phases.Mark(trace.Reduce, l.node.Reduce())
+		reduced := e.phases.Mark(trace.Reduce, l.node.Reduce())
 
 		// 2. Between nodes, the leader of the chunk's lane completes it.
 		crossed, err := e.crossLarge(l, r)
@@ -79,9 +79,9 @@ func (e *Engine) large(l *levels, r *round) error {
 		}
 
 		// 3. Inside the node again, each rank copies the result out.
-		fannedOut := e.Phases.Mark(trace.FanOut, l.node.FanOut())
+		fannedOut := e.phases.Mark(trace.FanOut, l.node.FanOut())
 
-		if err := e.Waiter.Turn(reduced || crossed || fannedOut); err != nil {
+		if err := e.waiter.Turn(reduced || crossed || fannedOut); err != nil {
 			return err
 		}
 	}

@@ -3,11 +3,11 @@ package coll
 import (
 	"bytes"
 	"encoding/binary"
-	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 const (
@@ -40,7 +40,7 @@ func (p *Plan) chooseAllreduceFunc(in *Inputs) {
 func foldWhole(e *Engine, p *Plan, dst, src []byte) error {
 	all, err := e.gatherWithType(p, src)
 	if err == nil {
-		e.Meter.Copy(dst, e.foldBlocks(p, all[hashBytes:], hashBytes+len(src), len(src)))
+		e.meter.Copy(dst, e.foldBlocks(p, all[hashBytes:], hashBytes+len(src), len(src)))
 	}
 	return err
 }
@@ -53,7 +53,7 @@ func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 		length := min(chunk, len(src))
 		slice := (length/element + ranks - 1) / ranks * element
 		padded, all := e.scratch(outerSendScratch, ranks*slice), e.scratch(outerRecvScratch, ranks*slice)
-		e.Meter.Copy(padded, src[:length])
+		e.meter.Copy(padded, src[:length])
 		step := call.Signature{Kind: call.Alltoall, Type: kernel.Uint8, Count: int64(slice)}
 		if err := e.RunStep(p.Signature, step, all, padded); err != nil {
 			return err
@@ -61,7 +61,7 @@ func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 		step.Kind = call.Allgather
 		e.foldBlocks(p, all, slice, max(0, min(slice, length-e.rank*slice)))
 		err = e.RunStep(p.Signature, step, padded, all[:slice])
-		e.Meter.Copy(dst, padded[:length])
+		e.meter.Copy(dst, padded[:length])
 		dst, src = dst[length:], src[length:]
 	}
 	return err
@@ -69,10 +69,10 @@ func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
 
 // foldBlocks folds the first used bytes of every rank's block into those of the first block, and returns them.
 func (e *Engine) foldBlocks(p *Plan, all []byte, block, used int) []byte {
-	for rank := 1; rank < e.inputs.Size() && used > 0 && !e.Meter.Dry; rank++ {
+	for rank := 1; rank < e.inputs.Size() && used > 0 && !e.meter.Dry; rank++ {
 		e.userOp.Fold(all[:used], all[rank*block:][:used])
 	}
-	e.Meter.Operations += int64(e.inputs.Size()-1) * int64(used/int(p.Root))
+	e.meter.Operations += int64(e.inputs.Size()-1) * int64(used/int(p.Root))
 	return all[:used]
 }
 
@@ -80,11 +80,11 @@ func (e *Engine) foldBlocks(p *Plan, all []byte, block, used int) []byte {
 func (e *Engine) gatherWithType(p *Plan, data []byte) (all []byte, err error) {
 	own := e.scratch(outerSendScratch, hashBytes+len(data))
 	all = e.scratch(outerRecvScratch, e.inputs.Size()*len(own))
-	if e.Meter.Dry {
+	if e.meter.Dry {
 		return all, e.runRound(p, all, own)
 	}
 	binary.NativeEndian.PutUint64(own, e.userOp.Element.Hash)
-	e.Meter.Copy(own[hashBytes:], data)
+	e.meter.Copy(own[hashBytes:], data)
 	if err := e.runRound(p, all, own); err != nil {
 		return nil, err
 	}
@@ -110,13 +110,7 @@ func (e *Engine) typeMismatch(p *Plan, blocks []byte, block int) error {
 		return err
 	}
 	typeOn := func(rank int) []byte { return bytes.TrimRight(blockOf(all, rank, shownTypeBytes), "\x00") }
-	odd, usual := oddAndUsual(hashes)
+	odd, usual := call.OddAndUsual(hashes)
 	return fault.New(fault.Mismatch, odd, "in %v, the elements are %q on rank %d but %q on rank %d; give all ranks one type",
-		p.Kind, typeOn(odd), odd, typeOn(usual), usual)
-}
-
-// oddAndUsual returns the first rank whose value differs from that of most ranks, or -1, and the first that has that value.
-func oddAndUsual(values []uint64) (odd, usual int) {
-	median := slices.Sorted(slices.Values(values))[len(values)/2] // the majority's, if there is one
-	return slices.IndexFunc(values, func(value uint64) bool { return value != median }), slices.Index(values, median)
+		p.Kind, typeOn(odd), phrase.Rank(odd), typeOn(usual), phrase.Rank(usual))
 }

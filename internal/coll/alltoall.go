@@ -24,7 +24,7 @@ func alltoallByAllgather(e *Engine, p *Plan, dst, src []byte) error {
 	all := e.scratch(recvScratch, size*len(src))
 	err := e.runRound(p, all, src)
 	for sender := 0; sender < size && err == nil; sender++ {
-		e.Meter.Copy(blockOf(dst, sender, block), blockOf(all, sender*size+e.rank, block))
+		e.meter.Copy(blockOf(dst, sender, block), blockOf(all, sender*size+e.rank, block))
 	}
 	return err
 }
@@ -42,7 +42,7 @@ func alltoallDirect(e *Engine, p *Plan, dst, src []byte) error {
 			data := src[to*block+at:][:length]
 			if inPlace {
 				aside := blockOf(e.scratch(sendScratch, (size-1)*piece), distance-1, length)
-				e.Meter.Copy(aside, data)
+				e.meter.Copy(aside, data)
 				data = aside
 			}
 			e.recv(from, dst[from*block+at:][:length])
@@ -51,7 +51,7 @@ func alltoallDirect(e *Engine, p *Plan, dst, src []byte) error {
 		err = e.flush()
 	}
 	if err == nil {
-		e.Meter.Copy(blockOf(dst, e.rank, block), blockOf(src, e.rank, block))
+		e.meter.Copy(blockOf(dst, e.rank, block), blockOf(src, e.rank, block))
 	}
 	return err
 }

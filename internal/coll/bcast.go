@@ -46,8 +46,8 @@ func (e *Engine) crossByMulticast(l *levels, r *round) (moved bool, err error) {
 	for _, lane := range l.lanes {
 		chunk, ready := l.node.Outbound(lane.index)
 		advanced, done := ready, ready
-		if ready && !e.Meter.Dry {
-			if advanced, done, err = lane.multicast.Bcast(&e.Waiter, root, chunk, l.node.IsLastOutbound(lane.index)); err != nil {
+		if ready && !e.meter.Dry {
+			if advanced, done, err = lane.multicast.Bcast(e.waiter, root, chunk, l.node.IsLastOutbound(lane.index)); err != nil {
 				return false, err
 			}
 		}
@@ -56,10 +56,10 @@ func (e *Engine) crossByMulticast(l *levels, r *round) (moved bool, err error) {
 			l.node.ReleaseOutbound(lane.index)
 		}
 		if done && root == l.layout.NodeOf[l.rank] {
-			e.Meter.Messages++
-			e.Meter.BytesSent += int64(len(chunk))
+			e.meter.Messages++
+			e.meter.BytesSent += int64(len(chunk))
 		}
 		moved = moved || advanced
 	}
-	return e.Phases.Mark(trace.Network, moved), nil
+	return e.phases.Mark(trace.Network, moved), nil
 }

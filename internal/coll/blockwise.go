@@ -81,7 +81,7 @@ func (r *round) chooseStaged(in *Inputs) {
 func (e *Engine) staged(node *shm.Node) (err error) {
 	node.StartBlocks()
 	for node.Busy() && err == nil {
-		err = e.Waiter.Turn(e.Phases.Mark(trace.FanOut, node.MoveBlocks()))
+		err = e.waiter.Turn(e.phases.Mark(trace.FanOut, node.MoveBlocks()))
 	}
 	return err
 }

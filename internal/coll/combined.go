@@ -41,7 +41,7 @@ func exchangeCombined(e *Engine, p *Plan, dst, src []byte) error {
 	// 1. Collect the inputs of this node's senders.
 	for i, sender := range senders {
 		if sender == e.rank {
-			e.Meter.Copy(srcs[i*srcBytes:], src)
+			e.meter.Copy(srcs[i*srcBytes:], src)
 		} else {
 			e.recv(sender, blockOf(srcs, i, srcBytes))
 		}
@@ -57,10 +57,10 @@ func exchangeCombined(e *Engine, p *Plan, dst, src []byte) error {
 		sent, received := leaving[:len(senders)*len(theirs)*block], rest[:len(sendersOn(node))*len(receivers)*block]
 		leaving, rest = leaving[len(sent):], rest[len(received):]
 		for i := range len(senders) * len(theirs) {
-			e.Meter.Copy(sent[i*block:], blockOf(srcs[i/len(theirs)*srcBytes:], blockIndex(p.Kind.Receivers(), theirs[i%len(theirs)]), block))
+			e.meter.Copy(sent[i*block:], blockOf(srcs[i/len(theirs)*srcBytes:], blockIndex(p.Kind.Receivers(), theirs[i%len(theirs)]), block))
 		}
 		if node == home {
-			e.Meter.Copy(received, sent)
+			e.meter.Copy(received, sent)
 		} else {
 			e.recv(p.leaderOf(layout, node), received)
 			e.send(p.leaderOf(layout, node), sent)
@@ -74,14 +74,14 @@ func exchangeCombined(e *Engine, p *Plan, dst, src []byte) error {
 	for node := range layout.Nodes {
 		for _, sender := range sendersOn(node) {
 			for i := range receivers {
-				e.Meter.Copy(dsts[i*dstBytes+blockIndex(p.Kind.Senders(), sender)*block:], arriving[:block])
+				e.meter.Copy(dsts[i*dstBytes+blockIndex(p.Kind.Senders(), sender)*block:], arriving[:block])
 				arriving = arriving[block:]
 			}
 		}
 	}
 	for i, receiver := range receivers {
 		if receiver == e.rank {
-			e.Meter.Copy(dst, blockOf(dsts, i, dstBytes))
+			e.meter.Copy(dst, blockOf(dsts, i, dstBytes))
 		} else {
 			e.send(receiver, blockOf(dsts, i, dstBytes))
 		}

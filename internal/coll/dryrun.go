@@ -94,7 +94,7 @@ func (d *dryRun) reserve(bytes int, alloc bool) (release func(), err error) {
 }
 
 func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
-	e := &Engine{Comm: d, Waiter: wait.Waiter{Monitor: d}, Meter: kernel.Meter{Dry: true, Touch: d.touch}}
+	e := &Engine{comm: d, waiter: &wait.Waiter{Monitor: d}, meter: kernel.Meter{Dry: true, Touch: d.touch}}
 	if d.engine != nil {
 		e.buffers = d.engine.buffers
 	}
@@ -137,7 +137,7 @@ func (d *dryRun) Stalled(time.Duration, []int) error         { return nil }
 
 // effort is what the last run has taken so far.
 func (d *dryRun) effort() int64 {
-	return stepEffort*d.steps + messageEffort*d.engine.Meter.Messages + d.engine.Meter.Pretended
+	return stepEffort*d.steps + messageEffort*d.engine.meter.Messages + d.engine.meter.Pretended
 }
 
 func (d *dryRun) Check() error {
@@ -151,8 +151,8 @@ func (d *dryRun) Check() error {
 func (d *dryRun) Transfer(ops []p2p.Op) error {
 	for i := range ops {
 		crossings := int64(ops[i].Crossings(d.engine.rank, d.nodeOf))
-		d.engine.Meter.Messages += crossings
-		d.engine.Meter.BytesSent += crossings * int64(len(ops[i].Data))
+		d.engine.meter.Messages += crossings
+		d.engine.meter.BytesSent += crossings * int64(len(ops[i].Data))
 	}
 	d.steps += int64(len(ops)) - 1
 	return d.Check()

@@ -24,12 +24,12 @@ type Communicator interface {
 	Arrived(round uint64, waited time.Duration)
 }
 
-// An Engine runs one rank's part of each plan, one at a time. With a dry Meter it needs no peers, and only counts.
+// An Engine runs one rank's part of each plan, one at a time. With a dry meter it needs no peers, and only counts.
 type Engine struct {
-	Comm   Communicator
-	Waiter wait.Waiter
-	Meter  kernel.Meter
-	Phases *trace.Phases // nil unless calls are recorded
+	comm   Communicator
+	waiter *wait.Waiter
+	meter  kernel.Meter
+	phases *trace.Phases // nil unless calls are recorded
 
 	inputs     Inputs
 	rank       int
@@ -48,6 +48,14 @@ type Engine struct {
 	offsets         []int    // see plan.Round
 	userOp          *call.UserOperation
 }
+
+// NewEngine returns the engine of a communicator that waits with waiter. It can run once Place has been called.
+func NewEngine(comm Communicator, waiter *wait.Waiter) *Engine {
+	return &Engine{comm: comm, waiter: waiter}
+}
+
+// Trace has the engine mark the phases of each call.
+func (e *Engine) Trace(phases *trace.Phases) { e.phases = phases }
 
 // Run checks a collective's arguments, plans it and runs it.
 func (e *Engine) Run(a *call.Args) error {
@@ -116,7 +124,7 @@ func (e *Engine) invalid(err error) error { return fault.New(fault.Invalid, e.ra
 // runRound runs the plan's round. For most calls that is the whole method.
 func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 	r, node := &p.round, e.levels.node
-	number, err := e.Comm.BeginRound(&r.Call)
+	number, err := e.comm.BeginRound(&r.Call)
 	if err != nil {
 		return err
 	}
@@ -130,16 +138,16 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 		r.isReserved = true
 	}
 	node.Begin(number, &r.Round, dst, src)
-	before := e.Waiter.Waited()
+	before := e.waiter.Waited()
 	delivered, err := e.small(e.levels, r)
-	if waited := e.Waiter.Waited() - before; waited > 0 {
-		e.Comm.Arrived(number, waited)
+	if waited := e.waiter.Waited() - before; waited > 0 {
+		e.comm.Arrived(number, waited)
 	}
-	e.Phases.Mark(trace.SignatureExchange, true)
-	e.Waiter.Pipelining = true
+	e.phases.Mark(trace.SignatureExchange, true)
+	e.waiter.Pipelining = true
 	switch {
 	case delivered || err != nil:
-	case r.Staged && e.Meter.Dry: // it only copies, which no Cost counts
+	case r.Staged && e.meter.Dry: // it only copies, which no Cost counts
 	case r.Staged:
 		err = e.staged(node)
 	case r.algorithm == inter.Linear:
@@ -153,6 +161,6 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 			err = e.large(e.levels, r)
 		}
 	}
-	e.Waiter.Pipelining, r.inPlace = false, node.InPlace() && r.algorithm != inter.Linear
+	e.waiter.Pipelining, r.inPlace = false, node.InPlace() && r.algorithm != inter.Linear
 	return node.End(err)
 }

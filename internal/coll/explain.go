@@ -27,7 +27,7 @@ func (c Cost) Plus(other Cost, times int64) Cost {
 
 // Cost is the engine's work so far, apart from what it has sent as messages. Any goroutine may call it.
 func (e *Engine) Cost() Cost {
-	return Cost{raw.Peek(&e.Meter.BytesSent), raw.Peek(&e.Meter.Messages), raw.Peek(&e.Meter.Operations)}
+	return Cost{raw.Peek(&e.meter.BytesSent), raw.Peek(&e.meter.Messages), raw.Peek(&e.meter.Operations)}
 }
 
 // An Explanation says how a call runs, and why. See hier.Explanation.

@@ -21,7 +21,7 @@ func gatherByAllgather(e *Engine, p *Plan, dst, src []byte) error {
 	if e.rank != int(p.Root) {
 		// If src were from Alloc, the other ranks would take this one to have a dst there, and write to it.
 		own := e.scratch(sendScratch, len(src))
-		e.Meter.Copy(own, src)
+		e.meter.Copy(own, src)
 		src = own
 	}
 	return e.runRound(p, dst, src)
@@ -38,7 +38,7 @@ func gatherDirect(e *Engine, p *Plan, dst, src []byte) error {
 	}
 	for rank := range e.inputs.Size() {
 		if block := blockOf(dst, rank, len(src)); rank == e.rank {
-			e.Meter.Copy(block, src)
+			e.meter.Copy(block, src)
 		} else {
 			e.recv(rank, block)
 		}

@@ -40,10 +40,10 @@ func (e *Engine) PlaceFlat(flat *plan.Layout, segment []byte) {
 }
 
 func (e *Engine) newLevels(layout *plan.Layout, segment []byte, events map[int]sys.FD) *levels {
-	l := &levels{layout: layout, rank: e.rank, node: shm.NewNode(segment, layout, e.rank, events, &e.Waiter, &e.Meter)}
+	l := &levels{layout: layout, rank: e.rank, node: shm.NewNode(segment, layout, e.rank, events, e.waiter, &e.meter)}
 	for index := range layout.Lanes {
 		if layout.Distributed() && l.node.Leads(index) {
-			l.lanes = append(l.lanes, lane{Lane: inter.NewLane(nil, layout.LeadersOf(index), &e.Meter), index: index})
+			l.lanes = append(l.lanes, lane{Lane: inter.NewLane(nil, layout.LeadersOf(index), &e.meter), index: index})
 		}
 	}
 	return l
@@ -82,12 +82,17 @@ func (e *Engine) SetTransports(transports []inter.Transport) {
 			l, index = e.flat, 0
 		}
 		lane := &l.lanes[index]
-		lane.Lane = inter.NewLane(t, l.layout.LeadersOf(lane.index), &e.Meter)
+		lane.Lane = inter.NewLane(t, l.layout.LeadersOf(lane.index), &e.meter)
 		lane.SetInbox(transport.InboxOf(t))
 		if lane.looksAhead = l == e.levels && lane.LookAhead(); l == e.levels && lane.looksAhead != e.inputs.Registered {
 			e.inputs.Registered, e.plans, e.step, e.last = lane.looksAhead, [call.NumKinds]Plan{}, Plan{}, nil // the plans were for another transport
 		}
 	}
+}
+
+// NewLane returns a lane that the caller drives itself. Its traffic counts in the engine's Cost.
+func (e *Engine) NewLane(t inter.Transport, ranks []int) *inter.Lane {
+	return inter.NewLane(t, ranks, &e.meter)
 }
 
 // crossSmall is the first leaders' part of the signature exchange. It completes vector in place.
@@ -97,7 +102,7 @@ func (e *Engine) crossSmall(l *levels, r *round, vector []byte) error {
 	}
 	first := l.lanes[0]
 	first.Open(r.Call, l.problem(r, 0, vector), vector, &r.Network)
-	return first.Finish(&e.Waiter)
+	return first.Finish(e.waiter)
 }
 
 // crossLarge advances the lanes that this rank leads, and reports whether any moved.
@@ -116,7 +121,7 @@ func (e *Engine) crossLarge(l *levels, r *round) (moved bool, err error) {
 		}
 		moved = moved || advanced || released
 	}
-	return e.Phases.Mark(trace.Network, moved), nil
+	return e.phases.Mark(trace.Network, moved), nil
 }
 
 // advance takes a lane's chunk through its steps, as far as it can.
@@ -132,7 +137,7 @@ func (e *Engine) advance(l *levels, r *round, lane *lane) (moved bool, err error
 	if lane.looksAhead {
 		lane.Foresee(l.node.AfterOutbound(lane.index))
 	}
-	if moved, err = lane.Advance(&e.Waiter); err != nil || lane.Busy() {
+	if moved, err = lane.Advance(e.waiter); err != nil || lane.Busy() {
 		return moved, err
 	}
 	l.node.CompleteOutbound(lane.index)
@@ -146,7 +151,7 @@ func (e *Engine) release(l *levels, lane *lane) (moved bool, err error) {
 		if !exists {
 			return moved, nil
 		}
-		if isHeld, err := lane.Holds(&e.Waiter, chunk, isNeeded); err != nil || isHeld {
+		if isHeld, err := lane.Holds(e.waiter, chunk, isNeeded); err != nil || isHeld {
 			return moved, err
 		}
 		l.node.ReleaseOutbound(lane.index)

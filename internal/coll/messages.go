@@ -49,8 +49,8 @@ func (e *Engine) flush() error {
 	if len(e.ops) == 0 {
 		return nil
 	}
-	err := e.Comm.Transfer(e.ops)
-	e.Phases.Mark(trace.Messages, true)
+	err := e.comm.Transfer(e.ops)
+	e.phases.Mark(trace.Messages, true)
 	e.ops = slices.Delete(e.ops, 0, len(e.ops))
 	return err
 }

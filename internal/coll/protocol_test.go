@@ -61,7 +61,7 @@ func newModelOn(t *testing.T, spec string, grouped bool, given config.Given, tra
 		if segments[node] == nil {
 			segments[node] = PrivateSegment(layout, rank)
 		}
-		e := &Engine{Comm: new(rounds), Waiter: wait.Waiter{Monitor: m, Goroutines: true}}
+		e := &Engine{comm: new(rounds), waiter: &wait.Waiter{Monitor: m, Goroutines: true}}
 		e.Place(Inputs{Layout: layout, Settings: m.settings}, rank, segments[node], nil)
 		var transports []inter.Transport
 		for _, lane := range e.levels.lanes {
@@ -116,7 +116,7 @@ func (m *model) Stalled(idle time.Duration, _ []int) error {
 func (m *model) abort() {
 	m.aborted.Store(true)
 	for _, e := range m.engines {
-		e.Waiter.Bell.Ring(wait.Anyone)
+		e.waiter.Bell.Ring(wait.Anyone)
 	}
 }
 
@@ -199,7 +199,7 @@ func interleave(m *model, calls []oracle.Case, random *rand.Rand, quitAt int) er
 	errs, ranks, steps := make([]error, size), make([]*turnTaker, size), make([]func() (bool, bool), size)
 	for rank, e := range m.engines {
 		ranks[rank] = &turnTaker{model: m}
-		e.Waiter.Monitor, e.Waiter.Background = ranks[rank], true
+		e.waiter.Monitor, e.waiter.Background = ranks[rank], true
 		var stop func()
 		steps[rank], stop = iter.Pull(func(yield func(bool) bool) {
 			ranks[rank].yield = yield
@@ -209,7 +209,7 @@ func interleave(m *model, calls []oracle.Case, random *rand.Rand, quitAt int) er
 	}
 	nextReady := func(first int) int {
 		for i := range size {
-			if rank := (first + i) % size; steps[rank] != nil && (!ranks[rank].asleep || m.engines[rank].Waiter.Bell.Word.Load() == 0) {
+			if rank := (first + i) % size; steps[rank] != nil && (!ranks[rank].asleep || m.engines[rank].waiter.Bell.Word.Load() == 0) {
 				return rank
 			}
 		}

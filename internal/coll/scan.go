@@ -79,8 +79,8 @@ func scanInChain(e *Engine, p *Plan, dst, src []byte) error {
 // fold combines srcs into dst. The result of none is zeros.
 func (e *Engine) fold(r kernel.Reducer, dst []byte, srcs ...[]byte) {
 	if len(srcs) > 0 {
-		e.Meter.Apply(&r, [][]byte{dst}, srcs)
-	} else if !e.Meter.Dry {
+		e.meter.Apply(&r, [][]byte{dst}, srcs)
+	} else if !e.meter.Dry {
 		clear(dst)
 	}
 }

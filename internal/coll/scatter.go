@@ -28,7 +28,7 @@ func scatterByBcast(e *Engine, p *Plan, dst, src []byte) error {
 	}
 	err := e.runRound(p, all, src)
 	if err == nil {
-		e.Meter.Copy(dst, blockOf(all, e.rank, len(dst)))
+		e.meter.Copy(dst, blockOf(all, e.rank, len(dst)))
 	}
 	return err
 }
@@ -48,7 +48,7 @@ func scatterDirect(e *Engine, p *Plan, dst, src []byte) error {
 	}
 	err := e.flush()
 	if err == nil {
-		e.Meter.Copy(dst, blockOf(src, e.rank, len(dst)))
+		e.meter.Copy(dst, blockOf(src, e.rank, len(dst)))
 	}
 	return err
 }

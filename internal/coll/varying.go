@@ -7,6 +7,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -76,8 +77,8 @@ func (e *Engine) agreeOnBlocks(s call.Signature, a *call.Args) (longest int, err
 			name, own = "dst", a.Dst
 		}
 		if length := s.Type.Count(len(own)); length != counts[e.rank] {
-			return 0, fault.New(fault.Mismatch, e.rank, "in %v, %s has %d elements on rank %d, and counts[%[4]d] is %d; make them equal",
-				s.Kind, name, length, e.rank, counts[e.rank])
+			return 0, fault.New(fault.Mismatch, e.rank, "in %v, %s has %d elements on rank %d, and counts[%d] is %d; make them equal",
+				s.Kind, name, length, phrase.Rank(e.rank), e.rank, counts[e.rank])
 		}
 	}
 	bytes, err := e.compareCounts(s, a.SharedCounts())
@@ -103,7 +104,7 @@ func (e *Engine) compareCounts(s call.Signature, sharedCounts []int) (longest in
 	own, all := e.scratch(outerSendScratch, bytes), e.scratch(outerRecvScratch, bytes*len(e.sends))
 	raw.As[summary](own)[0], total.balance = total, 0
 	err = e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint8, Count: int64(bytes)}, all, own)
-	if err != nil || e.Meter.Dry {
+	if err != nil || e.meter.Dry {
 		return int(total.longest), err
 	}
 	for _, theirs := range raw.As[summary](all) {
@@ -145,7 +146,7 @@ func (e *Engine) findMismatch(s call.Signature, sharedCounts []int) error {
 				culprit = odd
 			}
 			return fault.New(fault.Mismatch, culprit, "in %v, rank %d gives %d %v to rank %d, which expects %d; the counts must agree",
-				s.Kind, rank, s.Type.Count(int(lengths[rank])), s.Type, e.rank, s.Type.Count(len(block)))
+				s.Kind, phrase.Rank(rank), s.Type.Count(int(lengths[rank])), s.Type, phrase.Rank(e.rank), s.Type.Count(len(block)))
 		}
 	}
 	return e.RunStep(s, call.Signature{Kind: call.Barrier}, nil, nil)
@@ -163,7 +164,7 @@ func (e *Engine) oddOneOut(s call.Signature, sharedCounts []int) (rank int, err 
 	if err := e.RunStep(s, call.Signature{Kind: call.Allgather, Type: kernel.Uint64, Count: 1}, raw.Bytes(all), raw.Bytes(own)); err != nil {
 		return fault.NoRank, err
 	}
-	rank, _ = oddAndUsual(all)
+	rank, _ = call.OddAndUsual(all)
 	return rank, nil
 }
 
@@ -197,14 +198,14 @@ func runPadded(e *Engine, p *Plan, _, _ []byte) error {
 	sends, receives, longest := among(p.Kind.Receivers(), e.sends), among(p.Kind.Senders(), e.receives), p.BlockBytes()
 	src, dst := e.scratch(outerSendScratch, len(sends)*longest), e.scratch(outerRecvScratch, len(receives)*longest)
 	for i, block := range sends {
-		e.Meter.Copy(src[i*longest:], block)
+		e.meter.Copy(src[i*longest:], block)
 	}
 	usedDst, usedSrc := p.InUse(e.rank, dst, src)
 	if err := p.padded(e, p, usedDst, usedSrc); err != nil {
 		return err
 	}
 	for i, block := range receives {
-		e.Meter.Copy(block, dst[i*longest:][:len(block)])
+		e.meter.Copy(block, dst[i*longest:][:len(block)])
 	}
 	return nil
 }
@@ -216,6 +217,6 @@ func (e *Engine) exchangeBlocks(*Plan, []byte, []byte) error {
 		e.recv(from, e.receives[from])
 		e.send(to, e.sends[to])
 	}
-	e.Meter.Copy(e.receives[e.rank], e.sends[e.rank])
+	e.meter.Copy(e.receives[e.rank], e.sends[e.rank])
 	return e.flush()
 }

@@ -6,11 +6,15 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/step"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
-// ErrNilContext is the cause of a call that was given no context.
-var ErrNilContext = errors.New("the context is nil: pass context.Background() if there is no other")
+// The causes of calls that lack an argument.
+var (
+	ErrNilContext = errors.New("the context is nil: pass context.Background() if there is no other")
+	ErrNil        = errors.New("the communicator is nil: get one from Init, and note that Split gives none for a negative colour")
+)
 
 var errPanicked = errors.New("the call panicked")
 
@@ -19,7 +23,7 @@ func (c *Comm) Run(ctx context.Context, a *call.Args) (err error) {
 	if c.Size() == 0 || ctx == nil || c.newest.Load() != nil {
 		return c.Do(ctx, a.Kind, func() error { return c.run(a) })
 	}
-	// The usual case is doNow written out, which spares a small call three levels of functions.
+	// This is doNow written out, which spares a small call three levels of functions.
 	if err := c.enter(ctx, a.Kind); err != nil {
 		return err
 	}
@@ -50,10 +54,10 @@ func (c *Comm) Refuse(ctx context.Context, kind call.Kind, cause error) error {
 }
 
 // Do runs body as one call of the communicator, after those that were started before it.
-// An error from body breaks the communicator. The functions in steps.go are for body to use.
+// An error from body breaks the communicator.
 func (c *Comm) Do(ctx context.Context, kind call.Kind, body func() error) error {
 	if c.Size() == 0 {
-		return nilError(kind)
+		return fault.BadArgument(kind, ErrNil)
 	}
 	if previous := c.newest.Load(); previous != nil {
 		previous.noteBlocking()
@@ -61,6 +65,9 @@ func (c *Comm) Do(ctx context.Context, kind call.Kind, body func() error) error 
 	}
 	return c.doNow(ctx, kind, body)
 }
+
+// Steps is the call in progress, for the body of Do to pass to package step.
+func (c *Comm) Steps() step.Call { return &c.monitor }
 
 // doNow is Do for a call whose turn has come.
 func (c *Comm) doNow(ctx context.Context, kind call.Kind, body func() error) (err error) {
@@ -78,11 +85,11 @@ func (c *Comm) doNow(ctx context.Context, kind call.Kind, body func() error) (er
 // turnAway is the error of a call that finds the gate closed, or another call in it.
 func (c *Comm) turnAway(kind call.Kind, state gateState) error {
 	if state == closed {
-		return fault.InCall(c.front, kind, fault.ErrClosed)
+		return fault.InCall(kind, fault.ErrClosed)
 	}
 	f := fault.New(fault.Invalid, c.rank, "two goroutines called the communicator at once; give each its own, from Dup or gpuipc.New")
-	c.Fail(f)
-	return fault.InCall(c.front, kind, f)
+	c.Failures().Revoke(f)
+	return fault.InCall(kind, f)
 }
 
 func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
@@ -94,23 +101,23 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 		return err
 	}
 	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{Kind: kind}
-	c.noteCall()
+	c.monitor.noteCall()
 	c.monitor.failures.NoteCollective()
-	c.engine.Waiter.BeginCall()
-	c.engine.Phases.Begin(kind)
+	c.waiter.BeginCall()
+	c.observer.phases.Begin(kind)
 	return nil
 }
 
 func (c *Comm) leave(kind call.Kind, err error) error {
 	if err != nil {
-		c.engine.Waiter.Moved() // the wait has ended too
+		c.waiter.Moved() // the wait has ended too
 		err = c.monitor.fail(kind, err)
 	} else {
 		c.engine.Node().Complete()
 	}
 	c.observer.calls++
 	if c.observer.enabled {
-		c.recordCall(kind, err)
+		c.observer.record(kind, c.monitor.signature, err)
 	}
 	c.monitor.endCall()
 	c.gate.leave()
@@ -119,12 +126,3 @@ func (c *Comm) leave(kind call.Kind, err error) error {
 
 // Invalid is the fault of this rank's bad argument.
 func (c *Comm) Invalid(cause error) error { return fault.New(fault.Invalid, c.rank, "%w", cause) }
-
-// LocalError is the error of a bad argument to the function name, which concerns no other rank.
-func LocalError(name any, cause error) error {
-	return fault.InCall("hier", name, fault.New(fault.Invalid, fault.NoRank, "%w", cause))
-}
-
-func nilError(name any) error {
-	return LocalError(name, errors.New("the communicator is nil: get one from Init, and note that Split gives none for a negative colour"))
-}

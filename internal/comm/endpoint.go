@@ -6,19 +6,17 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/p2p"
-	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/internal/wait"
+	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
 // messages holds a communicator's p2p endpoint, once a message has needed one.
 type messages struct {
-	comm     *Comm
+	path     *setup.Path
 	endpoint atomic.Pointer[p2p.Endpoint]
 
-	mu         sync.Mutex
-	stopped    bool
-	goroutines bool // see ExpectGoroutines
-	released   sync.Once
+	mu       sync.Mutex
+	stopped  bool
+	released sync.Once
 }
 
 // open returns the endpoint, or nil if the communicator has been closed without one.
@@ -28,18 +26,15 @@ func (m *messages) open() *p2p.Endpoint {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c := m.comm; !m.stopped && m.endpoint.Load() == nil {
-		m.endpoint.Store(p2p.Open(p2p.Setup{
-			Group: c.group, Rank: c.rank, NodeOf: plan.Sharers(c.members, &c.settings.Values), Dial: c.network.dial,
-			Waiter: wait.Waiter{Goroutines: c.engine.Waiter.Goroutines || m.goroutines, Backoff: wait.Backoff{UnderQuota: c.job.underQuota}},
-		}))
+	if !m.stopped && m.endpoint.Load() == nil {
+		m.endpoint.Store(m.path.OpenEndpoint())
 	}
 	return m.endpoint.Load()
 }
 
-// wake passes on the control plane's news, which may be that another rank has a message for this one.
+// wake has the endpoint look at what the control plane has heard. It opens one if another rank has a message for this one.
 func (m *messages) wake() {
-	if m.comm.group.UsesMessages() || m.endpoint.Load() != nil {
+	if m.path.Group.UsesMessages() || m.endpoint.Load() != nil {
 		if e := m.open(); e != nil {
 			e.Wake()
 		}

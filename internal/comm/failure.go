@@ -8,31 +8,31 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // fail breaks the communicator, and returns the error that this call and all later ones give.
 func (m *monitor) fail(kind call.Kind, err error) error {
-	c := m.comm
-	if c.Closing() { // whatever a peer has done since is an effect of that
+	if m.comm.Closing() { // whatever a peer has done since is an effect of that
 		err = fault.ErrClosed
 	}
 	if fault.IsClosed(err) {
-		c.knowsOfFailure.Store(true)
-		m.failures.Revoke(c.departure().Root())
+		m.programKnows.Store(true)
+		m.failures.Revoke(m.closure().Root())
 	} else {
-		cause := m.failures.Fail(m.investigate(err))
-		c.noteFailure(cause)
+		cause := m.failures.Fail(m.firstCause(err))
+		m.noteFailure(cause)
 		err = cause
 	}
-	m.failure = fault.InCall(c.front, kind, err)
+	m.failure = fault.InCall(kind, err)
 	return m.failure
 }
 
-// investigate finds the fault of which err may be a mere effect.
-func (m *monitor) investigate(err error) *fault.Fault {
-	f := fault.From(err, m.comm.rank)
+// firstCause looks behind err: a broken link may mean a death, and a death may follow from an earlier one.
+func (m *monitor) firstCause(err error) *fault.Fault {
+	f := fault.From(err, m.Rank())
 	if link, ok := errors.AsType[*inter.LinkError](err); ok {
-		f = m.comm.group.Unreachable(link.Rank, link.Err)
+		f = m.Group().Unreachable(link.Rank, link.Err)
 	}
 	switch {
 	case m.failures.Revoked():
@@ -45,63 +45,69 @@ func (m *monitor) investigate(err error) *fault.Fault {
 	return m.failures.FirstDeath(f)
 }
 
-// Failures is the communicator's end of the failure model, for a front that has waits of its own.
-func (c *Comm) Failures() *failure.Detector { return c.monitor.failures }
-
-// A jobFailure is a failure on one of a job's communicators.
+// A jobFailure is a failed call on one of a job's communicators, in a form that means the same on the others.
 type jobFailure struct {
-	cause   *fault.Fault
+	kind    fault.Kind
+	text    string
 	culprit int // its ID, or fault.NoRank
 }
 
 // noteFailure remembers the cause of a failed call, in case the program now closes its other communicators.
-func (c *Comm) noteFailure(cause *fault.Fault) {
-	culprit := cause.Rank
+func (m *monitor) noteFailure(cause *fault.Fault) {
+	path, culprit := m.comm.path, cause.Rank
 	if cause.Outsider != nil {
 		culprit = *cause.Outsider
 	} else if culprit != fault.NoRank {
-		culprit = c.ids[culprit]
+		culprit = path.IDs[culprit]
 	}
-	c.job.lastFailure.Store(&jobFailure{cause, culprit})
-	c.knowsOfFailure.Store(true)
-	c.job.roster.Blame(culprit)
+	m.comm.family.lastFailure.Store(&jobFailure{cause.Kind, path.Labels.Text(cause.Remote().Text), culprit})
+	m.programKnows.Store(true)
+	path.Job.Roster.Blame(culprit)
 }
 
-// noteCall shows that the program has gone on after the job's last failure.
-func (c *Comm) noteCall() {
-	c.Failures().NoteCall()
-	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
-		c.failureBeforeCall.Store(last)
+// noteCall records that the program has gone on after the job's last failure.
+func (m *monitor) noteCall() {
+	m.failures.NoteCall()
+	if last := m.comm.family.lastFailure.Load(); last != m.failureBeforeCall.Load() {
+		m.failureBeforeCall.Store(last)
 	}
 }
 
 // newFailure is the job's last failure, if that has come since the latest call began here.
-func (c *Comm) newFailure() *jobFailure {
-	if last := c.job.lastFailure.Load(); last != c.failureBeforeCall.Load() {
+func (m *monitor) newFailure() *jobFailure {
+	if last := m.comm.family.lastFailure.Load(); last != m.failureBeforeCall.Load() {
 		return last
 	}
 	return nil
 }
 
-// departure is what the other ranks hear when this one closes the communicator. If a call on another has
-// failed since its last call on this one, that is why it leaves, and they must not blame this rank for it.
-func (c *Comm) departure() *fault.Fault {
-	return c.departureBy("closed the communicator", "Close")
+// reasonToShrink is the failure that a Shrink follows, or nil if the communicator is healthy.
+func (m *monitor) reasonToShrink() *failure.Shrink {
+	if last := m.comm.family.lastFailure.Load(); last != nil && (m.failures.Revoked() || m.newFailure() != nil) {
+		return &failure.Shrink{Culprit: last.culprit, Cause: last.text}
+	}
+	return nil
 }
 
-func (c *Comm) departureBy(deed, function string) *fault.Fault {
-	f := fault.New(fault.Left, c.rank, "it %s (%s) without making this call; "+
-		"all ranks must make the same calls before %s", deed, c.job.Plane.Describe(c.job.Rank), function)
-	last := c.newFailure()
-	if last == nil || c.Failures().Revoked() {
+// closure is the departure of a rank that calls Close.
+func (m *monitor) closure() *fault.Fault { return m.departure("closed the communicator", "Close") }
+
+// departure is what the other ranks hear when this one leaves the communicator. If a call on another has
+// failed since its last call on this one, that is why it leaves, and they must not blame this rank for it.
+func (m *monitor) departure(deed, function string) *fault.Fault {
+	path, job := m.comm.path, m.comm.path.Job
+	f := fault.New(fault.Left, path.Rank, "it %s (%s) without making this call; "+
+		"all ranks must make the same calls before %s", deed, job.Plane.Describe(job.Rank), function)
+	last := m.newFailure()
+	if last == nil || m.failures.Revoked() {
 		return f
 	}
 	blamed := ""
 	if last.culprit != fault.NoRank {
-		blamed = ", caused by " + c.job.Plane.Name(last.culprit)
+		blamed = ", caused by " + job.Plane.Name(last.culprit)
 	}
-	f.Because = fault.New(last.cause.Kind, slices.Index(c.ids, last.culprit),
-		"rank %d %s after a call on another had failed%s: %s", c.rank, deed, blamed, last.cause.Text)
+	f.Because = fault.New(last.kind, slices.Index(path.IDs, last.culprit),
+		"rank %d %s after a call on another had failed%s: %s", phrase.Rank(path.Rank), deed, blamed, last.text)
 	if f.Because.Rank == fault.NoRank && last.culprit != fault.NoRank {
 		f.Because.Outsider = &last.culprit
 	}

@@ -13,11 +13,11 @@ type gateState = uint64
 const (
 	idle    gateState = iota
 	calling           // a collective call is in progress
-	held              // something brief looks at the communicator
+	held              // Stats is reading the communicator
 	closed
 )
 
-// pollEvery is how often Close looks whether a call has ended.
+// pollEvery is how often Close checks whether a call has ended.
 const pollEvery = 100 * time.Microsecond
 
 // A gate lets one goroutine at a time into a communicator. Unlike a mutex it
@@ -41,12 +41,12 @@ func (g *gate) enter() gateState {
 func (g *gate) leave()       { sys.StoreRelease(&g.state, idle) }
 func (g *gate) inCall() bool { return g.state.Load() == calling }
 
-// tryHold runs look between two calls, or after the last. It reports false if a call is in progress.
-func (g *gate) tryHold(look func()) bool {
+// tryHold runs read between two calls, or after the last. It reports false if a call is in progress.
+func (g *gate) tryHold(read func()) bool {
 	for !g.state.CompareAndSwap(idle, held) {
 		switch g.state.Load() {
 		case closed:
-			look()
+			read()
 			return true
 		case calling:
 			return false
@@ -54,7 +54,7 @@ func (g *gate) tryHold(look func()) bool {
 		runtime.Gosched()
 	}
 	defer g.leave()
-	look()
+	read()
 	return true
 }
 

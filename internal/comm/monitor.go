@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/p2p"
@@ -14,8 +15,8 @@ import (
 	"github.com/hiercoll/hiercoll/shm"
 )
 
-// A monitor connects the collective in progress to its context and to the failure model, package
-// failure. It is the communicator's wait.Monitor, its failure.Owner, and what its engine sees of it.
+// A monitor connects the call in progress to its context and to the failure model. It is
+// the communicator as the layers below see it: a step.Call, a coll.Communicator and a failure.Owner.
 type monitor struct {
 	comm     *Comm
 	failures *failure.Detector
@@ -30,13 +31,36 @@ type monitor struct {
 	wait      failure.Wait
 	operation failure.Operation // kept here, off the heap
 
-	node  atomic.Pointer[shm.Node]
-	bell  atomic.Pointer[wait.Bell]
-	woken chan struct{} // is the bell of the calls that sleep on channels
+	node  atomic.Pointer[shm.Node] // nil until the communicator is connected
+	woken chan struct{}            // wakes the calls that sleep on channels
+
+	// failureBeforeCall is the job's last failure when the latest call began here.
+	failureBeforeCall atomic.Pointer[jobFailure]
+	// programKnows says that the program has been told of this communicator's failure, or has caused it.
+	programKnows atomic.Bool
 }
 
-// expectRound makes a fault in the next round end the waits from here on.
-func (m *monitor) expectRound() error {
+func (m *monitor) start(c *Comm) {
+	path := c.path
+	m.comm, m.failures, m.wait.Detector, m.woken = c, path.Group.Failures, path.Group.Failures, make(chan struct{}, 1)
+	m.failureBeforeCall.Store(c.family.lastFailure.Load())
+	m.failures.SetTimeout(path.Settings.Timeout)
+	path.Group.Start(failure.Setup{Owner: m, Rank: path.Rank, Members: path.IDs, Log: path.Log, Labels: path.Labels, HostTimeout: path.Settings.HostTimeout})
+}
+
+func (m *monitor) Rank() int                { return m.comm.rank }
+func (m *monitor) Size() int                { return m.comm.size }
+func (m *monitor) Context() context.Context { return m.ctx }
+func (m *monitor) Group() *control.Group    { return m.comm.path.Group }
+func (m *monitor) Sign(s call.Signature)    { m.signature = s }
+func (m *monitor) EndWait()                 { m.wait.End() }
+func (m *monitor) Woken() <-chan struct{}   { return m.woken }
+
+func (m *monitor) Step(s call.Signature, dst, src []byte) error {
+	return m.comm.engine.RunStep(m.signature, s, dst, src)
+}
+
+func (m *monitor) ExpectRound() error {
 	m.round = m.failures.Started.Load() + 1
 	m.wait.End()
 	return m.Check()
@@ -45,7 +69,7 @@ func (m *monitor) expectRound() error {
 // BeginRound numbers the engine's next round.
 func (m *monitor) BeginRound(programCall *call.Signature) (uint64, error) {
 	m.signature = *programCall
-	if err := m.expectRound(); err != nil {
+	if err := m.ExpectRound(); err != nil {
 		return 0, err
 	}
 	sys.StoreRelease(&m.failures.Started, m.round)
@@ -59,10 +83,10 @@ func (m *monitor) Transfer(ops []p2p.Op) error {
 	switch {
 	case e == nil:
 		return fault.ErrClosed
-	case m.comm.engine.Waiter.Background:
-		return e.DoInBackground(m.ctx, m.comm.network.name, ops...)
+	case m.comm.waiter.Background:
+		return e.DoInBackground(m.ctx, m.comm.path.Provider(), ops...)
 	}
-	return e.Do(m.ctx, m.comm.network.name, ops...)
+	return e.Do(m.ctx, m.comm.path.Provider(), ops...)
 }
 
 // endCall forgets the call's wait and its context.
@@ -95,8 +119,8 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if idle >= wait.FirstSleep && m.unwatch == nil {
 		m.unwatch = context.AfterFunc(m.ctx, m.failures.Wake)
 	}
-	if m.timeout > 0 && idle >= m.timeout { // a monitored barrier is to name all the ranks that are missing
-		awaited = m.comm.ranksWhere(func(rank int) bool { return rank != m.comm.rank })
+	if m.timeout > 0 && idle >= m.timeout { // a call's own timeout asks every rank, so that the error names all that are missing
+		awaited = m.comm.path.RanksWhere(func(rank int) bool { return rank != m.comm.rank })
 	}
 	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature, Timeout: m.timeout}
 	if f := m.wait.Stalled(idle, &m.operation); f != nil {
@@ -107,8 +131,8 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 
 // Wake ends the sleep of the call in progress, if any.
 func (m *monitor) Wake() {
-	if bell := m.bell.Load(); bell != nil {
-		bell.Ring(wait.Anyone)
+	if m.node.Load() != nil { // the bell lies in the node's segment
+		m.comm.waiter.Bell.Ring(wait.Anyone)
 	}
 	select {
 	case m.woken <- struct{}{}:

@@ -13,7 +13,7 @@ const maxName = 128
 // A naming is what a communicator is called. Unless the program says otherwise, that is the same on all its ranks.
 type naming struct {
 	given atomic.Pointer[string]
-	// lineage is "world", and then for each Split or Dup on the way, which of its parent's that was.
+	// lineage is "world" for the world, "world.2" for its second child, and so on.
 	lineage  string
 	children int
 }
@@ -31,7 +31,7 @@ func (c *Comm) SetName(name string) {
 	if c.Size() > 0 {
 		name = strings.ToValidUTF8(name[:min(len(name), maxName)], "")
 		c.naming.given.Store(&name)
-		c.engine.Phases.Rename(c.Name())
+		c.observer.phases.Rename(c.Name())
 	}
 }
 

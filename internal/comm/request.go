@@ -46,21 +46,21 @@ func (r *Request) Wait() error {
 	return r.err
 }
 
-// A blocking is the program's wait for a request, and so for those before it.
+// A blocking records since when the program has been waiting for a request, which includes those before it.
 type blocking struct {
 	done  chan struct{}
 	since time.Duration
 }
 
 func (r *Request) noteBlocking() {
-	if !isClosed(r.done) && r.comm.blockedFor() == 0 {
+	if !isClosed(r.done) && r.comm.observer.blockedFor() == 0 {
 		r.comm.observer.blocking.Store(&blocking{r.done, wait.Now()})
 	}
 }
 
 // blockedFor is how long the program has been waiting for one of the communicator's requests.
-func (c *Comm) blockedFor() time.Duration {
-	if b := c.observer.blocking.Load(); b != nil && !isClosed(b.done) {
+func (o *observer) blockedFor() time.Duration {
+	if b := o.blocking.Load(); b != nil && !isClosed(b.done) {
 		return wait.Now() - b.since
 	}
 	return 0
@@ -130,7 +130,7 @@ func (c *Comm) recoverInto(err *error) {
 
 func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Request {
 	if c.Size() == 0 {
-		return endedRequest(nilError(kind))
+		return endedRequest(fault.BadArgument(kind, ErrNil))
 	}
 	r := &Request{done: make(chan struct{}), comm: c}
 	previous := c.newest.Swap(r)
@@ -138,10 +138,10 @@ func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Re
 		defer close(r.done)
 		defer c.newest.CompareAndSwap(r, nil)
 		c.awaitTurn(ctx, previous)
-		r.err = fault.InCall(c.front, kind, errGoexit) // unless the call returns
+		r.err = fault.InCall(kind, errGoexit) // unless the call returns
 		r.err = c.doNow(ctx, kind, func() error {
-			c.engine.Waiter.Background = true
-			defer func() { c.engine.Waiter.Background = false }()
+			c.waiter.Background = true
+			defer func() { c.waiter.Background = false }()
 			return body()
 		})
 	}()
@@ -161,7 +161,7 @@ func (c *Comm) awaitTurn(ctx context.Context, previous *Request) {
 		select {
 		case <-previous.done:
 		case <-ctx.Done():
-			c.Fail(fault.FromContext(ctx, c.rank))
+			c.Failures().Revoke(fault.FromContext(ctx, c.rank))
 		}
 	}
 	<-previous.done

@@ -43,12 +43,12 @@ func (c *Comm) Stats() (s Stats) {
 
 // times adds up the waits of collectives and of messages.
 func (c *Comm) times() wait.Times {
-	times := c.engine.Waiter.Times()
+	times := c.waiter.Times()
 	if e := c.messages.endpoint.Load(); e != nil {
 		messages := e.Waiter.Times()
 		times.Total, times.Share = times.Total+messages.Total, times.Share+messages.Share
 	}
-	// A wait that ends during a reading is missed, or counted a little too long. The total must not go back for that.
+	// A wait that ends while this reads it is missed, or counted a little too long. The total must still never fall.
 	for {
 		most := c.observer.mostWaited.Load()
 		if times.Total = max(times.Total, time.Duration(most)); c.observer.mostWaited.CompareAndSwap(most, int64(times.Total)) {
@@ -64,11 +64,27 @@ func (m *monitor) Arrived(round uint64, waited time.Duration) {
 		return
 	}
 	var hidden time.Duration
-	if m.comm.engine.Waiter.Background {
-		hidden = max(0, waited-m.comm.blockedFor())
+	if m.comm.waiter.Background {
+		hidden = max(0, waited-o.blockedFor())
 	}
 	o.history.Add(round, waited, hidden)
 }
 
-// ControlMessages counts what this rank has sent on the control plane since Init.
-func (c *Comm) ControlMessages() int64 { return c.job.Plane.Sent() }
+// report describes the communicator for `hiercoll status`.
+func (c *Comm) report() status.CommReport {
+	r := status.CommReport{Key: c.path.Group.Key(), Name: c.Name(), Size: c.size, Started: c.Failures().Started.Load(), History: c.observer.history.History()}
+	if c.path.Labels != nil {
+		r.Name = "group " + c.path.Labels.Group
+	}
+	if c.InCall() {
+		r.Call, r.InCall = c.path.Labels.Text(raw.Peek(&c.monitor.signature)), c.waiter.Times().InCall
+	}
+	waits, _ := c.Failures().Stalled()
+	for _, w := range waits {
+		r.Waits = append(r.Waits, status.Wait{For: w.For, Idle: w.Idle, IsMessage: w.Round == 0})
+		if w.Round > 0 {
+			r.InCall = max(r.InCall, w.Idle)
+		}
+	}
+	return r
+}

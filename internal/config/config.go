@@ -11,6 +11,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // maxValue bounds a value's length: it is Linux's limit on a path.
@@ -202,7 +203,7 @@ func Agree(byRank []Given) (Given, error) {
 			} else if earlier.Text != entry.Text {
 				return nil, fault.New(fault.Mismatch, rank,
 					"%s is %q on rank %d but %q on rank %d; give it one value, or give it to only some ranks",
-					s.Name, earlier.Text, first[s.Name], entry.Text, rank)
+					s.Name, earlier.Text, phrase.Rank(first[s.Name]), entry.Text, phrase.Rank(rank))
 			}
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
 
@@ -27,7 +27,9 @@ type Options struct {
 	// Store, with the rank and size in Given, stands in for a launcher.
 	Store Store
 	// Labels, if not nil, are what the log and the trace call the job and its ranks.
-	Labels *fault.Labels
+	Labels *phrase.Labels
+	// Goroutines says that the messages of a Dup may depend on other goroutines of this process, to which their waits must then yield.
+	Goroutines bool
 	// Excluded are the ranks that take no part in a Shrink, so that the others need not wait for them.
 	Excluded []int
 }

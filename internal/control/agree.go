@@ -12,6 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -121,7 +122,7 @@ func (g *Group) endHeldCalls() {
 			}
 			for _, id := range d.RevokeIfHeldBy(g.ctx, g.Key()) { // those may be held in their turn, and nobody else may ask them
 				if g.has(id) && id != g.plane.rank {
-					_ = g.plane.ask(g.ctx, id, request{Purpose: forAgreement, Group: g.id}, answerTimeout, wire.MaxFrame, new(agreementAnswer)) // the question is all
+					_ = g.plane.ask(g.ctx, id, request{Purpose: forAgreement, Group: g.id}, answerTimeout, new(agreementAnswer)) // the question is all
 				}
 			}
 		}
@@ -174,8 +175,8 @@ func (g *Group) Agree(terms Terms) (*agreement.Proposal, error) {
 		case terms.Timeout > 0 && v.clock.Elapsed() >= terms.Timeout:
 			return nil, noQuorumFault(noQuorum)
 		case pause == 0:
-			g.Failures.Log.Warn("Shrink has no majority, and keeps trying until "+config.Timeout+" has passed, because "+
-				fault.Ranks(noQuorum.Ranks(agreement.Silent))+" did not answer", zap.Duration("timeout", terms.Timeout))
+			g.Failures.Log.Warn(g.Failures.Labels.Sprintf("Shrink has no majority, and keeps trying until %s has passed, because %v did not answer",
+				config.Timeout, phrase.Ranks(noQuorum.Ranks(agreement.Silent))), zap.Duration("timeout", terms.Timeout))
 		}
 		g.updateAgreement((*agreement.State).Leave)
 	}
@@ -241,5 +242,5 @@ func noQuorumFault(counted agreement.Fates) *fault.Fault {
 	}
 	return fault.New(fault.Cut, fault.NoRank, "there is no majority: only %d of the %d ranks that may be alive are here, and %s did not answer. "+
 		"Those may have gone on alone, so this side must not; end this process, or check the network and call Shrink again",
-		len(present), len(present)+len(missing), fault.Ranks(missing))
+		len(present), len(present)+len(missing), phrase.Ranks(missing))
 }

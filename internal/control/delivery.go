@@ -7,6 +7,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -68,8 +69,8 @@ type backlog struct {
 	ranks         []int
 }
 
-func (b backlog) String() string {
-	return fmt.Sprintf("rank %d had sent %d bytes that have not reached %s", b.sender, b.bytes, fault.Ranks(b.ranks))
+func (b backlog) Phrase() phrase.Phrase {
+	return phrase.Of("rank %d had sent %d bytes that have not reached %s", phrase.Rank(b.sender), b.bytes, phrase.Ranks(b.ranks))
 }
 
 func (g *Group) undelivered(sockets map[sys.FD]int) (left backlog, err error) {

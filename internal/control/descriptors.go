@@ -3,10 +3,13 @@ package control
 import (
 	"context"
 	"io"
+	"math/rand/v2"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -70,8 +73,34 @@ func (g *Group) collect(key descriptorKey) (descriptors, bool) {
 	return d, arrived
 }
 
-// SendDescriptors passes copies of fds, and a note, to a rank of this node.
-func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
+// ShareMemfd has the first of some ranks of a node make a memfd and some eventfds, and pass them
+// to the others with a random id. The caller owns the descriptors.
+func (g *Group) ShareMemfd(ctx context.Context, ranks []int, label string, size, events int) (id uint64, fds []sys.FD, err error) {
+	tag := g.Failures.Started.Load()
+	if g.Failures.Rank != ranks[0] {
+		id, fds, err = g.recvDescriptors(ctx, ranks[0], tag)
+		if err == nil && len(fds) != 1+events {
+			err = phrase.Errorf("rank %d passed %d descriptors, not %d", phrase.Rank(ranks[0]), len(fds), 1+events)
+		}
+	} else {
+		id, fds = rand.Uint64()|1, slices.Repeat([]sys.FD{sys.NoFD}, 1+events)
+		fds[0], err = sys.NewMemfd(label, size)
+		for i := 1; err == nil && i <= events; i++ {
+			fds[i], err = sys.NewEvent()
+		}
+		for i := 1; err == nil && i < len(ranks); i++ {
+			err = g.sendDescriptors(ctx, ranks[i], tag, id, fds)
+		}
+	}
+	if err != nil {
+		sys.CloseAll(fds)
+		return 0, nil, err
+	}
+	return id, fds, nil
+}
+
+// sendDescriptors passes copies of fds, and a note, to a rank of this node.
+func (g *Group) sendDescriptors(ctx context.Context, to int, tag, note uint64, fds []sys.FD) error {
 	defer g.plane.noteAwaited(g.idOf(to))()
 	conn, err := g.plane.dial(ctx, g.idOf(to), request{Purpose: forDescriptors, Group: g.id, Tag: tag, Note: note})
 	if err == nil {
@@ -84,8 +113,8 @@ func (g *Group) SendDescriptors(ctx context.Context, to int, tag, note uint64, f
 	return nil
 }
 
-// RecvDescriptors waits for the SendDescriptors of a rank. The caller owns the descriptors.
-func (g *Group) RecvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
+// recvDescriptors waits for the sendDescriptors of a rank. The caller owns the descriptors.
+func (g *Group) recvDescriptors(ctx context.Context, from int, tag uint64) (note uint64, fds []sys.FD, err error) {
 	defer g.plane.noteAwaited(g.idOf(from))()
 	for {
 		if d, arrived := g.collect(descriptorKey{g.idOf(from), forDescriptors, tag, ""}); arrived {

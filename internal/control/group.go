@@ -12,10 +12,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -38,7 +40,8 @@ type Group struct {
 	started      atomic.Bool
 	rankOf       map[int]int // by ID; set by Start
 	usesMessages atomic.Bool
-	delivered    chan struct{} // gets a value when descriptors arrive
+	calls        atomic.Pointer[func() *call.Log] // see ShowCalls
+	delivered    chan struct{}                    // gets a value when descriptors arrive
 	agreement    sharedAgreement
 
 	// Under the plane's lock.
@@ -189,7 +192,7 @@ func (g *Group) Unreachable(rank int, err error) *fault.Fault {
 		return g.Failures.TamperedLink(rank, g.Failures.Rank, err)
 	}
 	return fault.New(fault.Lost, rank, "rank %d cannot reach it (%s): %w; if it is still running, "+
-		"check the firewall, or choose the network with HIER_IFACE", g.Failures.Rank, g.Failures.Describe(rank), err)
+		"check the firewall, or choose the network with HIER_IFACE", phrase.Rank(g.Failures.Rank), g.Failures.Describe(rank), err)
 }
 
 // neighbours are the members that this rank always has links to: those 1, 4, 16, ... ranks

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // A Job is what a rank learns first at start-up.
@@ -22,6 +23,8 @@ type Job struct {
 	Silence time.Duration
 	// SocketDir is where the ranks of a node meet, if not in the abstract namespace.
 	SocketDir string
+	// Labels are nil unless the job is one group of a larger one.
+	Labels *phrase.Labels
 }
 
 // Socket is the address of one of the job's Unix sockets. It does not reveal the key.

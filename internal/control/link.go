@@ -12,6 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -255,7 +256,7 @@ func (l *link) listen(ctx context.Context) {
 	case !l.greeted || ctx.Err() != nil:
 	case errors.Is(err, wire.ErrTampered):
 		for _, g := range p.allGroups() {
-			g.lose(failure.Loss{Kind: failure.Tampered, Rank: l.peer, Observer: p.rank, Error: err.Error()})
+			g.lose(failure.Loss{Kind: failure.Tampered, Rank: l.peer, Observer: p.rank, Error: phrase.Of("%v", err)})
 		}
 	case hasClosed && !l.hasLeft:
 		p.NoteEnd(agreement.Dead, l.peer)

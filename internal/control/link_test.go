@@ -118,7 +118,7 @@ func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
 	}
 	worlds[1].plane.revokeAll(syscall.EMFILE)
 	eventually(worlds[0].Failures.Revoked)
-	if f := worlds[0].Failures.Limit(); !worlds[0].Failures.Revoked() || f.Rank != 1 || !strings.Contains(f.Text, "ulimit -n") {
+	if f := worlds[0].Failures.Limit(); !worlds[0].Failures.Revoked() || f.Rank != 1 || !strings.Contains(f.Error(), "ulimit -n") {
 		t.Errorf("the other rank has heard %v", f)
 	}
 }

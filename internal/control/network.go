@@ -35,7 +35,7 @@ func (n *network) Link(ctx context.Context, rank int) (gone bool) {
 		}
 		// The rank may have closed the communicator before there was a link to say so on.
 		var report failure.Report
-		if reach, _ := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, time.Hour, &report); reach == failure.Answered || reach == failure.Ended {
+		if reach, _ := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, time.Hour, probeTimeout, &report); reach == failure.Answered || reach == failure.Ended {
 			return report.Closed || reach == failure.Ended
 		}
 		_ = wire.Sleep(ctx, answerTimeout) // the loop looks at the context
@@ -46,9 +46,9 @@ func (n *network) Link(ctx context.Context, rank int) (gone bool) {
 func (n *network) Ask(ctx context.Context, rank int) failure.Report {
 	var report failure.Report
 	question := request{Purpose: forReport, Group: n.id}
-	reach, err := n.plane.query(ctx, rank, question, answerTimeout, &report)
+	reach, err := n.plane.query(ctx, rank, question, answerTimeout, probeTimeout, &report)
 	if reach == failure.Mute && !n.plane.isLocal(rank) { // its host may have come back between the question and the probe
-		reach, err = n.plane.query(ctx, rank, question, answerTimeout, &report)
+		reach, err = n.plane.query(ctx, rank, question, answerTimeout, probeTimeout, &report)
 	}
 	report.Reach = reach
 	if reach == failure.Unreachable {

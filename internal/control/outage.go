@@ -11,7 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -157,7 +157,7 @@ func (p *Plane) noteOutage(g *Group, peer int, silent time.Duration, cause error
 	if limit := g.Failures.HostLimit(); limit > 0 {
 		patience = "for up to " + limit.String()
 	}
-	g.Failures.Log.Warn(fmt.Sprintf("%s has been silent for %v (%v); the job waits %s, as %s says",
+	g.Failures.Log.Warn(g.Failures.Labels.Sprintf("%s has been silent for %v (%v); the job waits %s, as %s says",
 		g.describeLink(peer), silent.Round(time.Second), cause, patience, config.HostTimeout))
 }
 
@@ -166,7 +166,7 @@ func (p *Plane) endOutage(peer int, silent time.Duration) {
 		p.waits.NoteOutage(silent)
 	}
 	if wasWarnedOf, groups := p.setOutage(peer, false), p.awaiting(peer); wasWarnedOf && len(groups) > 0 {
-		groups[0].Failures.Log.Warn(groups[0].describeLink(peer) + " works again")
+		groups[0].Failures.Log.Warn(groups[0].Failures.Labels.Sprintf("%v works again", groups[0].describeLink(peer)))
 	}
 }
 
@@ -178,9 +178,9 @@ func (p *Plane) setOutage(peer int, isSilent bool) (hasChanged bool) {
 	return hasChanged
 }
 
-func (g *Group) describeLink(peer int) string {
+func (g *Group) describeLink(peer int) phrase.Phrase {
 	p := g.plane
-	return fmt.Sprintf("the link from host %s to host %s (%s)", p.Peer(p.rank).Host, p.Peer(peer).Host, fault.Ranks(g.ranksOnHostOf(peer)))
+	return phrase.Of("the link from host %s to host %s (%s)", p.Peer(p.rank).Host, p.Peer(peer).Host, phrase.Ranks(g.ranksOnHostOf(peer)))
 }
 
 func (g *Group) ranksOnHostOf(id int) (ranks []int) {

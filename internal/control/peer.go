@@ -78,7 +78,7 @@ func (p *Plane) Describe(id int) string {
 // Name words an ID. Until the world has changed, that is a rank in it.
 func (p *Plane) Name(id int) string {
 	if p.World().id == (ID{}) {
-		return "world rank " + strconv.Itoa(id)
+		return "world rank " + strconv.Itoa(p.job.Labels.Rank(id))
 	}
 	return "ID " + strconv.Itoa(id)
 }

@@ -22,7 +22,6 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
-	"github.com/hiercoll/hiercoll/internal/control/status"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -40,6 +39,7 @@ const (
 	forConnect                    // see connect.go
 	forAgreement                  // see agree.go
 	forStatus                     // see status.go
+	forCalls                      // the answer is a call.Log
 )
 
 // A request says why a rank calls.
@@ -64,7 +64,7 @@ type Plane struct {
 	closedPort sys.FD                  // see probe
 	peers      atomic.Pointer[[]*Peer] // by ID; a writer holds mu, and replaces the whole list
 	world      atomic.Pointer[Group]
-	report     atomic.Pointer[func() *status.Report]
+	reporter   atomic.Pointer[Reporter]
 	waits      failure.Waits
 	ctx        context.Context
 	cancel     context.CancelFunc
@@ -242,6 +242,8 @@ func (p *Plane) answer(ctx context.Context, conn net.Conn, r request) {
 		answer = p.answerConnect(r, d)
 	case forStatus:
 		answer = p.ownReport()
+	case forCalls:
+		answer = p.answerCalls(r.Group)
 	case forAgreement:
 		answer = p.answerAgreement(r)
 	default:

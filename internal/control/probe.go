@@ -12,6 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -25,8 +26,8 @@ const (
 	maxWitnesses = 3
 )
 
-// ask puts a question to a rank, and reads an answer of up to maxBytes if that comes within patience.
-func (p *Plane) ask(ctx context.Context, rank int, r request, patience time.Duration, maxBytes int, answer any) error {
+// ask puts a question to a rank, and reads its answer if that comes within patience.
+func (p *Plane) ask(ctx context.Context, rank int, r request, patience time.Duration, answer any) error {
 	limited, cancel := wait.WithTimeout(ctx, patience)
 	defer cancel()
 	conn, err := p.dial(limited, rank, r)
@@ -34,12 +35,12 @@ func (p *Plane) ask(ctx context.Context, rank int, r request, patience time.Dura
 		return err
 	}
 	defer conn.Close()
-	return wire.Within(limited, conn, func() error { return wire.Read(conn, maxBytes, answer) })
+	return wire.Within(limited, conn, func() error { return wire.Read(conn, wire.MaxTable, answer) })
 }
 
-// query is ask for a short answer. If none comes, it finds out whether the rank's host is there.
-func (p *Plane) query(ctx context.Context, rank int, r request, patience time.Duration, answer any) (failure.Reach, error) {
-	switch err := p.ask(ctx, rank, r, patience, wire.MaxFrame, answer); {
+// query is ask that, if no answer comes, spends up to hostPatience finding out whether the rank's host is there.
+func (p *Plane) query(ctx context.Context, rank int, r request, patience, hostPatience time.Duration, answer any) (failure.Reach, error) {
+	switch err := p.ask(ctx, rank, r, patience, answer); {
 	case err == nil:
 		return failure.Answered, nil
 	case p.hasEnded(rank, err):
@@ -47,7 +48,7 @@ func (p *Plane) query(ctx context.Context, rank int, r request, patience time.Du
 	case IsOwnFailure(err) || ctx.Err() != nil:
 		return failure.Mute, err
 	}
-	return p.probe(ctx, rank, probeTimeout)
+	return p.probe(ctx, rank, hostPatience)
 }
 
 // probe tries a rank's host alone, so the best that it can find is Mute.
@@ -114,12 +115,12 @@ func (p *Plane) diagnose(ctx context.Context, rank int, cause error) *failure.Lo
 		})
 	}
 	asking.Wait()
-	return &failure.Loss{Kind: failure.Classify(testimonies), Rank: rank, Observer: p.rank, Error: cause.Error()}
+	return &failure.Loss{Kind: failure.Classify(testimonies), Rank: rank, Observer: p.rank, Error: phrase.Of("%v", cause)}
 }
 
 // testify has a witness try the host of a rank.
 func (p *Plane) testify(ctx context.Context, witness, rank int) (t failure.Testimony) {
-	t.Witness, _ = p.query(ctx, witness, request{Purpose: forProbe, Tag: uint64(rank)}, probeTimeout+answerTimeout, &t.Reached)
+	t.Witness, _ = p.query(ctx, witness, request{Purpose: forProbe, Tag: uint64(rank)}, probeTimeout+answerTimeout, probeTimeout, &t.Reached)
 	return t
 }
 

@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/status"
-	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -21,21 +21,11 @@ const (
 	maxGathering = 512
 )
 
-// SetReport says how this rank describes itself.
-func (p *Plane) SetReport(report func() *status.Report) { p.report.Store(&report) }
-
-func (p *Plane) ownReport() *status.Report {
-	if report := p.report.Load(); report != nil {
-		return (*report)()
-	}
-	return &status.Report{}
-}
-
 // Key is the same on all of the group's ranks, and differs between groups.
 func (g *Group) Key() string { return hex.EncodeToString(g.id[:6]) + "." + strconv.Itoa(g.idOf(0)) }
 
-// Gather asks the ranks with some IDs for their reports.
-func (p *Plane) Gather(ctx context.Context, ids []int) []status.Rank {
+// gather asks the ranks with some IDs for their reports.
+func (p *Plane) gather(ctx context.Context, ids []int) []status.Rank {
 	rows, slots := make([]status.Rank, len(ids)), make(chan struct{}, min(maxGathering, max(1, sys.OpenFileLimit()/8)))
 	var asking sync.WaitGroup
 	for rank, id := range ids {
@@ -56,22 +46,29 @@ func (p *Plane) Gather(ctx context.Context, ids []int) []status.Rank {
 }
 
 func (p *Plane) askForReport(ctx context.Context, id int) (report *status.Report, whyNot status.State) {
-	switch err := p.ask(ctx, id, request{Purpose: forStatus}, statusTime, wire.MaxTable, &report); {
-	case err == nil:
-		return report, ""
-	case p.hasEnded(id, err):
-		return nil, status.Ended
-	case IsOwnFailure(err) || ctx.Err() != nil:
+	reach, err := p.query(ctx, id, request{Purpose: forStatus}, statusTime, hostTime, &report)
+	if err != nil && (IsOwnFailure(err) || ctx.Err() != nil) {
 		return nil, status.Unknown
-	case p.isLocal(id):
-		return nil, status.Stopped
+	} else if reach != failure.Answered {
+		return nil, map[failure.Reach]status.State{failure.Mute: status.Stopped, failure.Ended: status.Ended, failure.Unreachable: status.Unreachable}[reach]
 	}
-	switch reach, _ := p.probe(ctx, id, hostTime); reach {
-	case failure.Unreachable:
-		return nil, status.Unreachable
-	case failure.Ended:
-		return nil, status.Ended
-	default:
-		return nil, status.Stopped
+	return report, ""
+}
+
+// ShowCalls says how this rank lists its latest collectives, where another library serves some of them.
+func (g *Group) ShowCalls(calls func() *call.Log) { g.calls.Store(&calls) }
+
+// CallsOf asks a rank for what it shows by ShowCalls. It returns nil if no answer comes.
+func (g *Group) CallsOf(ctx context.Context, rank int) (calls *call.Log) {
+	if err := g.plane.ask(ctx, g.idOf(rank), request{Purpose: forCalls, Group: g.id}, statusTime, &calls); err != nil {
+		return nil
 	}
+	return calls
+}
+
+func (p *Plane) answerCalls(id ID) *call.Log {
+	if g := p.group(id); g != nil && g.calls.Load() != nil {
+		return (*g.calls.Load())()
+	}
+	return nil
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -119,7 +119,7 @@ func (v *voter) askDue(ctx context.Context, awaited []int, s *agreement.State) (
 		v.asking.Go(func() {
 			e := exchange{rank: rank}
 			var err error
-			e.reach, err = v.plane.query(ctx, v.idOf(rank), question, answerTimeout+2*firstPause, &e.answer)
+			e.reach, err = v.plane.query(ctx, v.idOf(rank), question, answerTimeout+2*firstPause, probeTimeout, &e.answer)
 			e.wasRefused = isRefusal(err)
 			v.answers <- e
 		})
@@ -203,7 +203,7 @@ func (v *voter) warn(awaited []int) {
 		return c == nil || c.lastPresent > 0 && now-c.lastPresent < leastPatience || c.lastPresent == 0 && now-c.firstAsked < answerTimeout
 	})
 	if v.hasWarned = len(missing) > 0; v.hasWarned {
-		v.Failures.Log.Warn("Shrink is still waiting for "+fault.Ranks(missing)+" ("+v.Failures.Describe(missing[0])+")",
+		v.Failures.Log.Warn(v.Failures.Labels.Sprintf("Shrink is still waiting for %v (%s)", phrase.Ranks(missing), v.Failures.Describe(missing[0])),
 			zap.Duration("waited", now.Round(time.Millisecond)), zap.Duration("timeout", v.terms.Timeout))
 	}
 }

@@ -3,27 +3,81 @@ package fault
 import (
 	"errors"
 	"fmt"
+
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// WithRank puts the culprit's rank before an error. Package hier sets it to make a
-// RankError, a type that it must define itself for its users.
-var WithRank = func(rank int, err error) error { return fmt.Errorf("rank %d: %w", rank, err) }
+// A CallError is the failure of one of the program's calls.
+type CallError struct {
+	Call string
+	Err  error
+}
 
-// InCall returns err as a program sees it, from the function name of the package front. Nil stays nil.
-func InCall(front string, name any, err error) error {
-	f, isFault := errors.AsType[*Fault](err)
-	switch {
-	case err == nil:
-		return nil
-	case isFault && f.Rank != NoRank:
-		err = WithRank(f.Rank, f)
-	case isFault:
+// InCall returns err as the error of the function name. Nil stays nil.
+func InCall(name any, err error) error {
+	if f, isFault := errors.AsType[*Fault](err); isFault {
 		err = f
-	case IsClosed(err):
+	} else if err == nil {
+		return nil
+	} else if errors.Is(err, ErrClosed) {
 		err = fmt.Errorf("%w; call Close only after its last use, and note that closing the world closes all, "+
 			"and that Shrink and Grow return the communicator to use from then on", ErrClosed)
 	}
-	return fmt.Errorf("%s: %v: %w", front, name, err)
+	return &CallError{fmt.Sprint(name), err}
+}
+
+// BadArgument is the error of an argument to the function name that concerns no other rank.
+func BadArgument(name any, cause error) error { return InCall(name, New(Invalid, NoRank, "%w", cause)) }
+
+// Culprit is the rank that caused an error, or NoRank.
+func Culprit(err error) int {
+	if f, isFault := errors.AsType[*Fault](err); isFault {
+		return f.Rank
+	}
+	return NoRank
+}
+
+// Phrase names the call, the culprit and the cause.
+func (e *CallError) Phrase() phrase.Phrase {
+	if rank := Culprit(e); rank != NoRank {
+		return phrase.Of("%s: rank %d: %v", e.Call, phrase.Rank(rank), e.Err)
+	}
+	return phrase.Of("%s: %v", e.Call, e.Err)
+}
+
+func (e *CallError) Error() string { return e.Phrase().String() }
+func (e *CallError) Unwrap() error { return e.Err }
+
+// A Front is a Go package that programs call.
+type Front struct {
+	Name string
+	// WithRank makes the package's own error type for a culprit.
+	WithRank func(rank int, err error) error
+}
+
+// Error returns a CallError as the front's users see it. Any other error, or nil, stays as it is.
+func (f *Front) Error(err error) error {
+	if call, isCall := err.(*CallError); isCall { //nolint:errorlint // one that is wrapped has its text already
+		return frontError{f, call}
+	}
+	return err
+}
+
+// A frontError is a value, so that the calls that repeat a failure return equal errors.
+type frontError struct {
+	front *Front
+	call  *CallError
+}
+
+func (e frontError) Error() string { return e.front.Name + ": " + e.call.Error() }
+
+func (e frontError) Phrase() phrase.Phrase { return e.call.Phrase() }
+
+func (e frontError) Unwrap() error {
+	if rank := Culprit(e.call); rank != NoRank {
+		return e.front.WithRank(rank, e.call.Err)
+	}
+	return e.call.Err
 }
 
 // IsClosed reports whether a call ended because this rank closed its communicator. A Fault
@@ -33,13 +87,21 @@ func IsClosed(err error) bool {
 	return !isFault && errors.Is(err, ErrClosed)
 }
 
-// Renumber gives the culprit of a child communicator's error its rank in the parent.
+// Renumber turns a child communicator's error into the parent's, where rank r is parentRanks[r], or NoRank.
 func Renumber(err error, parentRanks []int) error {
-	f, isFault := errors.AsType[*Fault](err)
-	if !isFault || f.Rank == NoRank {
+	inChild, isFault := errors.AsType[*Fault](err)
+	if !isFault {
 		return err
 	}
-	f = f.At(0)
-	f.Rank, f.Ranks, f.Calls = parentRanks[f.Rank], nil, nil
+	f := inChild.At(0)
+	f.Text, f.Ranks, f.Calls = f.Text.Renumber(parentRanks), nil, nil
+	if f.Rank != NoRank {
+		f.Rank = parentRanks[f.Rank]
+	}
+	for _, rank := range inChild.Ranks {
+		if parentRanks[rank] != NoRank {
+			f.Ranks = append(f.Ranks, parentRanks[rank])
+		}
+	}
 	return f
 }

@@ -7,9 +7,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
+	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -53,7 +54,7 @@ type Fault struct {
 	// Round is the first round of the communicator that cannot complete. Earlier
 	// ones may still finish, so a rank that leaves early fails nobody's last call.
 	Round uint64
-	Text  string
+	Text  phrase.Phrase
 	// Ranks lists all the ranks that did not answer, where that is the fault.
 	Ranks []int `json:",omitempty"`
 	// Outsider is the real culprit's ID, if that is not in the communicator.
@@ -75,10 +76,9 @@ type RankCall struct {
 	call.Signature
 }
 
-// New returns a Fault caused by rank. The format may use %w.
+// New returns a Fault caused by rank. The format is that of phrase.Of, and may use %w.
 func New(kind Kind, rank int, format string, args ...any) *Fault {
-	cause := fmt.Errorf(format, args...)
-	return &Fault{Kind: kind, Rank: rank, Text: cause.Error(), cause: cause}
+	return &Fault{Kind: kind, Rank: rank, Text: phrase.Of(format, args...), cause: fmt.Errorf(format, args...)}
 }
 
 // From returns err as a Fault. One that names no culprit yet is rank's.
@@ -106,15 +106,15 @@ func Disagreement(rankA int, a call.Signature, rankB int, b call.Signature) *Fau
 	if rankA > rankB {
 		rankA, a, rankB, b = rankB, b, rankA, a
 	}
-	f := CallsDiffer(rankB, rankA, a.String(), rankB, b.String())
+	f := CallsDiffer(rankB, rankA, a, rankB, b)
 	f.Calls = []RankCall{{rankA, a}, {rankB, b}}
 	return f
 }
 
-// CallsDiffer is Disagreement for calls that are known only by their texts, and a culprit that is settled.
-func CallsDiffer(culprit, rankA int, a string, rankB int, b string) *Fault {
+// CallsDiffer is Disagreement for any description of the calls, and a culprit that is already known.
+func CallsDiffer(culprit, rankA int, a phrase.Phraser, rankB int, b phrase.Phraser) *Fault {
 	return New(Mismatch, culprit, "rank %d called %s, but rank %d called %s; "+
-		"all ranks must make the same calls in the same order", rankA, a, rankB, b)
+		"all ranks must make the same calls in the same order", phrase.Rank(rankA), a, phrase.Rank(rankB), b)
 }
 
 // At returns a copy of f that takes effect in round.
@@ -126,11 +126,7 @@ func (f *Fault) At(round uint64) *Fault {
 
 // Remote returns f as the other ranks see it.
 func (f *Fault) Remote() *Fault {
-	text := f.Text
-	if len(text) > maxText {
-		text = strings.ToValidUTF8(text[:maxText], "") + "..."
-	}
-	remote := &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: text, Ranks: f.Ranks, Outsider: f.Outsider, Origin: f.Origin, remote: true}
+	remote := &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: f.Text.Shorten(maxText), Ranks: f.Ranks, Outsider: f.Outsider, Origin: f.Origin, remote: true}
 	if f.Because != nil {
 		remote.Because = f.Because.Remote()
 		remote.Because.cause = ErrPeerFailed // whatever its kind, a peer has left
@@ -140,6 +136,15 @@ func (f *Fault) Remote() *Fault {
 
 // Root is the failure that made a rank leave, if f is such a departure, and otherwise f.
 func (f *Fault) Root() *Fault { return cmp.Or(f.Because, f) }
+
+// Blamed lists the culprit, if there is one, and then the other ranks that did not answer.
+func (f *Fault) Blamed() []int {
+	others := slices.DeleteFunc(slices.Clone(f.Ranks), func(rank int) bool { return rank == f.Rank })
+	if f.Rank == NoRank {
+		return others
+	}
+	return append([]int{f.Rank}, others...)
+}
 
 // IsEnd reports whether f says that a rank is no longer there.
 func (f *Fault) IsEnd() bool { return f.Kind == Left || f.Kind == Died || f.Kind == Lost }
@@ -152,22 +157,25 @@ func (f *Fault) Beside(own *Fault, rank int) *Fault {
 	}
 	both := *f
 	both.cause = errors.Join(f.cause, own)
-	if own.Text != f.Text {
-		both.Text += "; this rank's own call failed too: " + own.Error()
+	if !slices.Equal(own.Text, f.Text) {
+		both.Text = phrase.Of("%v; this rank's own call failed too: %v", f.Text, own)
 	}
 	return &both
 }
 
-func (f *Fault) Error() string {
+func (f *Fault) Error() string { return f.Phrase().String() }
+
+// Phrase is the fault's text, after the name of its kind.
+func (f *Fault) Phrase() phrase.Phrase {
 	switch f.Kind {
 	case Invalid:
-		return ErrInvalid.Error() + ": " + f.Text
+		return phrase.Of("%v: %v", ErrInvalid, f.Text)
 	case Mismatch:
-		return ErrMismatch.Error() + ": " + f.Text
+		return phrase.Of("%v: %v", ErrMismatch, f.Text)
 	case Timeout:
-		return ErrTimeout.Error() + ": " + f.Text
+		return phrase.Of("%v: %v", ErrTimeout, f.Text)
 	case Left, Died, Lost, Cut:
-		return ErrPeerFailed.Error() + ": " + f.Text
+		return phrase.Of("%v: %v", ErrPeerFailed, f.Text)
 	}
 	return f.Text
 }
@@ -194,17 +202,4 @@ func (f *Fault) Unwrap() []error {
 		is = append(is, f.cause)
 	}
 	return is
-}
-
-// Ranks words a list of ranks, briefly however long it is.
-func Ranks(ranks []int) string {
-	const shown = 8
-	text := strings.ReplaceAll(strings.Trim(fmt.Sprint(ranks[:min(shown, len(ranks))]), "[]"), " ", ", ")
-	switch {
-	case len(ranks) == 1:
-		return "rank " + text
-	case len(ranks) > shown:
-		return fmt.Sprintf("ranks %s and %d more", text, len(ranks)-shown)
-	}
-	return "ranks " + text
 }

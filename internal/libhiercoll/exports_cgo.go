@@ -2,6 +2,7 @@
 
 package main
 
+// #include "hiercoll.h"
 // extern char **environ;
 import "C"
 
@@ -9,17 +10,14 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"structs"
 	"time"
 	"unsafe"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
-	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/memory"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
-
-func view(address unsafe.Pointer, length int) []byte { return unsafe.Slice((*byte)(address), length) }
 
 // cEnviron is the environment as C sees it.
 func cEnviron() (environ []string) {
@@ -29,126 +27,111 @@ func cEnviron() (environ []string) {
 	return environ
 }
 
+func groupOf(number C.hier_group) *group { return find(int64(number)) }
+
 //export hierOpen
-func hierOpen(rank, size int, globalRanks unsafe.Pointer, job, name, timeout *C.char) int64 {
+func hierOpen(o *C.struct_hier_options) C.hier_group {
 	refreshSettings(cEnviron())
-	ranks := slices.Clone(unsafe.Slice((*int)(globalRanks), size))
-	return open(rank, fault.Labels{Job: C.GoString(job), Group: C.GoString(name), Ranks: ranks}, C.GoString(timeout))
+	labels := phrase.Labels{Job: C.GoString(o.job), Group: C.GoString(o.name), Ranks: slices.Clone(intsAt(o.world_ranks, o.size))}
+	return C.hier_group(open(labels, openOptions{
+		rank: int(o.rank), timeout: C.GoString(o.timeout), isPatient: o.is_patient != 0, settingsFrom: groupOf(o.settings_from).comm, layer: layerOf(o.layer),
+	}))
 }
 
-//export hierShrink
-func hierShrink(number int64, size int, kept, globalRanks unsafe.Pointer) int64 {
-	return find(number).shrink(slices.Clone(unsafe.Slice((*int)(kept), size)), slices.Clone(unsafe.Slice((*int)(globalRanks), size)))
+//export hierGetRootInfo
+func hierGetRootInfo(number C.hier_group, into *C.char, limit C.int64_t) C.int64_t {
+	return C.int64_t(copy(view(unsafe.Pointer(into), limit), groupOf(number).store.get()))
 }
 
-// hierJoined waits a little for Init or Shrink, and reports whether it has ended.
-//
+//export hierSetRootInfo
+func hierSetRootInfo(number C.hier_group, info *C.char) { groupOf(number).store.set(C.GoString(info)) }
+
 //export hierJoined
-func hierJoined(number int64, milliseconds int) bool {
+func hierJoined(number C.hier_group, milliseconds C.int64_t) C.bool {
 	select {
-	case <-find(number).joined:
+	case <-groupOf(number).joined:
 		return true
 	case <-time.After(time.Duration(milliseconds) * time.Millisecond):
 		return false
 	}
 }
 
-//export hierGetRootInfo
-func hierGetRootInfo(number int64, into unsafe.Pointer, limit int) int {
-	return copy(view(into, limit), find(number).store.get())
+//export hierShrink
+func hierShrink(number C.hier_group, size C.int64_t, kept, worldRanks *C.int64_t) C.hier_group {
+	return C.hier_group(groupOf(number).shrink(slices.Clone(intsAt(kept, size)), slices.Clone(intsAt(worldRanks, size))))
 }
-
-//export hierSetRootInfo
-func hierSetRootInfo(number int64, info *C.char) { find(number).store.set(C.GoString(info)) }
-
-//export hierFailure
-func hierFailure(number int64, into unsafe.Pointer, limit int) int {
-	return copy(view(into, limit), find(number).failureText())
-}
-
-// hierStats writes the numbers of Python's Stats, with times in nanoseconds.
-//
-//export hierStats
-func hierStats(number int64, into unsafe.Pointer) {
-	s := find(number).comm.Stats()
-	*(*[6]int64)(into) = [6]int64{s.Calls, s.Cost.BytesSent, s.Cost.Messages, s.Cost.Operations, int64(s.Waited), int64(s.WaitedForArrival)}
-}
-
-// A request is what Python packs for hierRun, all in numbers of 64 bits. Its steps follow it.
-type request struct {
-	_            structs.HostLayout
-	group        int64
-	microseconds int64 // the timeout, or 0 for the group's
-	steps        int
-}
-
-// A step is Python's Call.
-type step struct {
-	_                     structs.HostLayout
-	kind, dtype, op, root int
-	dst                   unsafe.Pointer
-	dstLength             int
-	src                   unsafe.Pointer
-	srcLength             int
-	counts                *int // where they vary: each rank's in dst, and then each rank's in src
-}
-
-// hierRun makes the calls of a request, with no other thread's between them. It does so on the
-// caller's own thread: waking another would cost more than a small call does.
-//
-//export hierRun
-func hierRun(packed unsafe.Pointer) (ok bool) {
-	r := (*request)(packed)
-	g := find(r.group)
-	g.begin(time.Duration(r.microseconds) * time.Microsecond)
-	defer g.end()
-	for _, s := range unsafe.Slice((*step)(unsafe.Add(packed, unsafe.Sizeof(*r))), r.steps) {
-		if !g.run(&s) {
-			return false
-		}
-	}
-	return true
-}
-
-func (g *group) run(s *step) (ok bool) {
-	args := call.Args{Kind: call.Kind(s.kind), Type: kernel.Type(s.dtype), Op: kernel.Op(s.op), Root: s.root, Dst: view(s.dst, s.dstLength), Src: view(s.src, s.srcLength)}
-	if args.Kind == call.Bcast {
-		args.Src = args.Dst
-	}
-	if size := g.comm.Size(); s.counts != nil {
-		counts := unsafe.Slice(s.counts, 2*size)
-		args.DstCounts, args.SrcCounts = counts[:size], counts[size:]
-	}
-	return g.note(g.comm.Run(context.Background(), &args))
-}
-
-// hierAlloc is Alloc of at least one byte. It returns nil if it fails.
-//
-//export hierAlloc
-func hierAlloc(number int64, length int) unsafe.Pointer {
-	g := find(number)
-	g.begin(0)
-	defer g.end()
-	memory, err := g.comm.Alloc(context.Background(), kernel.Uint8, length)
-	g.note(err)
-	return unsafe.Pointer(unsafe.SliceData(memory))
-}
-
-//export hierFree
-func hierFree(address unsafe.Pointer) { _ = comm.Free(view(address, 1)) } // it is from hierAlloc
 
 //export hierSetTimeout
-func hierSetTimeout(number, microseconds int64) {
-	if c := find(number).comm; c != nil {
-		c.SetTimeout(time.Duration(microseconds) * time.Microsecond)
+func hierSetTimeout(number C.hier_group, timeout C.int64_t) {
+	if c := groupOf(number).comm; c != nil {
+		c.Failures().SetTimeout(microseconds(timeout))
 	}
+}
+
+//export hierAbort
+func hierAbort(number C.hier_group, cause *C.char) {
+	groupOf(number).comm.Abort(errors.New(C.GoString(cause)))
+}
+
+//export hierClose
+func hierClose(number C.hier_group) { closeGroup(int64(number)) }
+
+//export hierFailure
+func hierFailure(number C.hier_group, into *C.struct_hier_error) C.bool {
+	f := groupOf(number).failure.Load()
+	if into.kind = C.HIER_OK; f != nil {
+		describeError(into, f)
+	}
+	return f != nil
+}
+
+//export hierRun
+func hierRun(r *C.struct_hier_request) C.bool {
+	keepRoomForSignals()
+	g, calls, ok := groupOf(r.group), callsOf(r), true
+	g.begin(microseconds(r.microseconds))
+	for i := 0; ok && i < len(calls); i++ {
+		var args call.Args
+		c := &calls[i]
+		describe(&args, c, g.comm.Size())
+		if args.Dst, args.Src = view(c.dst, c.dst_bytes), view(c.src, c.src_bytes); args.Kind == call.Bcast {
+			args.Src = args.Dst
+		}
+		ok = g.note(g.comm.Run(context.Background(), &args))
+	}
+	g.end()
+	return C.bool(ok)
 }
 
 //export hierCurrent
-func hierCurrent(number int64) int64 { return find(number).current.Load() }
+func hierCurrent(number C.hier_group) C.int64_t { return C.int64_t(groupOf(number).current.Load()) }
 
-//export hierAbort
-func hierAbort(number int64, cause *C.char) { find(number).comm.Abort(errors.New(C.GoString(cause))) }
+//export hierAlloc
+func hierAlloc(number C.hier_group, bytes C.int64_t) unsafe.Pointer {
+	g := groupOf(number)
+	g.begin(0)
+	defer g.end()
+	buffer, err := memory.Alloc(context.Background(), g.comm, kernel.Uint8, int(bytes))
+	g.note(err)
+	return unsafe.Pointer(unsafe.SliceData(buffer))
+}
 
-//export hierClose
-func hierClose(number int64) { closeGroup(number) }
+//export hierFree
+func hierFree(address unsafe.Pointer) { _ = memory.Free(view(address, 1)) } // it is from hierAlloc
+
+//export hierStats
+func hierStats(number C.hier_group, into *C.struct_hier_stats) {
+	s := groupOf(number).comm.Stats()
+	*into = C.struct_hier_stats{
+		calls: C.int64_t(s.Calls), bytes_sent: C.int64_t(s.Cost.BytesSent), messages: C.int64_t(s.Cost.Messages), operations: C.int64_t(s.Cost.Operations),
+		waited_ns: C.int64_t(s.Waited), waited_for_arrival_ns: C.int64_t(s.WaitedForArrival),
+	}
+}
+
+//export hierLog
+func hierLog(number C.hier_group, text *C.char) {
+	groupOf(number).comm.Path().Log.Info(C.GoString(text))
+}
+
+//export hierPrepareThread
+func hierPrepareThread() { keepRoomForSignals() }

@@ -10,22 +10,22 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/step"
 )
 
 // runOnGPU queues one collective on a stream. Its failure breaks both of the group's communicators.
-func (g *group) runOnGPU(s *step, device int, stream cuda.Stream) (ok bool) {
-	if call.Kind(s.kind) == call.Barrier { // as in NCCL, the host first waits for the stream
+func (g *group) runOnGPU(args *call.Args, dst, src gpucomm.Span, device int, stream cuda.Stream) (ok bool) {
+	if args.Kind == call.Barrier { // as in NCCL, the host first waits for the stream
 		gpu := g.gpu.Load()
-		return (gpu == nil || g.noteOnGPU(gpu.Wait(context.Background(), stream))) && g.run(s)
+		return (gpu == nil || g.noteOnGPU(gpu.Wait(context.Background(), stream))) && g.note(g.comm.Run(context.Background(), args))
 	}
-	args, dst, src := s.onGPU(g.comm.Size())
-	if err := g.compareOnHost(&args, s.dstLength, s.srcLength); err != nil {
-		g.gpu.Load().Abort(err) // a rank whose comparison has succeeded waits there
+	if err := g.compareOnHost(args, dst.Count*args.Type.Size(), src.Count*args.Type.Size()); err != nil {
+		g.gpu.Load().Abort(err) // a rank whose comparison has succeeded is waiting in the GPU's communicator
 		return g.note(err)
 	}
 	gpu, err := g.openGPU(device)
 	if err == nil {
-		err = gpu.Run(context.Background(), &args, dst, src, stream)
+		err = gpu.Run(context.Background(), args, dst, src, stream)
 	}
 	return g.noteOnGPU(err)
 }
@@ -39,7 +39,7 @@ func (g *group) compareOnHost(args *call.Args, dstLength, srcLength int) error {
 			return g.comm.Invalid(err)
 		}
 		signature.OnGPU = true
-		return g.comm.Compare(signature)
+		return step.Compare(g.comm.Steps(), signature)
 	})
 }
 
@@ -58,10 +58,10 @@ func (g *group) openGPU(device int) (gpu *gpucomm.Comm, err error) {
 func (g *group) messageOnGPU(m gpucomm.Message, stream cuda.Stream) (ok bool) {
 	gpu, kind := g.gpu.Load(), call.Recv
 	if gpu == nil {
-		return g.note(errors.New("hier: the group's first collective on CUDA tensors has failed, so it cannot send or receive one: make a new group"))
+		return g.note(errors.New("the group's first collective on CUDA tensors has failed, so it cannot send or receive one: make a new group"))
 	}
 	if failure := g.failure.Load(); failure != nil {
-		gpu.Abort(*failure) // or the peer would wait in vain
+		gpu.Abort(failure.err) // or the peer would wait in vain
 		return false
 	}
 	if m.Sends {
@@ -73,7 +73,7 @@ func (g *group) messageOnGPU(m gpucomm.Message, stream cuda.Stream) (ok bool) {
 
 func (g *group) noteOnGPU(err error) (ok bool) {
 	if err != nil && !fault.IsClosed(err) {
-		g.comm.Fail(fault.From(err, g.comm.Rank()).Root())
+		g.comm.Failures().Revoke(fault.From(err, g.comm.Rank()).Root())
 	}
 	return g.note(err)
 }

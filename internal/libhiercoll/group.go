@@ -1,24 +1,25 @@
 //go:build linux && cgo
 
 // Command libhiercoll is the shared library under the Python package and under the layer over MPI,
-// in the folder mpi. Its functions are private to those two, which check their arguments.
+// in the folder mpi. hiercoll.h declares and describes its functions.
 package main
 
 import (
 	"context"
-	"errors"
-	"os"
-	"slices"
+	"fmt"
+	"maps"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 func main() {}
@@ -26,36 +27,41 @@ func main() {}
 // A group is one of PyTorch's process groups, or one of MPI's communicators.
 type group struct {
 	store  relayStore
-	labels *fault.Labels
+	labels *phrase.Labels
 	cancel context.CancelFunc
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
-	// shrunk has taken comm's place, but has lost more ranks than the program had excluded. It is kept for the next try.
+	// shrunk is the result of a Shrink that lost more ranks than the program had excluded. The next try starts from it.
 	shrunk atomic.Pointer[comm.Comm]
 	gpu    atomic.Pointer[gpucomm.Comm] // nil until the first collective on CUDA tensors
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
-	failure atomic.Pointer[error]
+	failure atomic.Pointer[failure]
 	// calling is held for a collective. A lock in Python would still be held when a signal handler makes a call.
 	calling sync.Mutex
-	calls   int64
+	calls   uint64
 	// current numbers the collective in progress, from 1. Between two it is 0.
-	current atomic.Int64
+	current atomic.Uint64
 
-	isMPI    bool
 	watching sync.WaitGroup // see watchCalls
+}
+
+// A failure is an error, and the world ranks of the group in which it arose.
+type failure struct {
+	err    error
+	labels *phrase.Labels
 }
 
 // groups holds the open groups by number. Unlike a cgo.Handle, a number stays safe to use after its group is closed.
 var (
 	groups    sync.Map
-	shortcuts [64]atomic.Pointer[group] // by number, modulo its length; a look in the map costs a small call 3%
+	shortcuts [64]atomic.Pointer[group] // by number, modulo its length; a lookup in the map costs a small call 3%
 	lastGroup atomic.Int64
-	closed    = &group{joined: make(chan struct{})}
+	closed    = &group{joined: make(chan struct{}), labels: &phrase.Labels{}}
 )
 
 func init() {
-	closed.note(errors.New("hier: the process group has been destroyed"))
+	closed.note(fmt.Errorf("%w: the process group has been destroyed", fault.ErrClosed))
 	close(closed.joined)
 }
 
@@ -68,37 +74,45 @@ func find(number int64) *group {
 	return closed
 }
 
-// refreshSettings brings Go's copy of the environment, which dates from the
-// start of the process, up to date with what the program has done to it since.
-func refreshSettings(environ []string) {
-	stale := os.Environ()
-	for _, variable := range slices.Concat(stale, environ) {
-		switch name, value, _ := strings.Cut(variable, "="); {
-		case !strings.HasPrefix(name, "HIER_") && name != "MASTER_ADDR" && name != "GLOO_SOCKET_IFNAME":
-		case !slices.Contains(environ, variable):
-			_ = os.Unsetenv(name) // the name is valid; a new value follows, if there is one
-		case !slices.Contains(stale, variable):
-			_ = os.Setenv(name, value)
-		}
-	}
+// openOptions are those of a struct hier_options that are no labels.
+type openOptions struct {
+	rank         int
+	timeout      string
+	isPatient    bool
+	settingsFrom *comm.Comm
+	layer        *layer
 }
 
-// open starts Init, which runs while Python passes rank 0's address through PyTorch's store.
-func open(rank int, labels fault.Labels, timeout string) (number int64) {
-	return start(rank, labels, func(ctx context.Context, g *group) (*comm.Comm, error) {
-		return g.init(ctx, rank, config.Set(config.Timeout, timeout))
+// open starts Init, which runs while the caller passes rank 0's address to the other ranks.
+func open(labels phrase.Labels, o openOptions) (number int64) {
+	return start(o.rank, labels, func(ctx context.Context, g *group) (*comm.Comm, error) {
+		addProcessor()
+		options := config.Collect([]func(*config.Options){
+			config.Set(config.Timeout, o.timeout), config.Set(config.Rank, strconv.Itoa(o.rank)), config.Set(config.Size, strconv.Itoa(len(labels.Ranks))),
+		})
+		if options.Store, options.Labels = &g.store, g.labels; o.settingsFrom != nil {
+			inherited := o.settingsFrom.Path().Settings.Given.JobWide()
+			maps.Copy(inherited, options.Given)
+			options.Given = inherited
+		}
+		c, err := comm.Init(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		if _, isGiven := c.Path().Settings.Given[config.Timeout]; o.isPatient && !isGiven {
+			c.Failures().SetTimeout(0)
+		}
+		if l := o.layer; l != nil {
+			c.SetProgress(l.progress)
+			c.Path().Group.ShowCalls(func() *call.Log { return new(l.log().Log) })
+			g.watching.Go(func() { watchCalls(ctx, c, l) })
+		}
+		return c, nil
 	})
 }
 
-func (g *group) init(ctx context.Context, rank int, options ...func(*config.Options)) (*comm.Comm, error) {
-	return comm.Init(ctx, config.Collect(append(options,
-		func(o *config.Options) { o.Store, o.Labels = &g.store, g.labels },
-		config.Set(config.Rank, strconv.Itoa(rank)), config.Set(config.Size, strconv.Itoa(len(g.labels.Ranks))),
-	)))
-}
-
 // start makes a group, whose communicator join makes in the background.
-func start(rank int, labels fault.Labels, join func(context.Context, *group) (*comm.Comm, error)) (number int64) {
+func start(rank int, labels phrase.Labels, join func(context.Context, *group) (*comm.Comm, error)) (number int64) {
 	ctx, cancel := context.WithCancel(context.Background())
 	number = lastGroup.Add(1)
 	labels.Number = int(number)
@@ -123,7 +137,7 @@ func closeGroup(number int64) {
 		g.watching.Wait()
 		_ = g.gpu.Load().Close()               // at worst its memory stays allocated
 		if err := g.comm.Close(); err != nil { // it may come at exit, where no caller is left to tell
-			g.comm.Log().Error(err.Error())
+			g.comm.Path().Log.Error(g.labels.Sprintf("%v", err))
 		}
 		_ = g.shrunk.Load().Close()
 	}
@@ -135,46 +149,19 @@ func (g *group) begin(timeout time.Duration) {
 		g.comm.SetCallTimeout(timeout)
 	}
 	g.calls++
-	g.current.Store(g.calls)
+	sys.StoreRelease(&g.current, g.calls)
 }
 
 func (g *group) end() {
-	g.current.Store(0)
+	sys.StoreRelease(&g.current, 0)
 	g.calling.Unlock()
 }
 
 func (g *group) note(err error) (ok bool) {
 	if err != nil {
-		first := err // so that only a failure allocates
-		g.failure.CompareAndSwap(nil, &first)
+		g.failure.CompareAndSwap(nil, &failure{err, g.labels})
 	}
 	return err == nil
-}
-
-// failureText is the group's error for people, who know its ranks by their global numbers. It is empty if there is none.
-func (g *group) failureText() string {
-	err := g.failure.Load()
-	switch {
-	case err == nil:
-		return ""
-	case g.labels == nil || errors.As(*err, new(labelledError)):
-		return (*err).Error()
-	}
-	return g.label(*err).Error()
-}
-
-// A labelledError has the ranks' global numbers already.
-type labelledError struct{ error }
-
-func (g *group) label(err error) error {
-	where := " [process group " + g.labels.Group + "; ranks are global]"
-	if g.isMPI {
-		where = " [in " + g.labels.Group + "; ranks are those of " + mpiWorld + "]"
-		if g.labels.Group == mpiWorld {
-			where = ""
-		}
-	}
-	return labelledError{errors.New(g.labels.Text(err.Error()) + where)}
 }
 
 // A relayStore is the config.Store through which Go and its caller hand each other rank 0's address and secret.

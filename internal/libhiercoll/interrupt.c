@@ -7,6 +7,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
+#include "hiercoll.h"
+
 static void (*pythonHandler)(int);
 atomic_long hierInterruptCount; // Python reads it at each call, where a function would cost too much
 
@@ -15,8 +17,7 @@ static void count(int signal) {
 	pythonHandler(signal);
 }
 
-// hierInterrupts returns how many SIGINTs it has seen. It puts itself in front of
-// Python's handler each time, since signal.signal removes it. The caller holds the GIL.
+// Each call puts the counter in front of Python's handler again, since signal.signal removes it. The caller holds the GIL.
 long hierInterrupts(void) {
 	struct sigaction action;
 	sigaction(SIGINT, NULL, &action);

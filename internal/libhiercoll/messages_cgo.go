@@ -2,6 +2,7 @@
 
 package main
 
+// #include "hiercoll.h"
 import "C"
 
 import (
@@ -13,29 +14,19 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
-	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/p2p"
 )
 
-// messages holds requests by number until Python forgets them, which may be after their group is closed.
+// messages holds requests by number until the caller forgets them, which may be after their group is closed.
 var (
 	messages    sync.Map
 	lastMessage atomic.Int64
 )
 
-// The states of a message.
-const (
-	underWay = iota
-	succeeded
-	failed // its error is then the group's
-)
-
-// hierStartMessage starts a send, or a receive that may be longer than its message. A negative peer is any rank.
-//
 //export hierStartMessage
-func hierStartMessage(number int64, sends bool, peer, tag, dtype int, address unsafe.Pointer, length int) (message int64) {
-	message = lastMessage.Add(1)
-	kind, op := call.Recv, p2p.Op{Sends: sends, Peer: peer, Type: kernel.Type(dtype), Data: view(address, length)}
+func hierStartMessage(number C.hier_group, sends C.bool, peer, tag, dtype C.int64_t, address unsafe.Pointer, bytes C.int64_t) C.int64_t {
+	message := C.int64_t(lastMessage.Add(1))
+	kind, op := call.Recv, p2p.Op{Sends: bool(sends), Peer: int(peer), Type: types[dtype], Data: view(address, bytes)}
 	if sends {
 		kind = call.Send
 	} else {
@@ -44,28 +35,26 @@ func hierStartMessage(number int64, sends bool, peer, tag, dtype int, address un
 	if peer < 0 {
 		op.Peer = p2p.AnySource
 	}
-	messages.Store(message, find(number).comm.StartMessage(context.Background(), kind, tag, op))
+	messages.Store(message, groupOf(number).comm.StartMessage(context.Background(), kind, int(tag), op))
 	return message
 }
 
-// hierAwaitMessage waits for a message, without limit if microseconds is negative.
-//
 //export hierAwaitMessage
-func hierAwaitMessage(number, message, microseconds int64) (state int) {
+func hierAwaitMessage(number C.hier_group, message, limit C.int64_t) C.int64_t {
 	value, known := messages.Load(message)
 	if !known {
-		return succeeded // another thread has seen it end, and has its outcome
+		return C.HIER_SUCCEEDED // another thread has seen it end, and has its outcome
 	}
 	r := value.(*comm.Request)
 	// Wait moves the data on the caller's own thread, which is faster than to be woken by Done.
-	if microseconds >= 0 && !endsWithin(r, time.Duration(microseconds)*time.Microsecond) {
-		return underWay
+	if limit >= 0 && !endsWithin(r, microseconds(limit)) {
+		return C.HIER_UNDER_WAY
 	}
 	err := r.Wait()
-	if ok := find(number).note(err); !ok {
-		return failed
+	if ok := groupOf(number).note(err); !ok {
+		return C.HIER_FAILED
 	}
-	return succeeded
+	return C.HIER_SUCCEEDED
 }
 
 func endsWithin(r *comm.Request, limit time.Duration) bool {
@@ -80,14 +69,12 @@ func endsWithin(r *comm.Request, limit time.Duration) bool {
 	}
 }
 
-// hierForgetMessage is called once for a message that has ended. It returns the sender of a receive that has succeeded, or else -1.
-//
 //export hierForgetMessage
-func hierForgetMessage(message int64) (source int) {
+func hierForgetMessage(message C.int64_t) C.int64_t {
 	value, known := messages.LoadAndDelete(message)
 	if !known {
 		return -1
 	}
-	source, _ = value.(*comm.Request).Received()
-	return source
+	source, _ := value.(*comm.Request).Received()
+	return C.int64_t(source)
 }

@@ -5,29 +5,30 @@ package main
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// shrink starts making the group of some of g's ranks, which have those global numbers from then on.
-func (g *group) shrink(kept, globalRanks []int) (number int64) {
+// shrink starts making the group of some of g's ranks, which have those world ranks from then on.
+func (g *group) shrink(kept, worldRanks []int) (number int64) {
 	if g.comm == nil {
 		return 0 // no group has that number, so it reads as destroyed
 	}
 	labels := *g.labels
-	labels.Ranks = globalRanks
-	return start(slices.Index(kept, g.comm.Rank()), labels, func(ctx context.Context, _ *group) (*comm.Comm, error) {
+	labels.Ranks = worldRanks
+	return start(slices.Index(kept, g.comm.Rank()), labels, func(ctx context.Context, next *group) (*comm.Comm, error) {
 		g.calling.Lock()
 		defer g.calling.Unlock()
 		shrunk, err := g.shrinkTo(ctx, kept)
 		if err != nil {
-			return nil, g.label(err)
+			next.failure.Store(&failure{err, g.labels}) // it names ranks of the old group
 		}
-		return shrunk, nil
+		return shrunk, err
 	})
 }
 
@@ -55,7 +56,9 @@ func (g *group) shrinkTo(ctx context.Context, kept []int) (*comm.Comm, error) {
 		return shrunk, nil
 	}
 	if g.shrunk.Store(shrunk); len(lost) == 0 {
-		return nil, fmt.Errorf("hier: Shrink: %w: give shrink_group the same list on every rank", fault.ErrMismatch)
+		return nil, fault.InCall(call.Shrink, fault.New(fault.Mismatch, fault.NoRank, "give shrink_group the same list on every rank"))
 	}
-	return nil, fmt.Errorf("hier: Shrink: %w: the group has also lost %s; call shrink_group again, and exclude those too", fault.ErrPeerFailed, fault.Ranks(lost))
+	f := fault.New(fault.Left, fault.NoRank, "the group has also lost %v; call shrink_group again, and exclude those too", phrase.Ranks(lost))
+	f.Ranks = lost
+	return nil, fault.InCall(call.Shrink, f)
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // AnySource is the Peer of a receive from any rank. It is not -1, which a slip in a program's arithmetic gives too easily.
@@ -66,6 +67,6 @@ func (e *Endpoint) checkSenders(t *transfer) {
 	}
 	if len(senders) == 0 && len(e.NodeOf) > 1 {
 		e.fail(fault.New(fault.Left, (e.Rank+1)%len(e.NodeOf), "it and all other ranks closed the communicator, called Shrink or ended, while rank %d had %v; "+
-			"each message must be sent and received before Close", e.Rank, t))
+			"each message must be sent and received before Close", phrase.Rank(e.Rank), t))
 	}
 }

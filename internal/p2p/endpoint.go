@@ -16,7 +16,6 @@ package p2p
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -26,6 +25,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
@@ -68,7 +68,7 @@ type Op struct {
 	// Status, if not nil, is told of a receive's message, which may then be shorter than Data.
 	Status *Status
 	// Subject, if not nil, words the program's message of which this is one step, for errors.
-	Subject fmt.Stringer
+	Subject phrase.Phraser
 }
 
 // SendToAll returns the operation that sends data to each of some ranks, or none if there are none.

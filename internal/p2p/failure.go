@@ -6,6 +6,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -144,5 +145,5 @@ func (e *Endpoint) peerGoneFault(l *link, t *transfer) *fault.Fault {
 		return l.gone
 	}
 	return fault.New(fault.Left, l.rank, "it closed the communicator, called Shrink or ended, while rank %d had %v; "+
-		"each message must be sent and received before Close", e.Rank, t)
+		"each message must be sent and received before Close", phrase.Rank(e.Rank), t)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -200,7 +201,7 @@ func (e *Endpoint) drop(l *link, f *frame) {
 func (e *Endpoint) linkFailed(l *link, err error) {
 	if errors.Is(err, syscall.EFAULT) {
 		e.fail(fault.New(fault.Invalid, e.Rank, "the buffer of a message to or from rank %d cannot be used: "+
-			"memory from Share is read-only, and none may be used after Free", l.rank))
+			"memory from Share is read-only, and none may be used after Free", phrase.Rank(l.rank)))
 	} else if errors.Is(err, wire.ErrTampered) { // no mere suspicion, which the sender's Close would explain away
 		e.fail(e.Group.Unreachable(l.rank, err))
 	} else if broken, ok := errors.AsType[*inter.LinkError](err); ok && !control.IsOwnFailure(broken.Err) {

@@ -2,7 +2,6 @@ package p2p
 
 import (
 	"context"
-	"fmt"
 	"math/bits"
 	"sync/atomic"
 
@@ -10,6 +9,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
@@ -171,7 +171,7 @@ func (e *Endpoint) reserveRing(l *link, bodyBytes int) bool {
 func (p *pipe) join(fds []sys.FD) error {
 	if len(fds) != 3 {
 		sys.CloseAll(fds)
-		return fmt.Errorf("rank %d passed %d descriptors, not 3", p.peer, len(fds))
+		return phrase.Errorf("rank %d passed %d descriptors, not 3", phrase.Rank(p.peer), len(fds))
 	}
 	p.events = fds[2:]
 	for i := range 2 {

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
@@ -173,7 +174,7 @@ func (e *Endpoint) fit(m *envelope, t *transfer) *fault.Fault {
 		if s.Allocates && m.typ == t.Type {
 			if length > pieceBytes { // asking the kernel takes longer than a short message does
 				if err := host.CheckMemory(m.length); err != nil {
-					return fault.New(fault.System, e.Rank, "the message from rank %d has %d MiB, and %w", m.from.rank, length>>20, err)
+					return fault.New(fault.System, e.Rank, "the message from rank %d has %d MiB, and %w", phrase.Rank(m.from.rank), length>>20, err)
 				}
 			}
 			t.Data = raw.Bytes(make([]uint64, (length+7)/8))
@@ -185,7 +186,7 @@ func (e *Endpoint) fit(m *envelope, t *transfer) *fault.Fault {
 	}
 	if m.typ != t.Type || length != len(t.Data) {
 		return fault.New(fault.Mismatch, m.from.rank, "rank %d sent %d %v, but rank %d had %v; a receive must have %s",
-			m.from.rank, m.typ.Count(length), m.typ, e.Rank, t, rule)
+			phrase.Rank(m.from.rank), m.typ.Count(length), m.typ, phrase.Rank(e.Rank), t, rule)
 	}
 	return nil
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/control/failure"
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -199,17 +199,17 @@ func (e *Endpoint) awaitedBy(t *transfer) (ranks []int) {
 // stalled words a transfer that waits.
 type stalled struct{ *transfer }
 
-func (s stalled) String() string {
-	text := fmt.Sprintf("rank %d had %v", s.request.endpoint.Rank, s.transfer)
+func (s stalled) Phrase() phrase.Phrase {
+	text := phrase.Of("rank %d had %v", phrase.Rank(s.request.endpoint.Rank), s.transfer)
 	if tag, found := s.addresses[0].link.matcher.otherTag(s.Tag); found && !s.Sends && s.Tag >= 0 {
-		text += fmt.Sprintf(", and held its message with tag %d", tag) // the receive may have been meant for that
+		return phrase.Of("%v, and held its message with tag %d", text, tag) // the receive may have been meant for that
 	}
 	return text
 }
 
-func (t *transfer) String() string {
+func (t *transfer) Phrase() phrase.Phrase {
 	if t.Subject != nil {
-		return t.Subject.String()
+		return t.Subject.Phrase()
 	}
 	what := fmt.Sprintf("%d %v with tag %d", t.Type.Count(len(t.Data)), t.Type, t.Tag)
 	switch {
@@ -221,10 +221,10 @@ func (t *transfer) String() string {
 		what = "up to " + what
 	}
 	if t.Peer == AnySource {
-		return what + " to receive from any rank"
+		return phrase.Of("%s to receive from any rank", what)
 	}
 	if t.Sends {
-		return fmt.Sprintf("%s to send to %s", what, fault.Ranks(append([]int{t.Peer}, t.Others...)))
+		return phrase.Of("%s to send to %s", what, phrase.Ranks(append([]int{t.Peer}, t.Others...)))
 	}
-	return fmt.Sprintf("%s to receive from rank %d", what, t.Peer)
+	return phrase.Of("%s to receive from rank %d", what, phrase.Rank(t.Peer))
 }

@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -85,7 +86,7 @@ type Owner struct {
 	IsRestart bool
 	ID        int
 	Process   string
-	Labels    *fault.Labels
+	Labels    *phrase.Labels
 	Log       *zap.Logger
 }
 

@@ -128,18 +128,13 @@ func (p *Phases) mark(phase Phase, moved bool) {
 	p.marked = now
 }
 
-// End records the call, and each phase from its first work to its last.
-func (p *Phases) End(name string, args map[string]any, failure error) {
+// End records the call, and each phase from its first work to its last. Failure is its error, if it has one.
+func (p *Phases) End(name string, args map[string]any, failure string) {
 	if p == nil || p.began.IsZero() {
 		return
 	}
-	if failure != nil {
-		args = map[string]any{"error": failure.Error()}
-	}
-	for key, value := range args {
-		if text, isText := value.(string); isText {
-			args[key] = p.file.owner.Labels.Text(text)
-		}
+	if failure != "" {
+		args = map[string]any{"error": failure}
 	}
 	p.mu.Lock()
 	events := []event{p.slice(name, p.track, p.began, time.Now())}
@@ -155,7 +150,7 @@ func (p *Phases) End(name string, args map[string]any, failure error) {
 	p.file.add(events...)
 	p.began, p.shownAt = time.Time{}, 0
 	p.mu.Unlock()
-	if failure != nil { // the program may now exit without Close
+	if failure != "" { // the program may now exit without Close
 		_ = p.file.flush(failureFlush) // Close reports it
 	}
 }

@@ -9,34 +9,30 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from hiercoll._header import NUMBERS
 from hiercoll._library import Call, Communicator
 
 
-# The numbers here are those of Go's packages internal/call and internal/kernel.
-# internal/call/numbers_test.go pins them.
 class Kind(IntEnum):
-    ALLREDUCE = 0
-    REDUCE = 1
-    BCAST = 2
-    ALLGATHER = 3
-    REDUCE_SCATTER = 4
-    BARRIER = 5
-    GATHER = 6
-    SCATTER = 7
-    ALLTOALL_V = 23
-    ALLGATHER_V = 24
+    ALLREDUCE = NUMBERS["ALLREDUCE"]
+    REDUCE = NUMBERS["REDUCE"]
+    BCAST = NUMBERS["BCAST"]
+    ALLGATHER = NUMBERS["ALLGATHER"]
+    REDUCE_SCATTER = NUMBERS["REDUCE_SCATTER"]
+    BARRIER = NUMBERS["BARRIER"]
+    GATHER = NUMBERS["GATHER"]
+    SCATTER = NUMBERS["SCATTER"]
+    ALLTOALL_V = NUMBERS["ALLTOALL_V"]
+    ALLGATHER_V = NUMBERS["ALLGATHER_V"]
 
 
 CPU = -1  # as Tensor.get_device has it; a GPU is its ordinal
 
-_BYTE = 4
-_TYPES = {
-    torch.int8: 0, torch.int16: 1, torch.int32: 2, torch.int64: 3,
-    torch.uint8: _BYTE, torch.bool: _BYTE, torch.uint16: 5, torch.uint32: 6, torch.uint64: 7,
-    torch.float16: 8, torch.bfloat16: 9, torch.float32: 10, torch.float64: 11,
-    torch.complex64: 12, torch.complex128: 13,
-}  # fmt: skip
-_OPS = {"SUM": 0, "AVG": 1, "PRODUCT": 2, "MIN": 3, "MAX": 4, "BAND": 5, "BOR": 6, "BXOR": 7}
+_BYTE = NUMBERS["UINT8"]
+_TYPE_NAMES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+_TYPES = {getattr(torch, name): NUMBERS[name.upper()] for name in _TYPE_NAMES.split()} | {torch.bool: _BYTE}
+_OP_NAMES = {"PRODUCT": "PROD", "BAND": "AND", "BOR": "OR", "BXOR": "XOR"}  # where PyTorch's differ
+_OPS = {name: NUMBERS[_OP_NAMES.get(name, name)] for name in ("SUM", "AVG", "MIN", "MAX", *_OP_NAMES)}
 
 
 def _op_for(name: str, dtype: torch.dtype) -> int | None:

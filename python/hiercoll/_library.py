@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from hiercoll._header import NUMBERS, struct_type
+
 # A collective, a type, an op and a root; the address and bytes of the output, and of the input; and the address of
-# the counts, where they vary. These are the fields of Go's type step.
+# the counts, where they vary. These are the fields of a struct hier_call.
 Call = tuple[int, int, int, int, int, int, int, int, int]
 
 _PATH = str(Path(__file__).with_name("libhiercoll.so"))
@@ -25,10 +27,10 @@ _JOB_KEY = "hiercoll-job"
 _MAX_TEXT = 64 << 10
 _MAX_POLL_MILLISECONDS = 100
 _MAX_TIMEOUT = timedelta(days=100_000)  # Go counts time up to 292 years
-_UNDER_WAY, _SUCCEEDED, _FAILED = range(3)  # what hierAwaitMessage returns
+_Options, _Error, _Stats = (struct_type(f"hier_{name}") for name in ("options", "error", "stats"))
 ANY_SOURCE = -1
 
-# Packs what hierRun takes for a single call: the group, the timeout, the number 1, and a Call.
+# Packs a struct hier_request for a single call: the group, the timeout, the number 1, and a Call.
 pack_one_call = struct.Struct("12q").pack
 
 # True in a child that was forked once Go ran: it has none of Go's threads, and a call into Go could hang.
@@ -55,12 +57,12 @@ def _load() -> ctypes.CDLL:
     os.register_at_fork(after_in_child=_note_fork)
     number, address, text, flag = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool
     signatures: list[tuple[Any, Any, Any]] = [
-        (library.hierOpen, number, [number, number, text, text, text, text]),
+        (library.hierOpen, number, [address]),
         (library.hierShrink, number, [number, number, text, text]),
         (library.hierJoined, flag, [number, number]),
         (library.hierGetRootInfo, number, [number, address, number]),
         (library.hierSetRootInfo, None, [number, text]),
-        (library.hierFailure, number, [number, address, number]),
+        (library.hierFailure, flag, [number, address]),
         (library.hierStats, None, [number, address]),
         (library.hierRun, flag, None),  # it takes bytes, which ctypes passes fastest unchecked
         (library.hierRunOnGPU, flag, [text, number, address]),
@@ -143,6 +145,14 @@ class Stats(NamedTuple):
     waited_for_arrival: float
 
 
+class Failure(NamedTuple):
+    """A struct hier_error."""
+
+    kind: int
+    ranks: list[int]
+    text: str
+
+
 class Communicator:
     """One hier.Comm. Threads take turns at its collectives."""
 
@@ -152,6 +162,7 @@ class Communicator:
         self._awaited: dict[int, int] = {}  # the message that each thread waits for
         self.rank, self.size = setup.rank, len(setup.global_ranks)
         self.name, self.global_ranks = setup.name, setup.global_ranks
+        self._most_ranks: int = setup.parent._most_ranks if setup.parent else self.size
         self.number: int = self._start(setup)
         self.run_packed: Callable[[bytes], bool] = self._go.hierRun
         try:
@@ -168,8 +179,10 @@ class Communicator:
         global_ranks = _pack(*setup.global_ranks)
         if setup.parent is not None:
             return int(self._go.hierShrink(setup.parent.number, self.size, _pack(*setup.kept), global_ranks))
-        texts = _job_of(setup.store), setup.name.encode(), _timeout_setting(setup.timeout).encode()
-        return int(self._go.hierOpen(self.rank, self.size, global_ranks, *texts))
+        options = _Options(rank=self.rank, size=self.size, world_ranks=ctypes.cast(global_ranks, ctypes.c_void_p))
+        options.job, options.name = _job_of(setup.store), setup.name.encode()
+        options.timeout = _timeout_setting(setup.timeout).encode()
+        return int(self._go.hierOpen(ctypes.byref(options)))
 
     def _rendezvous(self, store: dist.Store, rank: int) -> None:
         """Passes on where rank 0 listens. The others keep reading, as the store may still hold an old value."""
@@ -179,19 +192,27 @@ class Communicator:
             if rank != 0:
                 if store.check([_STORE_KEY]):
                     self._go.hierSetRootInfo(self.number, store.get(_STORE_KEY))
-            elif not published and (info := self._read(self._go.hierGetRootInfo)):
+            elif not published and (info := self._root_info()):
                 store.set(_STORE_KEY, info)
                 published = True
 
-    def _read(self, source: Callable[..., int]) -> str:
+    def _root_info(self) -> str:
         buffer = ctypes.create_string_buffer(_MAX_TEXT)
-        length = source(self.number, buffer, _MAX_TEXT)
-        return buffer.raw[:length].decode(errors="replace")
+        self._go.hierGetRootInfo(self.number, buffer, _MAX_TEXT - 1)
+        return buffer.value.decode()
+
+    def failure(self, whose_timeout: str = "group") -> Failure | None:
+        text, ranks = ctypes.create_string_buffer(_MAX_TEXT), (ctypes.c_int64 * self._most_ranks)()
+        error = _Error(text=ctypes.addressof(text), text_limit=len(text))
+        error.ranks, error.ranks_limit = ctypes.addressof(ranks), len(ranks)
+        error.timeout_name = f"the {whose_timeout}'s timeout".encode()  # HIER_TIMEOUT has no effect beside that
+        if not self._go.hierFailure(self.number, ctypes.byref(error)):
+            return None
+        return Failure(error.kind, ranks[: error.rank_count], text.value.decode(errors="replace"))
 
     def raise_failure(self, whose_timeout: str = "group") -> None:
-        if failure := self._read(self._go.hierFailure):
-            # The variable has no effect on a group that was given a timeout.
-            raise dist.DistBackendError(failure.replace("raise HIER_TIMEOUT", f"raise the {whose_timeout}'s timeout"))
+        if failure := self.failure(whose_timeout):
+            raise dist.DistBackendError(f"hier: {failure.text} [process group {self.name}; ranks are global]")
 
     def run(self, calls: list[Call], timeout: timedelta | None, stream: tuple[int, int] | None = None) -> None:
         """Enters Go once for all the calls, so that no signal handler runs or raises between two of them.
@@ -214,10 +235,9 @@ class Communicator:
         return buffer
 
     def stats(self) -> Stats:
-        numbers = (ctypes.c_int64 * 6)()
-        self._go.hierStats(self.number, numbers)
-        calls, bytes_sent, messages, operations, waited, for_arrival = numbers
-        return Stats(calls, bytes_sent, messages, operations, waited / 1e9, for_arrival / 1e9)
+        s = _Stats()
+        self._go.hierStats(self.number, ctypes.byref(s))
+        return Stats(s.calls, s.bytes_sent, s.messages, s.operations, s.waited_ns / 1e9, s.waited_for_arrival_ns / 1e9)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._go.hierSetTimeout(self.number, _microseconds(timeout))
@@ -240,9 +260,9 @@ class Communicator:
             state = self._go.hierAwaitMessage(self.number, message, limit)
         finally:
             self._awaited.pop(thread, None)
-        if state == _FAILED:
+        if state == NUMBERS["FAILED"]:
             self.raise_failure()
-        return bool(state != _UNDER_WAY)
+        return bool(state != NUMBERS["UNDER_WAY"])
 
     def forget_message(self, message: int) -> int:
         """Returns the sender of a receive that has succeeded, or else ANY_SOURCE."""

@@ -29,7 +29,7 @@ var scaleRank = testkit.Register("scale", func(ctx context.Context, _ []string) 
 	if err := hier.Allreduce(ctx, c, times, times, hier.Max); err != nil {
 		return err
 	}
-	killed, sent := times[1]+1000, (*comm.Comm)(c).ControlMessages()
+	killed, sent := times[1]+1000, (*comm.Comm)(c).Path().Job.Plane.Sent()
 	if c.Rank() == 17 {
 		time.Sleep(time.Until(time.UnixMilli(killed)))
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
@@ -42,7 +42,7 @@ var scaleRank = testkit.Register("scale", func(ctx context.Context, _ []string) 
 		return err
 	}
 	defer c.Close()
-	shrunk, sent := time.Now().UnixMilli(), (*comm.Comm)(c).ControlMessages()-sent
+	shrunk, sent := time.Now().UnixMilli(), (*comm.Comm)(c).Path().Job.Plane.Sent()-sent
 	if shrunk, err = hier.AllreduceValue(ctx, c, shrunk, hier.Max); err != nil {
 		return err
 	}

@@ -11,8 +11,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
 
@@ -128,7 +128,7 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 	}
 	fill := k.Filler(c.Rank())
 	mean, slowest, err := timeRanks(ctx, c, m.Warmups, cmp.Or(m.Iterations, Iterations(s.Bytes(c.Size()))),
-		func() { fill(src) }, (*comm.Comm)(c).Bind(ctx, s, dst, src))
+		func() { fill(src) }, bind.Call(ctx, c, s, dst, src))
 	if err != nil {
 		return nil, err
 	}

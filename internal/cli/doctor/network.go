@@ -98,16 +98,17 @@ func checkNetwork(ctx context.Context, leaders *hier.Comm, settings *config.Conf
 
 // checkFeatures reports on what the settings ask of the network. Init has failed if it could not give that.
 func checkFeatures(leaders *hier.Comm) (findings []Finding) {
-	settings := (*comm.Comm)(leaders).Settings()
+	path := (*comm.Comm)(leaders).Path()
+	settings := path.Settings
 	if settings.Encrypt == config.On {
 		findings = append(findings, Finding{"encryption", OK, "all links between nodes use TLS 1.3", ""})
-	} else if ranks := (*comm.Comm)(leaders).PublicRanks(); len(ranks) > 0 && settings.Encrypt == config.Off {
+	} else if ranks := path.PublicRanks(); len(ranks) > 0 && settings.Encrypt == config.Off {
 		findings = append(findings, Finding{"encryption", Warn, fmt.Sprintf("the links to %d nodes leave private networks in the clear", len(ranks)), "unset " + config.Encrypt})
 	} else if len(ranks) > 0 {
 		findings = append(findings, Finding{"encryption", OK, fmt.Sprintf("the links to %d nodes leave private networks, and use TLS 1.3", len(ranks)), ""})
 	}
-	if cluster, err := (*comm.Comm)(leaders).Cluster(); err == nil && settings.UsesMulticast() {
-		findings = append(findings, Finding{"multicast", OK, cluster.Datagrams + " datagrams reach every node", ""})
+	if settings.UsesMulticast() {
+		findings = append(findings, Finding{"multicast", OK, path.Cluster().Datagrams + " datagrams reach every node", ""})
 	}
 	return findings
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testing/bind"
 )
 
 const (
@@ -87,7 +88,7 @@ func Run(ctx context.Context, c *hier.Comm, terminal io.Writer) (string, error) 
 		return "", errors.New("there is nothing to tune: start 2 ranks or more, without a linear algorithm")
 	}
 	t := &tuner{world: c, chosen: map[string]string{}, buffer: make([]byte, 8<<20)}
-	all, steps := trials(e, (*comm.Comm)(c).Settings()), 0
+	all, steps := trials(e, (*comm.Comm)(c).Path().Settings), 0
 	for _, one := range all {
 		t.chosen[one.setting], steps = auto, steps+rounds*len(one.candidates)
 	}
@@ -149,7 +150,7 @@ func (t *tuner) measureWith(ctx context.Context, one trial, settings map[string]
 	for _, size := range one.sizes {
 		s := call.Signature{Kind: one.kind, Type: kernel.Float32, Count: int64(size / 4 / one.kind.Blocks(c.Size()))}
 		dst, src := s.InPlace(c.Rank(), t.buffer[:s.Bytes(c.Size())])
-		time, err := bench.Time(ctx, c, 2, min(40, max(3, (4<<20)/size)), func() { clear(src) }, (*comm.Comm)(c).Bind(ctx, s, dst, src))
+		time, err := bench.Time(ctx, c, 2, min(40, max(3, (4<<20)/size)), func() { clear(src) }, bind.Call(ctx, c, s, dst, src))
 		if err != nil {
 			return nil, err
 		}

@@ -3,7 +3,6 @@ package failure
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,15 +10,16 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // inquire finds who holds an operation up, while that goes on waiting. It
 // gives report the fault for a timeout, or nil if an outage excuses the wait, and the part of the text that says why.
-func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why string)) {
-	own, subject, ownFault := d.byID(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.String(), op.OwnFault
+func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why phrase.Phrase)) {
+	own, subject, ownFault := d.byID(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.Phrase(), op.OwnFault
 	timeout := cmp.Or(op.Timeout, d.Timeout())
 	if op.Subject != nil {
-		subject = "which " + op.Subject.String()
+		subject = phrase.Of("which %v", op.Subject)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -35,7 +35,7 @@ func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fau
 			return
 		}
 		b := d.blame(&found, own.For, ownFault)
-		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", timeout, subject, b.why, config.Timeout)
+		f := fault.New(fault.Timeout, b.culprit, "after %v in %s, %s (or raise %s)", timeout, subject, b.why, phrase.Timeout)
 		f.Ranks, f.Outsider = b.mute, b.outsider
 		if d.isExcused(&found, idle, timeout) {
 			f = nil
@@ -72,7 +72,7 @@ func (d *Detector) findCut(found *findings) {
 			tried[pair] = true
 			trying.Go(func() {
 				if d.network.IsCutOffFrom(d.lifetime, e.from, e.to) {
-					loss.Store(&Loss{Kind: LinkCut, Rank: e.to, Observer: e.from, Error: "no connection could be made"})
+					loss.Store(&Loss{Kind: LinkCut, Rank: e.to, Observer: e.from, Error: phrase.Of("no connection could be made")})
 				}
 			})
 		}
@@ -107,7 +107,7 @@ var holdupTexts = [numHoldups]string{
 // A blame is a search's findings in the communicator's own ranks.
 type blame struct {
 	culprit  int
-	why      string
+	why      phrase.Phrase
 	mute     []int // the members that did not answer
 	outsider *int  // see fault.Fault
 }
@@ -115,20 +115,20 @@ type blame struct {
 func (d *Detector) blame(found *findings, awaited []int, ownFault string) blame {
 	if found.loss != nil {
 		if f := d.faultOf(*found.loss); f != nil {
-			return blame{culprit: f.Rank, mute: f.Ranks, why: fmt.Sprintf("rank %d did not answer: %s", f.Rank, f.Text)}
+			return blame{culprit: f.Rank, mute: f.Ranks, why: phrase.Of("rank %d did not answer: %s", phrase.Rank(f.Rank), f.Text)}
 		}
 	}
 	others := slices.DeleteFunc(slices.Clone(awaited), func(rank int) bool { return rank == d.Members[d.Rank] })
 	kind := found.first()
 	switch {
 	case kind > stopped && ownFault != "":
-		return blame{culprit: d.Rank, why: ownFault}
+		return blame{culprit: d.Rank, why: phrase.Of("%s", ownFault)}
 	case kind < numHoldups:
 		others = found.ranks[kind]
 	case len(others) == 0 && len(awaited) > 0:
-		return blame{culprit: d.Rank, why: "it waits for itself; use SendRecv, or start the receive before the send"}
+		return blame{culprit: d.Rank, why: phrase.Of("it waits for itself; use SendRecv, or start the receive before the send")}
 	case len(others) == 0:
-		return blame{culprit: d.Rank, why: "it waits for no other rank; check its files, its load and its memory"}
+		return blame{culprit: d.Rank, why: phrase.Of("it waits for no other rank; check its files, its load and its memory")}
 	default: // the ranks wait for each other
 		kind = slow
 	}
@@ -142,7 +142,7 @@ func (d *Detector) blame(found *findings, awaited []int, ownFault string) blame 
 		return d.blameOutsider(found, others[0], holdupTexts[kind])
 	}
 	slices.Sort(members)
-	b := blame{culprit: members[0], why: fmt.Sprintf("%s (%s) %s", fault.Ranks(members), d.Describe(members[0]), holdupTexts[kind])}
+	b := blame{culprit: members[0], why: phrase.Of("%s (%s) %s", phrase.Ranks(members), d.Describe(members[0]), holdupTexts[kind])}
 	if kind <= stopped {
 		b.mute = members
 	}
@@ -155,6 +155,6 @@ func (d *Detector) blameOutsider(found *findings, outsider int, text string) bla
 	for id := outsider; !isMember; id = found.from[id] {
 		culprit, isMember = d.rankOf[id]
 	}
-	return blame{culprit: culprit, outsider: &outsider, why: fmt.Sprintf("rank %d waits on another communicator for %s (%s), which %s",
-		culprit, d.network.Name(outsider), d.network.Describe(outsider), text)}
+	return blame{culprit: culprit, outsider: &outsider, why: phrase.Of("rank %d waits on another communicator for %s (%s), which %s",
+		phrase.Rank(culprit), d.network.Name(outsider), d.network.Describe(outsider), text)}
 }

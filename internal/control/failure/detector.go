@@ -10,6 +10,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -50,6 +51,7 @@ type Setup struct {
 	Rank    int
 	Members []int // their IDs
 	Log     *zap.Logger
+	Labels  *phrase.Labels // for the log
 	// HostTimeout is the value of that setting.
 	HostTimeout time.Duration
 }

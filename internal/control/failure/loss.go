@@ -1,12 +1,11 @@
 package failure
 
 import (
-	"errors"
-	"fmt"
 	"math"
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // A LossKind says what the job has lost.
@@ -27,7 +26,7 @@ type Loss struct {
 	Kind           LossKind
 	Rank, Observer int
 	// Error is what Observer's connection to Rank ended with.
-	Error string
+	Error phrase.Phrase
 }
 
 // A Testimony is what came of asking a rank of a third host to try the host that does not answer.
@@ -74,7 +73,7 @@ func (d *Detector) faultOf(l Loss) *fault.Fault {
 		f.Ranks = there
 		return f
 	case l.Kind == Tampered && isMember && slices.Contains(d.Members, l.Observer):
-		return d.TamperedLink(rank, d.rankOf[l.Observer], errors.New(l.Error))
+		return d.TamperedLink(rank, d.rankOf[l.Observer], phrase.Errorf("%v", l.Error))
 	case l.Kind == CutOff && len(here) > 0 && len(here) < len(d.Members):
 		return fault.New(fault.Cut, here[0], "its host (%s) is cut off from the others: %s; %s", d.describeHost(here), l.Error, checkNetwork)
 	case l.Kind == LinkCut && len(here) > 0 && len(there) > 0:
@@ -90,7 +89,7 @@ func (d *Detector) faultOf(l Loss) *fault.Fault {
 // TamperedLink is the fault of an encrypted link whose data has been changed.
 func (d *Detector) TamperedLink(from, to int, err error) *fault.Fault {
 	return fault.New(fault.Cut, from, "on the link from rank %d (%s) to rank %d (%s), %w; the network is faulty, or someone alters its packets",
-		from, d.Describe(from), to, d.Describe(to), err)
+		phrase.Rank(from), d.Describe(from), phrase.Rank(to), d.Describe(to), err)
 }
 
 func (d *Detector) ranksOnHostOf(id int) (ranks []int) {
@@ -102,8 +101,8 @@ func (d *Detector) ranksOnHostOf(id int) (ranks []int) {
 	return ranks
 }
 
-func (d *Detector) describeHost(ranks []int) string {
-	return fmt.Sprintf("%s, %s", fault.Ranks(ranks), d.Describe(ranks[0]))
+func (d *Detector) describeHost(ranks []int) phrase.Phrase {
+	return phrase.Of("%s, %s", phrase.Ranks(ranks), d.Describe(ranks[0]))
 }
 
 // ended is the fault of a rank that is found to have gone, and whose reason this rank has not heard.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // After a failure, one rank may be in Shrink while another waits for it on a second communicator, and so never comes.
@@ -72,7 +73,7 @@ func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) (awaited []
 
 func (d *Detector) heldBy(id int, s Shrink) *fault.Fault {
 	f := fault.New(fault.Left, slices.Index(d.Members, s.Culprit), "this call waits for rank %d, which has called Shrink on another communicator; "+
-		"call Shrink too. A call had failed: %s", d.rankOf[id], s.Cause)
+		"call Shrink too. A call had failed: %s", phrase.Rank(d.rankOf[id]), s.Cause)
 	if f.Rank == fault.NoRank && s.Culprit != fault.NoRank {
 		f.Outsider = &s.Culprit
 	}

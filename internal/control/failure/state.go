@@ -2,7 +2,6 @@ package failure
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -50,11 +49,6 @@ func (s *State) Cause() *fault.Fault { return s.cause }
 
 // Gone says why a rank is no longer there, or is nil.
 func (s *State) Gone(rank int) *fault.Fault { return s.gone[rank] }
-
-// Failed lists the ranks that are known to have died or lost their host.
-func (s *State) Failed() []int {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.gone)), func(rank int) bool { return s.gone[rank].Kind == fault.Left })
-}
 
 // Propose reports that a call of this rank has failed with f. If another failure is known, only f's round counts.
 func (s *State) Propose(f *fault.Fault) []Notice {
@@ -136,7 +130,7 @@ func (s *State) merge(f *fault.Fault) (tell []Notice) {
 	merged := f
 	switch known := s.proposal; {
 	case known == nil:
-	case s.cause == nil && precedes(f, known) && (f.Rank != known.Rank || f.Text != known.Text): // many ranks propose one death
+	case s.cause == nil && precedes(f, known) && (f.Rank != known.Rank || !slices.Equal(f.Text, known.Text)): // many ranks propose one death
 		merged = f.At(min(f.Round, known.Round))
 	case f.Round < known.Round:
 		merged = known.At(f.Round)

@@ -2,6 +2,7 @@ package failure
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -117,7 +118,7 @@ func (w *world) expectOneCause(t *testing.T, seed uint64, earliest uint64) {
 		if first == nil {
 			first = s.Cause()
 		}
-		if s.Cause() == nil || s.Cause().Text != first.Text || s.Cause().Rank != first.Rank || s.Limit().Round != earliest {
+		if s.Cause() == nil || !slices.Equal(s.Cause().Text, first.Text) || s.Cause().Rank != first.Rank || s.Limit().Round != earliest {
 			t.Fatalf("seed %d, %q: rank %d has the cause %v and the limit %d; want %v and %d", seed, w.history, rank, s.Cause(), s.Limit().Round, first, earliest)
 		}
 	}
@@ -136,7 +137,7 @@ func TestAllRanksDecideAlikeWithoutATimer(t *testing.T) {
 		w.deliverAll()
 		w.expectOneCause(t, seed, earliest)
 		for rank := range w.states {
-			if failed := w.states[rank].Failed(); !w.halted[rank] && !slices.Equal(failed, dead) {
+			if failed := failedRanks(w.states[rank]); !w.halted[rank] && !slices.Equal(failed, dead) {
 				t.Fatalf("seed %d: rank %d knows of the failed ranks %v, not %v", seed, rank, failed, dead)
 			}
 		}
@@ -187,7 +188,7 @@ func TestDeparturesRevokeNothingAndMostGoNoFurther(t *testing.T) {
 		isPassedOn   bool
 	}{{4, 7, 7, true}, {5, 7, 7, false}, {6, 8, 7, false}, {0, 7, 7, true}, {7, 3, 3, true}, {9, 9, 3, true}} {
 		tell := s.Hear(Notice{Departed, fault.New(fault.Left, k.rank, "left").At(k.round)})
-		if (len(tell) == 1) != k.isPassedOn || s.Limit().Round != k.limit || s.Revoked() || s.Gone(k.rank) == nil || len(s.Failed()) > 0 {
+		if (len(tell) == 1) != k.isPassedOn || s.Limit().Round != k.limit || s.Revoked() || s.Gone(k.rank) == nil || len(failedRanks(s)) > 0 {
 			t.Errorf("after %+v: told %v, in the state %+v", k, tell, s)
 		}
 	}
@@ -198,7 +199,12 @@ func TestALostHostTakesAllItsRanks(t *testing.T) {
 	lost.Ranks = []int{0, 1}
 	s.Remove(lost)
 	s.Remove(fault.New(fault.Died, 2, "died"))
-	if s.Propose(lost); !slices.Equal(s.Failed(), []int{0, 1, 2}) || s.Cause() == nil {
-		t.Errorf("the failed ranks are %v, and the cause is %v", s.Failed(), s.Cause())
+	if s.Propose(lost); !slices.Equal(failedRanks(s), []int{0, 1, 2}) || s.Cause() == nil {
+		t.Errorf("the failed ranks are %v, and the cause is %v", failedRanks(s), s.Cause())
 	}
+}
+
+// failedRanks lists the ranks that are known to have died or lost their host.
+func failedRanks(s State) []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(s.gone)), func(rank int) bool { return s.gone[rank].Kind == fault.Left })
 }

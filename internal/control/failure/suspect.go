@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -104,7 +104,7 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 				d.Revoke(suspicion)
 			case d.Timeout() > 0 && clock.Elapsed() > d.Timeout(): // until then, it may continue and say that it had closed
 				d.Revoke(fault.New(fault.Timeout, rank, "after %v, rank %d (%s) %s (or raise %s), and its link has broken: %s",
-					d.Timeout(), rank, d.Describe(rank), holdupTexts[stopped], config.Timeout, suspicion.Text))
+					d.Timeout(), phrase.Rank(rank), d.Describe(rank), holdupTexts[stopped], phrase.Timeout, suspicion.Text))
 			}
 		}
 	})

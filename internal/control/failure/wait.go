@@ -2,7 +2,6 @@ package failure
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"time"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 const (
@@ -35,7 +35,7 @@ type Operation struct {
 	// Timeout, if not zero, takes the place of the Detector's.
 	Timeout time.Duration
 	// Subject words any other operation, as in "rank 0 had 8 int32 to send to rank 1".
-	Subject fmt.Stringer
+	Subject phrase.Phraser
 	// OwnFault, if set, blames this rank in these words, unless some rank does not answer.
 	OwnFault string
 	// Beside are this rank's other waits on the communicator. They only guide other ranks' searches.
@@ -74,15 +74,15 @@ func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
 	timeout := cmp.Or(op.Timeout, d.Timeout())
 	if !w.warned && idle >= config.WarnAfter(timeout) {
 		w.warned = true
-		subject := op.logField()
-		d.inquire(idle, op, func(_ *fault.Fault, why string) {
-			d.Log.Warn("still waiting: "+why, subject, zap.Duration("waited", idle.Round(time.Millisecond)))
+		subject := op.logField(d.Labels)
+		d.inquire(idle, op, func(_ *fault.Fault, why phrase.Phrase) {
+			d.Log.Warn(d.Labels.Sprintf("still waiting: %v", why), subject, zap.Duration("waited", idle.Round(time.Millisecond)))
 		})
 	}
 	if w.timedOut == nil && timeout > 0 && idle >= max(timeout, w.excused) {
 		timedOut := make(chan *fault.Fault, 1)
 		w.timedOut = timedOut
-		d.inquire(idle, op, func(f *fault.Fault, _ string) { timedOut <- f })
+		d.inquire(idle, op, func(f *fault.Fault, _ phrase.Phrase) { timedOut <- f })
 	}
 	select {
 	case f := <-w.timedOut:
@@ -121,11 +121,11 @@ func (d *Detector) byID(w Waiting) Waiting {
 	return w
 }
 
-func (op *Operation) logField() zap.Field {
+func (op *Operation) logField(labels *phrase.Labels) zap.Field {
 	if op.Subject != nil {
-		return zap.String("message", op.Subject.String())
+		return zap.String("message", labels.Text(op.Subject))
 	}
-	return zap.String("call", op.Call.String())
+	return zap.String("call", labels.Text(op.Call))
 }
 
 // silentForGood returns the death of a rank that has been awaited for longer than its last data can take.

@@ -22,6 +22,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/keyfile"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -104,7 +105,7 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 	var status atomic.Value
 	status.Store("it has not answered yet")
 	warning := time.AfterFunc(min(config.WarnAfter(p.config.Timeout), wire.SilentAfter), func() {
-		p.log.Warn("Init is still waiting for rank 0", zap.String("at", cmp.Or(p.Addr, p.Launcher)), zap.Any("cause", status.Load()))
+		p.log.Warn(p.options.Labels.Sprintf("Init is still waiting for %v", rankZero), zap.String("at", cmp.Or(p.Addr, p.Launcher)), zap.Any("cause", status.Load()))
 	})
 	defer warning.Stop()
 
@@ -134,11 +135,11 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 		case errors.Is(err, wire.ErrVersion):
 			return nil, fault.New(fault.Mismatch, 0, "%w", err)
 		case errors.Is(err, wire.ErrRefused) && time.Now().After(trusted), errors.Is(err, wire.ErrStranger) && p.Addr != "":
-			return nil, fault.New(fault.Invalid, p.Rank, "looking for rank 0 at %s: %s; %s, "+
-				"and give each job its own port in %s", where, oneLine(err), p.keyAdvice(), config.Addr)
+			return nil, fault.New(fault.Invalid, p.Rank, "looking for %v at %s: %s; %s, "+
+				"and give each job its own port in %s", rankZero, where, oneLine(err), p.keyAdvice(), config.Addr)
 		case ctx.Err() == nil && reach.isHopeless(err, p.clock.Elapsed()):
 			return nil, fault.New(fault.Lost, 0, "rank %d cannot reach its host at %.512s: %.1024s; check the firewall, or set %s to "+
-				"an address of that host that all ranks can reach, and a free port", p.Rank, where, oneLine(err), config.Addr)
+				"an address of that host that all ranks can reach, and a free port", phrase.Rank(p.Rank), where, oneLine(err), config.Addr)
 		case ctx.Err() == nil:
 			status.Store(oneLine(err))
 		}
@@ -147,8 +148,8 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 			expired = wire.Sleep(ctx, pause) != nil
 		}
 		if expired {
-			return nil, fault.New(fault.Timeout, 0, "rank 0 did not answer at %s within %v (%v); "+
-				"check that it runs, and that %s names its host", where, p.config.Timeout, status.Load(), config.Addr)
+			return nil, fault.New(fault.Timeout, 0, "%v did not answer at %s within %v (%v); "+
+				"check that it runs, and that %s names its host", rankZero, where, p.config.Timeout, status.Load(), config.Addr)
 		}
 	}
 }
@@ -242,7 +243,7 @@ func (c *client) exchangeHello(ctx context.Context, h hello) (w welcome, err err
 
 func (c *client) exchangeCards(ctx context.Context, own card) (t table, err error) {
 	if err = c.roundTrip(ctx, own, &t, &t.Fault); err == nil && len(t.Peers) != c.Size {
-		err = fmt.Errorf("rank 0 described %d ranks, not %d", len(t.Peers), c.Size)
+		err = phrase.Errorf("%v described %d ranks, not %d", rankZero, len(t.Peers), c.Size)
 	}
 	return t, err
 }
@@ -252,7 +253,7 @@ func (c *client) roundTrip(ctx context.Context, message, reply any, refusal **fa
 	err := exchange(ctx, c.conn, message, reply)
 	switch {
 	case err != nil && ctx.Err() != nil:
-		return fault.New(fault.Timeout, 0, "rank 0 stopped answering during Init, for %v; check its process", c.config.Timeout)
+		return fault.New(fault.Timeout, 0, "%v stopped answering during Init, for %v; check its process", rankZero, c.config.Timeout)
 	case errors.Is(err, wire.ErrTampered):
 		return tamperedDuringInit(c.Rank, c.who(), err)
 	case err != nil:

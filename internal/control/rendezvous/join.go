@@ -30,6 +30,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
@@ -40,6 +41,8 @@ const (
 	// spareFiles is the descriptors that a rank needs. Rank 0 needs one more for each rank.
 	spareFiles = 32
 )
+
+var rankZero = phrase.Ranks([]int{0})
 
 type hello struct {
 	Rank, Size     int
@@ -159,7 +162,7 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 	} else if err != nil {
 		return nil, fault.New(fault.Invalid, fault.NoRank, "%w", err)
 	}
-	p.log = log.With(zap.Int("rank", p.Rank))
+	p.log = log.With(zap.Int("rank", options.Labels.Rank(p.Rank)))
 	for _, warning := range p.Warnings {
 		p.log.Warn(warning)
 	}
@@ -222,7 +225,7 @@ func (p *participant) limit(ctx context.Context, failed bool) (context.Context, 
 // alone makes a world of one rank, which listens only if others may join it.
 func (p *participant) alone(ctx context.Context, iface *Interface) (*World, error) {
 	if p.config.Join == nil {
-		world := &World{Launcher: p.Launcher, Config: p.config, Current: p.config, Plane: control.New(control.Job{}, 0, control.ID{}), ID: rand.Text(), IsRestart: p.IsRestart}
+		world := &World{Launcher: p.Launcher, Config: p.config, Current: p.config, Plane: control.New(control.Job{Labels: p.options.Labels}, 0, control.ID{}), ID: rand.Text(), IsRestart: p.IsRestart}
 		world.meet([]*control.Peer{p.describe("")})
 		return world, nil
 	}
@@ -297,7 +300,7 @@ func (p *participant) listenForPeers(ctx context.Context, world *World, in *invi
 	if err != nil {
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%w", err)
 	}
-	job := control.Job{Credential: p.credential.For("job", in.Seed), Silence: silenceLimit(world.Config), SocketDir: world.Config.SocketDir}
+	job := control.Job{Credential: p.credential.For("job", in.Seed), Silence: silenceLimit(world.Config), SocketDir: world.Config.SocketDir, Labels: p.options.Labels}
 	job.Encrypt = world.Config.Encrypt
 	if excess := len(job.Socket()) - maxSocketPath; excess > 0 {
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%s is %d bytes too long for the path of a socket in it, "+

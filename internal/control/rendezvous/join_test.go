@@ -95,10 +95,10 @@ func TestOnlyLoopbackKeepsRankZeroPrivate(t *testing.T) {
 
 func TestSimulatedNodesNeedNoExplanation(t *testing.T) {
 	on := func(node int, label string) *control.Peer { return &control.Peer{Node: node, Label: label} }
-	if why := whyApart([]*control.Peer{on(0, "a"), on(1, "b"), on(0, "a")}); why != "" {
+	if why := whyApart([]*control.Peer{on(0, "a"), on(1, "b"), on(0, "a")}); why != nil {
 		t.Error(why)
 	}
-	if whyApart([]*control.Peer{on(0, "a"), on(1, "a")}) == "" {
+	if whyApart([]*control.Peer{on(0, "a"), on(1, "a")}) == nil {
 		t.Error("containers get none")
 	}
 }

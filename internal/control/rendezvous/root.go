@@ -16,6 +16,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // A session is one rank's connection to rank 0.
@@ -194,8 +195,8 @@ func (r *root) exchangeCards(ctx context.Context, c card) (table, error) {
 		t.Peers[rank] = s.card.Peer
 	}
 	r.replyAll(ctx, t)
-	if why := whyApart(t.Peers); why != "" {
-		r.log.Info(why)
+	if why := whyApart(t.Peers); why != nil {
+		r.log.Info(r.options.Labels.Text(why))
 	}
 	return t, nil
 }
@@ -226,14 +227,14 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 			}
 			left--
 		case <-warning:
-			r.log.Warn("Init is still waiting for " + fault.Ranks(missing()) + r.refusals())
+			r.log.Warn(r.options.Labels.Sprintf("Init is still waiting for %v%s", phrase.Ranks(missing()), r.refusals()))
 		case <-expired:
 			if r.clock.Elapsed() < r.deadline { // this process was suspended meanwhile
 				continue
 			}
 			return fault.New(fault.Timeout, missing()[0], "Init waited %v for %s of %d; check that every rank was started, "+
 				"with the same %s and %s, or raise %s%s", (r.clock.Elapsed() - began).Round(10*time.Millisecond),
-				fault.Ranks(missing()), r.Size, config.Addr, config.Token, config.Timeout, r.refusals())
+				phrase.Ranks(missing()), r.Size, config.Addr, config.Token, phrase.Timeout, r.refusals())
 		case <-ctx.Done():
 			return fault.FromContext(ctx, 0)
 		}
@@ -269,8 +270,8 @@ func (r *root) handle(e event) *fault.Fault {
 }
 
 func tamperedDuringInit(rank int, who string, err error) *fault.Fault {
-	return fault.New(fault.Cut, rank, "on the link between rank 0 and rank %d (%s) during Init, %w; "+
-		"the network is faulty, or someone alters its packets", rank, who, err)
+	return fault.New(fault.Cut, rank, "on the link between %v and rank %d (%s) during Init, %w; "+
+		"the network is faulty, or someone alters its packets", rankZero, phrase.Rank(rank), who, err)
 }
 
 func (r *root) admit(s *session) *fault.Fault {
@@ -280,11 +281,11 @@ func (r *root) admit(s *session) *fault.Fault {
 	case h.Fault != nil:
 		return h.Fault.Remote()
 	case h.Size != r.Size || h.Rank < 0 || h.Rank >= r.Size:
-		return fault.New(fault.Mismatch, h.Rank, "rank 0 is in a job of %d ranks but rank %d (%s) in one of %d; "+
-			"give all the same %s, and each job its own %s", r.Size, h.Rank, h.Who, h.Size, config.Size, config.Addr)
+		return fault.New(fault.Mismatch, h.Rank, "%v is in a job of %d ranks but rank %d (%s) in one of %d; "+
+			"give all the same %s, and each job its own %s", rankZero, r.Size, phrase.Rank(h.Rank), h.Who, h.Size, config.Size, config.Addr)
 	case r.sessions[h.Rank] != nil:
 		return fault.New(fault.Mismatch, h.Rank, "both %s and %s claim to be rank %d; give each process its own %s",
-			r.sessions[h.Rank].hello.Who, h.Who, h.Rank, config.Rank)
+			r.sessions[h.Rank].hello.Who, h.Who, phrase.Rank(h.Rank), config.Rank)
 	}
 	r.sessions[h.Rank] = s
 	if theirs := r.clock.Elapsed() + h.Patience; h.Patience > 0 && (r.deadline == 0 || theirs < r.deadline) {

@@ -2,7 +2,6 @@ package rendezvous
 
 import (
 	"crypto/rand"
-	"fmt"
 	"os"
 	"slices"
 
@@ -10,6 +9,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/topo"
@@ -38,18 +38,18 @@ func (p *participant) describe(nic string) *control.Peer {
 	return peer
 }
 
-// whyApart explains ranks that run under one kernel and yet share no memory, or is "" if there are none.
-func whyApart(peers []*control.Peer) string {
+// whyApart explains ranks that run under one kernel and yet share no memory, or is nil if there are none.
+func whyApart(peers []*control.Peer) phrase.Phrase {
 	first := map[[2]string]int{}
 	for rank, peer := range peers {
 		place := [2]string{peer.Machine, peer.Label}
 		if other, seen := first[place]; !seen {
 			first[place] = rank
 		} else if peer.Node != peers[other].Node {
-			return fmt.Sprintf("ranks %d and %d run under one kernel but use the network, because they have different "+
+			return phrase.Of("ranks %d and %d run under one kernel but use the network, because they have different "+
 				"network namespaces or users; for shared memory, run them as one user and set %s to a folder that both have",
-				other, rank, config.SocketDir)
+				phrase.Rank(other), phrase.Rank(rank), config.SocketDir)
 		}
 	}
-	return ""
+	return nil
 }

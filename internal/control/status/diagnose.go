@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
 // Diagnose completes a Job whose ranks have their names, and either a Report or the State that says why there is none.
@@ -51,7 +51,7 @@ func (j *diagnosis) likewise(ranks []int) string {
 	if len(ranks) == 0 {
 		return ""
 	}
-	return "; the same goes for " + fault.Ranks(j.numbers(ranks))
+	return "; the same goes for " + phrase.Ranks(j.numbers(ranks)).String()
 }
 
 func (j *diagnosis) numbers(ranks []int) []int {

@@ -31,21 +31,6 @@ type CommReport struct {
 	InCall  time.Duration `json:",omitempty"`
 	Waits   []Wait        `json:",omitempty"`
 	History History
-	Calls   *Calls `json:",omitempty"` // only beside MPI
-}
-
-// Calls describes a rank's latest collectives, with those that MPI served.
-type Calls struct {
-	First uint64 // the number of Texts[0], from 0
-	Texts []string
-}
-
-// Find returns the text of a call, if that is among them. A nil Calls has none.
-func (c *Calls) Find(number uint64) (text string, found bool) {
-	if c == nil || number < c.First || number-c.First >= uint64(len(c.Texts)) {
-		return "", false
-	}
-	return c.Texts[number-c.First], true
 }
 
 // A Wait is an operation that makes no progress.

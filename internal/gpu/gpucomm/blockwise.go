@@ -6,10 +6,11 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/step"
 )
 
 // A blockwise is one rank's part of a Gather, Scatter, Alltoall or AlltoallV. Each block is a message.
@@ -56,20 +57,20 @@ func (b *blockwise) agreeOnBlocks(a *call.Args) error {
 	}
 	b.sends = b.divide(b.src, srcCounts, b.Kind.Senders(), b.Kind.Receivers())
 	b.receives = b.divide(b.dst, dstCounts, b.Kind.Receivers(), b.Kind.Senders())
-	if err := b.world.Compare(b.Signature); err != nil || !b.Kind.Is(call.Varying) {
+	if err := step.Compare(b.world.Steps(), b.Signature); err != nil || !b.Kind.Is(call.Varying) {
 		return err
 	}
 	given := slices.Clone(srcCounts)
-	if err := comm.Alltoall(b.world, given); err != nil {
+	if err := step.Alltoall(b.world.Steps(), given); err != nil {
 		return err
 	}
 	for rank, count := range given {
 		if count != dstCounts[rank] {
 			return fault.New(fault.Mismatch, rank, "in %v, rank %d gives %d %v to rank %d, which expects %d; the counts must agree",
-				b.Kind, rank, count, b.Type, b.rank, dstCounts[rank])
+				b.Kind, phrase.Rank(rank), count, b.Type, phrase.Rank(b.rank), dstCounts[rank])
 		}
 	}
-	return b.world.Barrier()
+	return step.Barrier(b.world.Steps())
 }
 
 func (b *blockwise) checkCounts(name string, buffer Span, counts []int) error {
@@ -79,7 +80,7 @@ func (b *blockwise) checkCounts(name string, buffer Span, counts []int) error {
 	total := 0
 	for rank, count := range counts {
 		if count < 0 || count > buffer.Count {
-			return b.invalid("the count for rank %d is %d: use 0 to the %d elements of %s", rank, count, buffer.Count, name)
+			return b.invalid("the count for rank %d is %d: use 0 to the %d elements of %s", phrase.Rank(rank), count, buffer.Count, name)
 		}
 		total += count
 	}
@@ -117,7 +118,7 @@ func (b *blockwise) chooseStep() (int, error) {
 	if b.Kind != call.Alltoall || b.longest() <= fits {
 		return b.longest(), nil
 	}
-	inPlace, err := comm.Allgather(b.world, b.inPlace())
+	inPlace, err := step.Allgather(b.world.Steps(), b.inPlace())
 	if slices.Contains(inPlace, true) {
 		return fits, err
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -41,7 +42,7 @@ func (c *Comm) collective(ctx context.Context, kind call.Kind, body func() error
 		if err != nil && !fault.IsClosed(err) {
 			c.abortSubComms(fault.From(err, c.rank))
 		}
-		return err
+		return front.Error(err)
 	})
 }
 
@@ -67,7 +68,9 @@ func (c *Comm) invalid(format string, args ...any) error {
 	return fault.New(fault.Invalid, c.rank, format, args...)
 }
 
-func callError(name string, err error) error { return fault.InCall("gpuipc", name, err) }
+var front = &fault.Front{Name: "gpuipc", WithRank: func(rank int, err error) error { return &hier.RankError{Rank: rank, Err: err} }}
+
+func callError(name string, err error) error { return front.Error(fault.InCall(name, err)) }
 
 // fail breaks the communicator outside a collective, and returns the first cause.
 func (c *Comm) fail(err error) error {

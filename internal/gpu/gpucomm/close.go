@@ -110,7 +110,7 @@ func (c *Comm) closeSubComms() {
 func (c *Comm) drain() error {
 	var stopwatch wait.Stopwatch
 	giveUp := func(time.Duration) error {
-		waited, timeout := stopwatch.Elapsed(), c.world.Settings().Timeout
+		waited, timeout := stopwatch.Elapsed(), c.world.Path().Settings.Timeout
 		if f := c.blockingFault(); f != nil && waited > closeTimeout {
 			return f
 		}
@@ -149,7 +149,7 @@ func (c *Comm) release() error {
 		}
 	case <-limited.Done():
 	}
-	c.world.Log().Info("some rank of this node has not closed the communicator, or the GPU is busy, so GPU memory stays allocated")
+	c.world.Path().Log.Info("some rank of this node has not closed the communicator, or the GPU is busy, so GPU memory stays allocated")
 	for _, r := range c.regions {
 		if !r.fromAlloc && r.registration != staging {
 			return fmt.Errorf("another rank may still map the registered memory at %#x, so it must not be freed: call Unregister before Close", r.Base)

@@ -11,13 +11,14 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"go.uber.org/zap"
-
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/setup"
+	"github.com/hiercoll/hiercoll/internal/step"
+	"github.com/hiercoll/hiercoll/internal/trial"
 )
 
 // A Comm is one rank's end of a communicator for GPU memory. See gpuipc.Comm.
@@ -54,12 +55,10 @@ type Comm struct {
 
 // New returns a communicator of c's ranks and settings, in which this rank uses the GPU of an ordinal.
 func New(ctx context.Context, c *comm.Comm, device int) (*Comm, error) {
-	world, err := c.Dup(ctx, &config.Options{})
+	world, err := c.Dup(ctx, &config.Options{Goroutines: true})
 	if err != nil {
 		return nil, callError("New", err)
 	}
-	world.SetFront("gpuipc")
-	world.ExpectGoroutines()
 	g := &Comm{rank: world.Rank(), world: world, regions: map[uint64]*region{}}
 	if g.device, err = openDevice(device, g.rank); err == nil {
 		err = g.within(func() error { return g.setUp(ctx) })
@@ -97,8 +96,8 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	}
 
 	nodeOf := nodesOf(c.world)
-	c.domain.ranks = c.world.NodeRanks()
-	if c.domain.Comm, err = c.world.SplitType(ctx, comm.Node); err != nil {
+	c.domain.ranks = c.world.Path().NodeRanks
+	if c.domain.Comm, err = c.world.SplitType(ctx, setup.Node); err != nil {
 		return err
 	}
 	why, err := c.tryIPC(ctx)
@@ -109,9 +108,9 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	c.layout = newLayout(nodeOf, whyNoIPC, &c.world.Settings().Values)
-	if why := whyNoIPC[nodeOf[c.rank]]; why != "" {
-		if err := c.giveUpIPC(ctx, why); err != nil {
+	c.layout = newLayout(nodeOf, whyNoIPC, &c.world.Path().Settings.Values)
+	if whyNoIPC[nodeOf[c.rank]] != "" {
+		if err := c.giveUpIPC(ctx); err != nil {
 			return err
 		}
 	}
@@ -123,7 +122,7 @@ func (c *Comm) setUp(ctx context.Context) (err error) {
 	if err := c.openLinks(); err != nil {
 		return err
 	}
-	return c.world.Do(ctx, call.New, c.world.Barrier) // so that New fails on all ranks or none
+	return c.world.Do(ctx, call.New, func() error { return step.Barrier(c.world.Steps()) }) // so that New fails on all ranks or none
 }
 
 // agreeOnDomains returns, for each node on which some rank cannot use IPC, the first such rank's reason.
@@ -131,25 +130,31 @@ func (c *Comm) agreeOnDomains(ctx context.Context, own string) (map[int]string, 
 	reasons, err := gather(ctx, call.New, c.world, own)
 	whyNoIPC := map[int]string{}
 	for rank, why := range reasons {
-		node := c.world.Members()[rank].Node
+		node := c.world.Path().Members[rank].Node
 		whyNoIPC[node] = cmp.Or(whyNoIPC[node], why)
 	}
 	return whyNoIPC, err
 }
 
-func (c *Comm) giveUpIPC(ctx context.Context, why string) error {
-	level, tried := zap.InfoLevel, c.peers
-	if tried != nil { // IPC failed, rather than being turned off
-		level = zap.WarnLevel
-	}
-	if c.domain.Rank() == 0 {
-		c.world.Log().Log(level, "this node stages GPU memory through the host: "+why)
-	}
-	c.peers = nil
-	if tried == nil {
+func (c *Comm) giveUpIPC(ctx context.Context) error {
+	tried := c.peers
+	if c.peers = nil; tried == nil {
 		return nil
 	}
 	return fault.Renumber(tried.close(ctx, func() error { return nil }), c.domain.ranks)
+}
+
+// runTrial runs a trial as a call of the world. If it fails, it returns the objection.
+func (c *Comm) runTrial(ctx context.Context, t *trial.Trial) (failed *trial.Objection, err error) {
+	t.Log, t.Labels = c.world.Path().Log, c.world.Path().Labels
+	err = c.world.Do(ctx, call.New, func() error {
+		objections, _, err := t.Run(c.world.Steps())
+		if len(objections) > 0 {
+			failed = &objections[0]
+		}
+		return err
+	})
+	return failed, err
 }
 
 func (c *Comm) joinLane(ctx context.Context) (err error) {
@@ -173,9 +178,3 @@ func (c *Comm) joinLane(ctx context.Context) (err error) {
 func (c *Comm) Within(body func(cuda.Driver) error) error {
 	return c.within(func() error { return body(c.driver) })
 }
-
-// WorldStats counts this rank's messages and signature exchanges.
-func (c *Comm) WorldStats() comm.Stats { return c.world.Stats() }
-
-// LaneStats counts what this rank has carried to other nodes.
-func (c *Comm) LaneStats() comm.Stats { return c.lane.Stats() }

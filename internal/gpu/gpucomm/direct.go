@@ -6,10 +6,12 @@ import (
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/step"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // Under GPUDirect RDMA the network device reads and writes a lane's slots on the GPU, and kernels do the lane's
@@ -50,7 +52,9 @@ func problemOf(s call.Signature, me, nodes int) inter.Problem {
 
 // A directLane is a lane under GPUDirect RDMA.
 type directLane struct {
-	*comm.GPULane
+	*inter.Lane
+	waiter *wait.Waiter
+	call   step.Call
 	// linkErr ended the call in progress. Unlike other errors, it numbers the ranks as the lane does.
 	linkErr error
 }
@@ -62,7 +66,7 @@ func (e *execution) callingLane(ctx context.Context, body func() error) error {
 	}
 	var bodyErr error
 	err := e.lane.Do(ctx, e.Kind, func() error {
-		if err := e.lane.Compare(e.Signature); err != nil {
+		if err := step.Compare(e.lane.Steps(), e.Signature); err != nil {
 			return err
 		}
 		if bodyErr = body(); bodyErr != nil {
@@ -80,12 +84,16 @@ func (e *execution) callingLane(ctx context.Context, body func() error) error {
 func (c *Comm) crossDirectly(ctx context.Context, s call.Signature, at *slot) error {
 	var gpuErr error
 	c.gpuDirect.SetCombine(func(target, payload []byte) error {
+		c.gpuDirect.waiter.Moved()
+		c.gpuDirect.call.EndWait() // or the other ranks would not blame this one for a GPU that is stuck
 		gpuErr = c.combine(ctx, s, addressOf(target), addressOf(payload), s.Type.Count(len(target)), at.stream)
 		return gpuErr
 	})
 	nodes := c.lane.Size()
 	algorithm, _ := directAlgorithm(s, nodes)
-	if err := c.gpuDirect.Run(algorithm, problemOf(s, c.lane.Rank(), nodes), at.wire[:s.Bytes(nodes)], s.Type); err != nil {
+	defer c.gpuDirect.call.EndWait()
+	c.gpuDirect.Start(algorithm, problemOf(s, c.lane.Rank(), nodes), at.wire[:s.Bytes(nodes)], &kernel.Reducer{InSize: s.Type.Size()})
+	if err := c.gpuDirect.Finish(c.gpuDirect.waiter); err != nil {
 		if gpuErr == nil {
 			c.gpuDirect.linkErr = err
 		}

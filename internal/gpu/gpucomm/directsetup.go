@@ -1,22 +1,20 @@
 package gpucomm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 
-	"go.uber.org/zap"
-
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
-	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/setup"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/transport"
+	"github.com/hiercoll/hiercoll/internal/trial"
 )
 
 // forbidsDirect says why a layout must not try GPUDirect RDMA, if it must not.
@@ -36,71 +34,84 @@ func (l *layout) forbidsDirect(settings *config.Values) string {
 	return ""
 }
 
-// tryDirect puts all lanes under GPUDirect RDMA, or none. In that case it returns why.
+// tryDirect puts all lanes under GPUDirect RDMA, if a pattern gets round each, or none. In that case it returns why.
 func (c *Comm) tryDirect(ctx context.Context) (why string, err error) {
-	if why := c.forbidsDirect(&c.world.Settings().Values); why != "" {
+	if why := c.forbidsDirect(&c.world.Path().Settings.Values); why != "" {
 		return why, nil
 	}
-	level := zap.InfoLevel // the hardware cannot do it
-	if why, err = c.firstReason(ctx, c.probeDirect()); err != nil {
-		return "", err
-	}
-	if why == "" {
-		level = zap.WarnLevel
-		if why, err = c.openDirect(ctx); err != nil {
-			return "", err
-		}
-	}
-	if why != "" && c.rank == 0 {
-		c.world.Log().Log(level, fmt.Sprintf("GPU data crosses the host and there is no GPUDirect RDMA, because %s; %s=off skips the attempt", why, config.GPUDirect))
-	}
-	return why, nil
-}
-
-// firstReason returns the text of the lowest rank that has one.
-func (c *Comm) firstReason(ctx context.Context, own string) (string, error) {
-	all, err := gather(ctx, call.New, c.world, own)
-	return cmp.Or(all...), err
-}
-
-func (c *Comm) probeDirect() (whyNot string) {
-	if c.lane.Comm == nil {
-		return ""
-	}
-	err := c.lane.ProbeGPULane(&transport.GPU{PCI: c.PCI})
-	switch {
-	case err != nil:
-	case !c.RDMA.Supported && !c.RDMA.DMABuf:
-		err = fmt.Errorf("the GPU (%s) does not offer it", c.Name)
-	case !c.RDMA.Ordered && !c.RDMA.CanFlush:
-		err = errors.New("the GPU's driver cannot flush the writes of a network device")
-	default:
-		return ""
-	}
-	return fmt.Sprintf("on rank %d, %v", c.rank, err)
-}
-
-// openDirect makes the leaders' pipelines on their GPUs, and keeps them if a pattern gets round every lane.
-func (c *Comm) openDirect(ctx context.Context) (why string, err error) {
 	var memory []byte
 	gpu := &transport.GPU{PCI: c.PCI, DMABuf: sys.NoFD}
-	if c.lane.Comm != nil {
-		if memory, err = c.allocForRDMA(gpu); err != nil {
-			why = fmt.Sprintf("on rank %d, %v", c.rank, err)
-		}
-		defer gpu.DMABuf.Close() // the registration holds the memory
+	defer func() { gpu.DMABuf.Close() }() // the registration holds the memory
+	onLeaders := func(do func() error) trial.Stage {
+		return trial.Stage{Do: func(*trial.Attempt) error {
+			if c.lane.Comm == nil {
+				return nil
+			}
+			return do()
+		}}
 	}
-	if why, err = c.firstReason(ctx, why); err == nil && why == "" {
-		if why, err = c.checkDirect(ctx, memory, gpu); err == nil {
-			why, err = c.firstReason(ctx, why)
-		}
+	reason := func(o trial.Objection) phrase.Phrase { return phrase.Of("on rank %d, %v", phrase.Rank(o.Rank), o.Why) }
+	t := &trial.Trial{
+		Ranks: c.world.Path().AllRanks(),
+		Stages: []trial.Stage{
+			onLeaders(func() error { return c.probeDirect(gpu) }),
+			onLeaders(func() (err error) { memory, err = c.allocForRDMA(gpu); return err }),
+			onLeaders(func() error { return c.openDirect(memory, gpu) }),
+			onLeaders(func() error { return c.checkDirect(ctx) }),
+		},
+		Otherwise: func(all []trial.Objection) phrase.Phrase {
+			return phrase.Of("GPU data crosses the host and there is no GPUDirect RDMA, because %v; %s=off skips the attempt", reason(all[0]), config.GPUDirect)
+		},
 	}
-	if err != nil || why == "" || memory == nil {
-		return why, err
+	t.Stages[0].IsProbe = true
+	failed, err := c.runTrial(ctx, t)
+	if err != nil || failed == nil {
+		return "", err
 	}
-	c.lane.CloseGPULane()
-	c.gpuDirect, c.pipeline = nil, nil
-	return why, c.owned.release(addressOf(memory))
+	if memory != nil {
+		c.lane.Path().CloseGPULane()
+		c.gpuDirect, c.pipeline, err = nil, nil, c.owned.release(addressOf(memory))
+	}
+	return t.Labels.Text(reason(*failed)), err
+}
+
+func (c *Comm) probeDirect(gpu *transport.GPU) error {
+	switch err := c.lane.Path().ProbeGPULane(gpu); {
+	case err != nil:
+		return err
+	case !c.RDMA.Supported && !c.RDMA.DMABuf:
+		return fmt.Errorf("the GPU (%s) does not offer it", c.Name)
+	case !c.RDMA.Ordered && !c.RDMA.CanFlush:
+		return errors.New("the GPU's driver cannot flush the writes of a network device")
+	}
+	return nil
+}
+
+// openDirect makes a leader's pipeline on its GPU.
+func (c *Comm) openDirect(memory []byte, gpu *transport.GPU) (err error) {
+	if c.pipeline, err = c.pipelineIn(memory, addressOf(memory)); err != nil {
+		return trial.Fatal(err)
+	}
+	lane, err := c.lane.Path().OpenGPULane(memory, gpu, c.localIndexOf[c.rank])
+	if err == nil {
+		lane.SetInbox(memory[depth*c.chunkBytes:])
+		c.gpuDirect = &directLane{Lane: lane, waiter: c.lane.Path().Waiter, call: c.lane.Steps()}
+	}
+	return err
+}
+
+// checkDirect sums a pattern round the lane. It waits in the world's call, and not in one of the lane's.
+func (c *Comm) checkDirect(ctx context.Context) error {
+	afterTrial, steps := *c.gpuDirect, c.world.Steps()
+	c.gpuDirect.waiter, c.gpuDirect.call = setup.Child{Path: c.lane.Path(), Ranks: c.lane.ranks}.TrialWaiter(steps), steps
+	err := c.sumPattern(ctx, &c.pipeline[0])
+	c.gpuDirect.waiter.Moved()
+	*c.gpuDirect = afterTrial
+	// A GPU that is stuck or has faulted would fail the pinned path too, and the driver may wait for it for ever to free the slots.
+	if err != nil && c.isBusy(c.pipeline[0].stream) {
+		return trial.Fatal(err)
+	}
+	return err
 }
 
 // allocForRDMA returns a lane's slots, with its inbox behind them. It fills in the GPU's dma-buf, if the driver gives one.
@@ -116,31 +127,6 @@ func (c *Comm) allocForRDMA(gpu *transport.GPU) ([]byte, error) {
 		}
 	}
 	return raw.At(uintptr(base), bytes), err
-}
-
-// checkDirect returns why this rank's lane has failed, if it has.
-func (c *Comm) checkDirect(ctx context.Context, memory []byte, gpu *transport.GPU) (why string, err error) {
-	if c.lane.Comm == nil {
-		return "", nil
-	}
-	if c.pipeline, err = c.pipelineIn(memory, addressOf(memory)); err != nil {
-		return "", err
-	}
-	var own error
-	objector, why, err := c.lane.OpenGPULane(ctx, memory, gpu, c.localIndexOf[c.rank], func(lane *comm.GPULane) error {
-		lane.SetInbox(memory[depth*c.chunkBytes:])
-		c.gpuDirect = &directLane{GPULane: lane}
-		own = c.sumPattern(ctx, &c.pipeline[0])
-		return own
-	})
-	// A GPU that is stuck or has faulted would fail the pinned path too, and the driver may wait for it for ever to free the slots.
-	if err == nil && own != nil && c.isBusy(c.pipeline[0].stream) {
-		return "", own
-	}
-	if why != "" {
-		why = fmt.Sprintf("on rank %d, %s", c.lane.ranks[objector], why)
-	}
-	return why, fault.Renumber(err, c.lane.ranks)
 }
 
 // sumPattern takes a whole chunk round the lane, as an Allreduce does.

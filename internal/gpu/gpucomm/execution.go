@@ -7,6 +7,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/step"
 )
 
 // An execution is one rank's part of one collective.
@@ -46,7 +47,7 @@ func (c *Comm) Run(ctx context.Context, a *call.Args, dst, src Span, stream cuda
 		if s.Kind.WithEqualCounts().Is(call.Blockwise) {
 			return c.runBlockwise(ctx, s, a, dst, src, srcPlace, stream)
 		}
-		if err := c.world.Compare(s); err != nil || s.Count == 0 {
+		if err := step.Compare(c.world.Steps(), s); err != nil || s.Count == 0 {
 			return err
 		}
 		e := execution{Comm: c, plan: c.planFor(s), dst: dst.Start, src: src.Start}

@@ -9,35 +9,34 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
 // Explain says how a call would run on this communicator.
 func (c *Comm) Explain(what hier.Call) (e *hier.Explanation, err error) {
 	err = c.enter("Explain", func() error {
 		var agreed []hier.Option
-		for name, entry := range c.world.Settings().Given.JobWide() {
+		for name, entry := range c.world.Path().Settings.Given.JobWide() {
 			agreed = append(agreed, hier.WithSetting(name, entry.Text))
 		}
 		if e, err = c.explain(what, agreed); err != nil {
 			return callError("Explain", err)
 		}
-		onHost, err := c.world.Cluster()
-		if err == nil && e.Transport.Name != "none" {
-			e.Transport = hier.Choice(onHost.Transport)
+		if e.Transport.Name != "none" {
+			e.Transport = hier.Choice(c.world.Path().Cluster().Transport)
 		}
-		return callError("Explain", err)
+		return nil
 	})
 	return e, err
 }
 
 // Predict is Explain for ranks in a layout, among which IPC works.
 func Predict(layout string, what hier.Call, options *config.Options) (*hier.Explanation, error) {
-	cluster, err := comm.PredictCluster(layout, options)
+	cluster, err := setup.PredictCluster(layout, options)
 	if err != nil {
 		return nil, callError("Predict", unexplainable(err))
 	}

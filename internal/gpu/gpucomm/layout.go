@@ -88,7 +88,7 @@ func forbidden(ranks int, settings *config.Values) string {
 }
 
 func nodesOf(c *comm.Comm) (nodeOf []int) {
-	for _, member := range c.Members() {
+	for _, member := range c.Path().Members {
 		nodeOf = append(nodeOf, member.Node)
 	}
 	return nodeOf

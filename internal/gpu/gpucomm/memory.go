@@ -8,6 +8,8 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/step"
 )
 
 // A region is an allocation of this rank's that is from Alloc, or is registered.
@@ -57,7 +59,7 @@ func (c *Comm) alloc(ctx context.Context, s Span) (cuda.Ptr, error) {
 	if err := call.CheckCount(s.Count, s.Type, 1); err != nil {
 		return 0, c.world.Invalid(err)
 	}
-	if err := c.world.Compare(call.Signature{Kind: call.Alloc, Type: s.Type, Count: int64(s.Count)}); err != nil || s.Count == 0 {
+	if err := step.Compare(c.world.Steps(), call.Signature{Kind: call.Alloc, Type: s.Type, Count: int64(s.Count)}); err != nil || s.Count == 0 {
 		return 0, err
 	}
 	// The driver may wait for the whole GPU, which must then not be waiting for a peer.
@@ -104,7 +106,7 @@ func (c *Comm) Register(ctx context.Context, buf Span) error {
 		if err != nil {
 			return err
 		}
-		if err := c.world.Barrier(); err != nil {
+		if err := step.Barrier(c.world.Steps()); err != nil {
 			return err
 		}
 		if err := c.settle(ctx); err != nil { // as in alloc
@@ -163,12 +165,12 @@ func (c *Comm) share(ctx context.Context, r *region) error {
 			}
 			base, err := c.driver.ImportMemory(theirs.handle)
 			if err != nil {
-				return fmt.Errorf("mapping the memory of rank %d: %w", c.domain.ranks[localIndex], err)
+				return phrase.Errorf("mapping the memory of rank %d: %w", phrase.Rank(c.domain.ranks[localIndex]), err)
 			}
 			c.remap(func() { p.ranks[localIndex].memory[theirs.registration] = base })
 		}
 	}
-	err := c.world.Barrier() // so that the call fails on all ranks or none
+	err := step.Barrier(c.world.Steps()) // so that the call fails on all ranks or none
 	if err == nil && r != nil {
 		c.remap(func() { r.shared = true })
 	}
@@ -188,7 +190,7 @@ func (c *Comm) exportRegion(r *region) (e export) {
 		e.handle, err = c.driver.ExportMemory(r.Base)
 	}
 	if err != nil {
-		c.world.Log().Info(fmt.Sprintf("the %d bytes at %#x go through the staging buffer: %v", r.Bytes, r.Base, err))
+		c.world.Path().Log.Info(c.world.Path().Labels.Sprintf("the %d bytes at %#x go through the staging buffer: %v", r.Bytes, r.Base, err))
 		return e
 	}
 	c.registrations++
@@ -200,7 +202,7 @@ func (c *Comm) exportRegion(r *region) (e export) {
 func (c *Comm) withdraw(ctx context.Context, r *region) error {
 	own := cmp.Or(r, new(region))
 	c.remap(func() { own.shared = false })
-	if err := c.world.Barrier(); err != nil {
+	if err := step.Barrier(c.world.Steps()); err != nil {
 		return err
 	}
 	if err := c.settle(ctx); err != nil {

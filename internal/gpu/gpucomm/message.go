@@ -14,6 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -58,9 +59,12 @@ func (c *Comm) Exchange(ctx context.Context, kind call.Kind, messages []Message,
 
 // admit checks a program's messages.
 func (c *Comm) admit(ctx context.Context, messages []Message) (transfers []*transfer, err error) {
+	if ctx == nil {
+		return nil, c.world.Invalid(comm.ErrNilContext)
+	}
 	for _, m := range messages {
-		if err := c.world.CheckMessage(ctx, m.Tag, p2p.Op{Sends: m.Sends, Peer: m.Peer}); err != nil {
-			return nil, err
+		if err := p2p.Check(c.Size(), m.Tag, []p2p.Op{{Sends: m.Sends, Peer: m.Peer}}); err != nil {
+			return nil, c.world.Invalid(err)
 		}
 		name := "the buffer to receive into"
 		if m.Sends {
@@ -188,7 +192,7 @@ func (t *transfer) begin(ctx context.Context) {
 	} else {
 		op.Status = &t.status
 	}
-	t.match = t.world.StartTransfer(ctx, op)
+	t.match = t.world.StartTransfer(ctx, call.SendRecv, op)
 }
 
 func (t *transfer) run(ctx context.Context) error {
@@ -210,7 +214,7 @@ func (t *transfer) send(ctx context.Context) error {
 	if t.alone {
 		cts.Subject = loneSend{t.Message}
 	}
-	if err := t.world.Transfer(ctx, cts); err != nil || t.Data.Count == 0 {
+	if err := t.world.Transfer(ctx, call.SendRecv, cts); err != nil || t.Data.Count == 0 {
 		return err
 	}
 	if l := t.links.ipc[t.Peer]; l != nil {
@@ -223,9 +227,9 @@ func (t *transfer) receive(ctx context.Context) error {
 	switch count, typ := int(t.rts[0].count), kernel.Type(t.rts[0].typ); {
 	case count != t.Data.Count || typ != t.Data.Type:
 		return fault.New(fault.Mismatch, t.Peer, "rank %d sent %d %v, but rank %d had %v; a receive must have the length and the type of its message",
-			t.Peer, count, typ, t.rank, t.Message)
+			phrase.Rank(t.Peer), count, typ, phrase.Rank(t.rank), t.Message)
 	case count == 0:
-		return t.world.Transfer(ctx, t.reply())
+		return t.world.Transfer(ctx, call.SendRecv, t.reply())
 	}
 	if l := t.links.ipc[t.Peer]; l != nil {
 		return t.receiveThroughIPC(ctx, l)
@@ -260,25 +264,26 @@ func (t *transfer) queue(stream cuda.Stream, body func() error) error {
 	})
 }
 
-func (m Message) String() string {
+// Phrase describes the message, for errors.
+func (m Message) Phrase() phrase.Phrase {
 	what := fmt.Sprintf("%d %v with tag %d", m.Data.Count, m.Data.Type, m.Tag)
 	if m.Tag == blockTag {
 		what = fmt.Sprintf("%d %v of a collective", m.Data.Count, m.Data.Type)
 	}
 	switch {
 	case m.Sends:
-		return fmt.Sprintf("%s to send to rank %d", what, m.Peer)
+		return phrase.Of("%s to send to rank %d", what, phrase.Rank(m.Peer))
 	case m.Peer == p2p.AnySource:
-		return what + " to receive from any rank"
+		return phrase.Of("%s to receive from any rank", what)
 	}
-	return fmt.Sprintf("%s to receive from rank %d", what, m.Peer)
+	return phrase.Of("%s to receive from rank %d", what, phrase.Rank(m.Peer))
 }
 
 // A loneSend words a Send that waits for its CTS. NCCL's users expect to send first and receive afterwards, as in a group.
 type loneSend struct{ Message }
 
-func (s loneSend) String() string {
-	return s.Message.String() + " (a Send waits for its Recv, so ranks that send to each other need SendRecv)"
+func (s loneSend) Phrase() phrase.Phrase {
+	return phrase.Of("%v (a Send waits for its Recv, so ranks that send to each other need SendRecv)", s.Message)
 }
 
 // sendIDs numbers a rank's sends. An id is used again as late as can be, since the receiver may finish after the sender.

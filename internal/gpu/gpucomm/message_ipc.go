@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -97,7 +99,7 @@ func (t *transfer) sendThroughIPC(ctx context.Context, l *ipcLink) error {
 		if err != nil {
 			return err
 		}
-		if err := t.world.Transfer(ctx, t.forward(raw.Bytes(next)), t.reply()); err != nil {
+		if err := t.world.Transfer(ctx, call.SendRecv, t.forward(raw.Bytes(next)), t.reply()); err != nil {
 			return err
 		}
 	}
@@ -105,7 +107,7 @@ func (t *transfer) sendThroughIPC(ctx context.Context, l *ipcLink) error {
 		return err
 	}
 	next[0] = piece{}
-	return t.world.Transfer(ctx, t.forward(raw.Bytes(next)))
+	return t.world.Transfer(ctx, call.SendRecv, t.forward(raw.Bytes(next)))
 }
 
 // offer returns the piece that begins so many bytes into the message, and queues its copy to a half if it needs one.
@@ -123,7 +125,7 @@ func (t *transfer) offer(l *ipcLink, at, half int) (piece, error) {
 func (t *transfer) receiveThroughIPC(ctx context.Context, l *ipcLink) error {
 	next := make([]piece, 1)
 	for at := 0; ; at += int(next[0].bytes) {
-		if err := t.world.Transfer(ctx, t.reply(), t.forward(raw.Bytes(next))); err != nil || next[0].bytes == 0 {
+		if err := t.world.Transfer(ctx, call.SendRecv, t.reply(), t.forward(raw.Bytes(next))); err != nil || next[0].bytes == 0 {
 			return err
 		}
 		err := t.queue(l.inbound, func() error {
@@ -146,7 +148,7 @@ func (t *transfer) fetch(p piece, at int, stream cuda.Stream) error {
 	if t.Peer != t.rank {
 		base, isMapped := t.peers.ranks[t.localIndexOf[t.Peer]].memory[p.registration]
 		if !isMapped {
-			return t.invalid("rank %d called Free or Unregister on memory that it was sending: let the send return first", t.Peer)
+			return t.invalid("rank %d called Free or Unregister on memory that it was sending: let the send return first", phrase.Rank(t.Peer))
 		}
 		from += base
 	} else if (Span{from, t.Data.Count, t.Data.Type}).extent().Overlaps(t.Data.extent()) {

@@ -3,6 +3,7 @@ package gpucomm
 import (
 	"context"
 
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
@@ -98,7 +99,7 @@ func (t *transfer) sendThroughHost(ctx context.Context, l *pinnedLink) (err erro
 			err = t.copy(l, addressOf(half), t.Data.Start.Plus(at), len(half))
 		}
 		if err == nil && len(copied) > 0 {
-			err = t.world.Transfer(ctx, t.forward(copied))
+			err = t.world.Transfer(ctx, call.SendRecv, t.forward(copied))
 		}
 		if copied = half; err != nil || len(half) == 0 {
 			break
@@ -109,12 +110,12 @@ func (t *transfer) sendThroughHost(ctx context.Context, l *pinnedLink) (err erro
 }
 
 func (t *transfer) receiveThroughHost(ctx context.Context, l *pinnedLink) error {
-	if err := t.world.Transfer(ctx, t.reply()); err != nil {
+	if err := t.world.Transfer(ctx, call.SendRecv, t.reply()); err != nil {
 		return err
 	}
 	for at := 0; at < t.Data.bytes(); at += t.pinnedPieceBytes() {
 		half := l.nextHalf(t.Data.bytes() - at)
-		if err := t.world.Transfer(ctx, t.forward(half)); err != nil {
+		if err := t.world.Transfer(ctx, call.SendRecv, t.forward(half)); err != nil {
 			return err
 		}
 		// The copy before this one must leave the half that is filled next.

@@ -5,8 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
-	"slices"
 
 	"go.uber.org/zap"
 
@@ -16,6 +14,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/trial"
 )
 
 // granule is the size of the blocks in which the driver shares memory. A smaller
@@ -57,7 +57,6 @@ type handles struct {
 	Staging       []byte
 	Events        [][]byte
 	Links         [][][]byte // by the local index of the other end
-	Failure       string
 }
 
 // process tells this process from any other, whatever their PID namespaces.
@@ -67,53 +66,51 @@ var process = rand.Text()
 // trying shows whether that works. It returns why not, if not.
 func (c *Comm) tryIPC(ctx context.Context) (why string, err error) {
 	size := c.domain.Size()
-	if why := forbidden(size, &c.world.Settings().Values); why != "" || size == 1 {
-		return why, nil
-	}
-	teardown, err := c.domain.Dup(ctx, config.Collect([]hier.Option{hier.WithTimeout(0), hier.WithLogger(zap.NewNop())}))
-	if err != nil {
-		return "", fault.Renumber(err, c.domain.ranks)
-	}
-	p := &peers{driver: c.driver, localIndex: c.domain.Rank(), ranks: make([]peer, size), teardown: teardown}
-	for localIndex := range p.ranks {
-		p.ranks[localIndex] = peer{links: make([]linkEvents, size), memory: map[uint64]cuda.Ptr{}}
-	}
-	c.peers = p
-
-	own := handles{Process: process, UUID: c.UUID}
-	if err := p.export(&own, (stagingChunks+messageChunks)*chunkBytes(nodesOf(c.world), &c.world.Settings().Values)); err != nil {
-		own.Failure = fmt.Sprintf("rank %d cannot export to other processes: %v", c.rank, err)
-	}
-	all, err := gather(ctx, call.New, c.domain.Comm, own)
-	if err != nil {
-		return "", fault.Renumber(err, c.domain.ranks)
-	}
-	for localIndex, other := range all {
-		if other.Failure != "" {
-			return other.Failure, nil
+	t := &trial.Trial{Ranks: c.domain.ranks, Otherwise: func(all []trial.Objection) phrase.Phrase {
+		return phrase.Of("this node stages GPU memory through the host: %v", all[0].Why)
+	}}
+	if why := forbidden(size, &c.world.Path().Settings.Values); why != "" {
+		t.Stages = []trial.Stage{{IsProbe: true, Do: func(*trial.Attempt) error { return errors.New(why) }}}
+	} else if size > 1 {
+		teardown, err := c.domain.Dup(ctx, config.Collect([]hier.Option{hier.WithTimeout(0), hier.WithLogger(zap.NewNop())}))
+		if err != nil {
+			return "", fault.Renumber(err, c.domain.ranks)
 		}
-		if localIndex != p.localIndex && other.Process == process {
-			return fmt.Sprintf("ranks %d and %d are in one process, which cannot open its own IPC handles", c.rank, c.domain.ranks[localIndex]), nil
+		c.peers = &peers{driver: c.driver, localIndex: c.domain.Rank(), ranks: make([]peer, size), teardown: teardown}
+		for localIndex := range size {
+			c.peers.ranks[localIndex] = peer{links: make([]linkEvents, size), memory: map[uint64]cuda.Ptr{}}
 		}
+		t.Stages = append([]trial.Stage{{Do: c.exportHandles}, {Do: c.openHandles}}, c.patternStages(ctx)...)
 	}
-	why = c.openAll(all)
-	hasFailed, err := gatherFixed(ctx, c.domain, why != "")
-	if err != nil || slices.Contains(hasFailed, true) {
-		return why, err
+	failed, err := c.runTrial(ctx, t)
+	if failed != nil {
+		why = t.Labels.Text(failed.Why)
 	}
-	return c.tryMappings(ctx)
+	return why, err
 }
 
-func (c *Comm) openAll(all []handles) (whyNot string) {
-	for localIndex, other := range all {
-		if localIndex == c.peers.localIndex {
+func (c *Comm) exportHandles(a *trial.Attempt) error {
+	own := handles{Process: process, UUID: c.UUID}
+	if err := c.peers.export(&own, (stagingChunks+messageChunks)*chunkBytes(nodesOf(c.world), &c.world.Path().Settings.Values)); err != nil {
+		return phrase.Errorf("rank %d cannot export to other processes: %w", phrase.Rank(c.rank), err)
+	}
+	a.Note = own
+	return nil
+}
+
+func (c *Comm) openHandles(a *trial.Attempt) error {
+	for localIndex, other := range trial.Notes[handles](a) {
+		own, theirs := phrase.Rank(c.rank), phrase.Rank(c.domain.ranks[localIndex])
+		if own == theirs {
 			continue
+		} else if other.Process == process {
+			return phrase.Errorf("ranks %d and %d are in one process, which cannot open its own IPC handles", own, theirs)
 		}
 		if err := c.peers.open(&c.peers.ranks[localIndex], other); err != nil {
-			return fmt.Sprintf("rank %d cannot open the IPC handles of rank %d: %v; %s", c.rank, c.domain.ranks[localIndex], err, c.adviceOnIPC(other.UUID))
+			return phrase.Errorf("rank %d cannot open the IPC handles of rank %d: %w; %s", own, theirs, err, c.adviceOnIPC(other.UUID))
 		}
 	}
-	return ""
+	return nil
 }
 
 func (c *Comm) adviceOnIPC(uuid string) string {

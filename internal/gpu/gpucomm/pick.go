@@ -15,6 +15,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/step"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/topo"
 )
@@ -38,7 +39,7 @@ func PickDevice(ctx context.Context, c *comm.Comm) (int, error) {
 	err = world.Do(ctx, call.PickDevice, func() error {
 		own, err := candidates()
 		if err == nil {
-			all, err = comm.AllgatherJSON(world, own)
+			all, err = step.AllgatherJSON(world.Steps(), own)
 		}
 		return err
 	})
@@ -46,10 +47,10 @@ func PickDevice(ctx context.Context, c *comm.Comm) (int, error) {
 		return 0, callError("PickDevice", err)
 	}
 	var local [][]candidate
-	for _, rank := range world.NodeRanks() {
+	for _, rank := range world.Path().NodeRanks {
 		local = append(local, all[rank])
 	}
-	return assign(local)[c.LocalRank()], nil
+	return assign(local)[c.Path().LocalRank], nil
 }
 
 func candidates() (own []candidate, err error) {

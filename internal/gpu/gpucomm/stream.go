@@ -11,6 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
@@ -123,8 +124,8 @@ func (c *Comm) await(ctx context.Context, stream cuda.Stream) error {
 // queuedWork words a wait for a stream.
 type queuedWork struct{ *Comm }
 
-func (w queuedWork) String() string {
-	return fmt.Sprintf("rank %d had work queued on a stream", w.rank)
+func (w queuedWork) Phrase() phrase.Phrase {
+	return phrase.Of("rank %d had work queued on a stream", phrase.Rank(w.rank))
 }
 
 // blockingFault returns a fault that may keep a stream from finishing.
@@ -158,7 +159,7 @@ func (c *Comm) isBusy(streams ...cuda.Stream) bool {
 // harmless reports whether the streams can still finish after a fault. They can if the rank
 // called Close, which first finishes its queued work, or is on another node, which no stream waits for.
 func (c *Comm) harmless(f *fault.Fault) bool {
-	members := c.world.Members()
+	members := c.world.Path().Members
 	return f.Kind == fault.Left ||
 		(f.Kind == fault.Died || f.Kind == fault.Lost) && f.Rank != fault.NoRank && members[f.Rank].Node != members[c.rank].Node
 }
@@ -168,7 +169,7 @@ func (c *Comm) worldFault() *fault.Fault {
 	if failures := c.world.Failures(); failures.Revoked() {
 		return failures.Cause()
 	}
-	return c.world.Fault()
+	return c.world.Failures().Limit()
 }
 
 // goneFromDomain blames a rank of the IPC domain if it has gone without calling Close. The world

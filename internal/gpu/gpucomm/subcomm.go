@@ -7,6 +7,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/step"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
@@ -33,7 +34,7 @@ func gatherFixed[T any](ctx context.Context, s subComm, own T) ([]T, error) {
 // gather returns each rank's value, of any type that JSON can carry, as a call of some kind.
 func gather[T any](ctx context.Context, kind call.Kind, c *comm.Comm, own T) (all []T, err error) {
 	err = c.Do(ctx, kind, func() (err error) {
-		all, err = comm.AllgatherJSON(c, own)
+		all, err = step.AllgatherJSON(c.Steps(), own)
 		return err
 	})
 	return all, err

@@ -10,7 +10,7 @@ import (
 func (c *Comm) SetTimeout(timeout time.Duration) {
 	for _, host := range []*comm.Comm{c.world, c.domain.Comm, c.lane.Comm} {
 		if host != nil {
-			host.SetTimeout(timeout)
+			host.Failures().SetTimeout(timeout)
 		}
 	}
 }

@@ -3,13 +3,14 @@ package gpucomm
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/trial"
 )
 
 // A mapping that opens may still corrupt data in silence, as between PCIe peers with the IOMMU on. So
@@ -31,8 +32,8 @@ func trialPattern(localIndex, count int, factor int32) []int32 {
 	return pattern
 }
 
-// tryMappings returns why the domain's mappings cannot be trusted, as far as this rank sees. All its ranks have opened them.
-func (c *Comm) tryMappings(ctx context.Context) (why string, err error) {
+// patternStages test the domain's mappings, which all its ranks have opened.
+func (c *Comm) patternStages(ctx context.Context) []trial.Stage {
 	p, size := c.peers, len(c.peers.ranks)
 	slot := func(owner, index int) cuda.Ptr { return p.ranks[owner].memory[staging].Plus(index * slotBytes) }
 	double := func(dst, src cuda.Ptr) error {
@@ -41,26 +42,26 @@ func (c *Comm) tryMappings(ctx context.Context) (why string, err error) {
 	}
 	me, slots := p.localIndex, make([]int32, (1+2*size)*trialCount)
 	copy(slots, trialPattern(me, trialCount, 1))
-	if err = c.driver.Upload(slot(me, 0), raw.Bytes(slots), c.main); err == nil {
-		err = c.domain.barrier(ctx)
-	}
-	for other := 0; err == nil && other < size; other++ {
-		err = cmp.Or(double(slot(me, 1+other), slot(other, 0)), double(slot(other, 1+size+me), slot(me, 0)))
-	}
-	if err == nil {
-		err = c.await(ctx, c.main)
-	}
-	if err == nil {
-		err = c.domain.barrier(ctx)
-	}
-	if err == nil {
-		err = c.driver.Download(raw.Bytes(slots), slot(me, 0), c.main)
-	}
-	for i := 0; err == nil && i < 2*size; i++ {
-		if other := i % size; !slices.Equal(slots[(1+i)*trialCount:][:trialCount], trialPattern(other, trialCount, 2)) {
-			return fmt.Sprintf("a pattern was changed between the GPUs of ranks %d and %d; turn the IOMMU off or to passthrough, and check PCIe's ACS",
-				c.rank, c.domain.ranks[other]), nil
+	upload := func(*trial.Attempt) error { return trial.Fatal(c.driver.Upload(slot(me, 0), raw.Bytes(slots), c.main)) }
+	cross := func(*trial.Attempt) error {
+		for other := range size {
+			if err := cmp.Or(double(slot(me, 1+other), slot(other, 0)), double(slot(other, 1+size+me), slot(me, 0))); err != nil {
+				return trial.Fatal(err)
+			}
 		}
+		return trial.Fatal(c.await(ctx, c.main))
 	}
-	return "", err
+	check := func(*trial.Attempt) error {
+		if err := c.driver.Download(raw.Bytes(slots), slot(me, 0), c.main); err != nil {
+			return trial.Fatal(err)
+		}
+		for i := range 2 * size {
+			if other := i % size; !slices.Equal(slots[(1+i)*trialCount:][:trialCount], trialPattern(other, trialCount, 2)) {
+				return phrase.Errorf("a pattern was changed between the GPUs of ranks %d and %d; turn the IOMMU off or to passthrough, and check PCIe's ACS",
+					phrase.Rank(c.rank), phrase.Rank(c.domain.ranks[other]))
+			}
+		}
+		return nil
+	}
+	return []trial.Stage{{Do: upload}, {Do: cross}, {Do: check}}
 }

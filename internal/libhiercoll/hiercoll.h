@@ -1,0 +1,195 @@
+// The C interface of hiercoll's Go core, which the MPI layer and the PyTorch backend both call.
+// It is private to those two, and they check their arguments.
+//
+// The numbers and layouts stand only here. Go maps them to its own in convert_cgo.go, and Python reads this file.
+// For Python's sake, no enum has explicit values, and the fields that it uses have 64 bits and a line each.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// A group is one of PyTorch's process groups, or one of MPI's communicators. Its number is never 0, and stays safe to use after hierClose.
+typedef int64_t hier_group;
+
+enum hier_kind {
+	HIER_ALLREDUCE, HIER_REDUCE, HIER_BCAST, HIER_ALLGATHER, HIER_REDUCE_SCATTER, HIER_BARRIER,
+	HIER_GATHER, HIER_SCATTER, HIER_ALLTOALL_V, HIER_ALLGATHER_V,
+	HIER_KINDS
+};
+
+enum hier_type {
+	HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64, HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64,
+	HIER_FLOAT16, HIER_BFLOAT16, HIER_FLOAT32, HIER_FLOAT64, HIER_COMPLEX64, HIER_COMPLEX128
+};
+
+enum hier_op { HIER_SUM, HIER_AVG, HIER_PROD, HIER_MIN, HIER_MAX, HIER_AND, HIER_OR, HIER_XOR };
+
+// Opening and closing a group
+
+struct hier_options {
+	int64_t rank;
+	int64_t size;
+	const int64_t *world_ranks; // each rank's number in the program's world, which errors and the log use
+	const char *job;            // the same for all groups of the job
+	const char *name;
+	const char *timeout;        // a value of HIER_TIMEOUT, or NULL or empty for the environment's
+	int64_t is_patient;         // non-zero: once it has joined, only a timeout that the user has set applies
+	hier_group settings_from;   // if not 0, that group's job-wide settings hold for this one too
+	struct hier_layer *layer;   // NULL unless another library serves some of the calls; it must last until hierClose
+};
+
+// hierOpen starts to join the group's other ranks. Meanwhile the caller passes rank 0's address to them, from
+// hierGetRootInfo to hierSetRootInfo. hierJoined waits a little, and reports whether joining has ended, well or not.
+hier_group hierOpen(struct hier_options *options);
+int64_t hierGetRootInfo(hier_group group, char *into, int64_t limit);
+void hierSetRootInfo(hier_group group, char *info);
+bool hierJoined(hier_group group, int64_t milliseconds);
+
+// hierShrink starts to make the group of the ranks in kept. They have those world ranks from then on.
+hier_group hierShrink(hier_group group, int64_t size, int64_t *kept, int64_t *world_ranks);
+void hierSetTimeout(hier_group group, int64_t microseconds);
+void hierAbort(hier_group group, char *cause);
+void hierClose(hier_group group);
+
+// Errors. The first breaks the group, and all later calls repeat it.
+
+enum hier_error_kind {
+	HIER_OK, HIER_ERROR_SYSTEM, HIER_ERROR_INVALID, HIER_ERROR_MISMATCH, HIER_ERROR_TIMEOUT, HIER_ERROR_ABORTED,
+	HIER_ERROR_LEFT,      // a rank has closed the group
+	HIER_ERROR_DIED,      // a rank's process has ended without that
+	HIER_ERROR_HOST_LOST,
+	HIER_ERROR_LINK_CUT,
+	HIER_ERROR_CLOSED     // this rank has closed the group
+};
+
+// All ranks in an error are world ranks.
+struct hier_error {
+	// The caller sets these.
+	char *text; // as in "Allreduce: rank 1: timed out: ...", with a NUL
+	int64_t text_limit;
+	int64_t *ranks; // the culprit, and any others that are as much to blame
+	int64_t ranks_limit;
+	const char *timeout_name; // what the text calls the timeout, or NULL for HIER_TIMEOUT
+	// hierFailure sets these, and fills in text and ranks.
+	int64_t kind;
+	int64_t rank_count;
+};
+
+// hierFailure reports whether the group has failed.
+bool hierFailure(hier_group group, struct hier_error *error);
+
+// Collectives. The functions that return bool return false for an error.
+
+struct hier_call {
+	int64_t kind;
+	int64_t type;
+	int64_t op;
+	int64_t root;
+	void *dst; // Bcast has only this buffer
+	int64_t dst_bytes;
+	const void *src;
+	int64_t src_bytes;
+	int64_t *counts; // NULL unless they vary: each rank's in dst, and then each rank's in src
+};
+
+struct hier_request {
+	hier_group group;
+	int64_t microseconds; // the timeout, or 0 for the group's
+	int64_t call_count;
+	struct hier_call call; // the first; any others follow it in memory
+};
+
+// hierRun makes a request's calls on the caller's own thread, with no other thread's between them.
+bool hierRun(struct hier_request *request);
+// hierRunOnGPU is hierRun for memory on the GPU of an ordinal. It queues the calls on a stream.
+bool hierRunOnGPU(struct hier_request *request, int64_t device, uintptr_t stream);
+// hierCurrent numbers the request in progress, from 1. Between two it is 0.
+int64_t hierCurrent(hier_group group);
+
+// hierAlloc is a collective for at least one byte. It returns NULL for an error.
+void *hierAlloc(hier_group group, int64_t bytes);
+void hierFree(void *address);
+
+// Messages
+
+enum hier_message_state { HIER_UNDER_WAY, HIER_SUCCEEDED, HIER_FAILED };
+
+// hierStartMessage starts a send, or a receive that may be longer than its message. A negative peer is any rank.
+int64_t hierStartMessage(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, void *address, int64_t bytes);
+// hierAwaitMessage returns a hier_message_state. It waits without limit if microseconds is negative.
+int64_t hierAwaitMessage(hier_group group, int64_t message, int64_t microseconds);
+// hierForgetMessage is called once for a message that has ended. It returns the sender of a receive that has succeeded, or else -1.
+int64_t hierForgetMessage(int64_t message);
+// hierMessageOnGPU queues a send or a receive on a stream. It returns once the peer has made the matching call.
+bool hierMessageOnGPU(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, uintptr_t address, int64_t bytes, uintptr_t stream);
+
+// Counters and the log
+
+struct hier_stats {
+	int64_t calls;
+	int64_t bytes_sent;
+	int64_t messages;
+	int64_t operations;
+	int64_t waited_ns;
+	int64_t waited_for_arrival_ns;
+};
+
+void hierStats(hier_group group, struct hier_stats *stats);
+void hierLog(hier_group group, char *text);
+
+// Signals
+
+// hierPrepareThread makes room for signal handlers on the thread's Go stack. Call it, with signals blocked, before a thread's first hierRun.
+void hierPrepareThread(void);
+// hierInterrupts returns how many SIGINTs there have been: see interrupt.c.
+long hierInterrupts(void);
+
+// Sharing a communicator with MPI, which serves some of its calls
+
+enum hier_route {
+	HIER_SERVED,
+	HIER_PASSED,
+	HIER_UNSUPPORTED // passed on for its operation or its type; its count is in bytes
+};
+
+// A signature is what all ranks of a call must agree on.
+struct hier_signature {
+	int64_t count; // of elements in one block
+	int32_t root;
+	uint8_t kind, dtype, op, route;
+};
+
+#define HIER_LOGGED_CALLS 64
+
+// A log has the latest collectives on one communicator. The thread in the call writes it, and any goroutine reads it.
+// Call n is written to calls[n % HIER_LOGGED_CALLS], and then begun is released as n + 1. Ended follows when it returns.
+struct hier_log {
+	uint64_t begun, ended;
+	struct hier_signature calls[HIER_LOGGED_CALLS];
+};
+
+struct hier_layer {
+	// A collective calls progress while it waits, on the caller's thread: an awaited rank may first need this one's MPI messages.
+	void (*progress)(void);
+	// Raise gets the text of an error, if a call is stuck in MPI because the ranks' calls differ. It runs on a thread of the core's.
+	void (*raise)(struct hier_layer *layer, char *text);
+	struct hier_log log;
+};
+
+// A policy is the same on all ranks of a group, except for logs_counts.
+struct hier_policy {
+	int64_t least_bytes[HIER_KINDS]; // MPI serves smaller calls
+	bool adopts_at_once;             // other communicators need not first show that set-up will pay
+	bool logs_counts;
+};
+
+// hierPolicy is for a group that has joined.
+void hierPolicy(hier_group group, bool is_open_mpi, bool has_devices, struct hier_policy *policy);
+
+#ifdef __cplusplus
+}
+#endif

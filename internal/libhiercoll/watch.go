@@ -1,0 +1,85 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/control/wire"
+	"github.com/hiercoll/hiercoll/internal/fault"
+)
+
+// The signature exchange compares only the calls that are served here. Ranks that disagree may fall on two sides of a
+// threshold, and then one waits here for another that is in MPI. So a rank that stays in a collective, here or in MPI,
+// compares its log with those of the ranks before and after it. Wherever calls differ, those of some two neighbours do.
+
+const (
+	checkEvery = time.Second
+	// A rank asks its neighbours at its second check of one call, and then after pauses that double, up to so many checks.
+	longestPause = 16
+)
+
+// A layer is a struct hier_layer.
+type layer struct {
+	progress func()
+	raise    func(text string)
+	log      func() callLog
+}
+
+// A callLog is a copy of a struct hier_log.
+type callLog struct {
+	call.Log
+	inCall       bool // the last call has not returned
+	isLastPassed bool // it is MPI's
+}
+
+func (l callLog) last() uint64 { return l.First + uint64(len(l.Calls)) - 1 }
+
+// watchCalls runs until ctx ends, or it has found that the ranks' calls differ.
+func watchCalls(ctx context.Context, c *comm.Comm, l *layer) {
+	var watched uint64
+	checks := 0
+	// The watchers of all communicators wake together.
+	for c.Size() > 1 && wire.Sleep(ctx, time.Until(time.Now().Truncate(checkEvery).Add(checkEvery))) == nil {
+		log := l.log()
+		if !log.inCall || len(log.Calls) == 0 {
+			continue
+		}
+		number, own := log.last(), log.Calls[len(log.Calls)-1]
+		if number != watched {
+			watched, checks = number, 0
+		}
+		if checks++; checks == 1 || checks&(checks-1) != 0 && checks%longestPause != 0 {
+			continue
+		}
+		f := compareWithNeighbours(ctx, c, number, own)
+		if f == nil {
+			continue
+		}
+		c.Failures().Revoke(f)
+		if path, now := c.Path(), l.log(); now.isLastPassed && now.inCall && now.last() == number { // nothing can make that call return the error
+			l.raise(path.Labels.Sprintf("%v", fault.InCall(own.Signature.Kind, f)))
+			path.Log.Warn(path.Labels.Sprintf("this call is in MPI, and may never return: %v", f))
+		}
+		return
+	}
+}
+
+// compareWithNeighbours returns the fault of a neighbour whose call of some number was not this rank's.
+func compareWithNeighbours(ctx context.Context, c *comm.Comm, number uint64, own call.Logged) (f *fault.Fault) {
+	rank, size := c.Rank(), c.Size()
+	for _, neighbour := range slices.Compact([]int{(rank + size - 1) % size, (rank + 1) % size}) {
+		if theirs, found := c.Path().Group.CallsOf(ctx, neighbour).Find(number); found && theirs != own {
+			culprit := neighbour
+			if f != nil { // it differs from both
+				culprit = rank
+			}
+			f = fault.CallsDiffer(culprit, rank, own, neighbour, theirs)
+		}
+	}
+	return f
+}

@@ -1,0 +1,133 @@
+package setup
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/hiercoll/hiercoll/inter"
+	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/step"
+	"github.com/hiercoll/hiercoll/internal/transport"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+// A network is how a communicator reaches other nodes. It starts on the base provider,
+// which works everywhere, and moves to a better one if that passes a trial on all its ranks.
+type network struct {
+	provider        string      // the name of the one in use
+	choice          coll.Choice // what explanations say
+	datagrams       string      // what its multicast sends, if it has any
+	multicastFailed bool
+	// alternative is the kind of device that passed the trial: see transport.Channel.
+	alternative int
+	// refused says why a provider failed its trial, so that communicators made from this one need not try it.
+	refused map[string]string
+}
+
+// Provider is the name of the provider that the lanes use.
+func (p *Path) Provider() string { return p.network.provider }
+
+// Transport is the name that explanations give to that.
+func (p *Path) Transport() string { return p.network.choice.Name }
+
+func (j *Job) provider(name string) transport.Provider {
+	return j.providers[slices.IndexFunc(j.providers, func(p transport.Provider) bool { return p.Capabilities().Name == name })]
+}
+
+func (j *Job) baseProvider() transport.Provider { return j.providers[len(j.providers)-1] }
+
+func (p *Path) openBaseLanes() error {
+	if name := p.Settings.Net; name != "auto" { // even a job that needs no network says at once if it could have none
+		if err := p.Job.provider(name).Probe(); err != nil {
+			return fault.New(fault.Invalid, p.Rank, "%s=%s cannot run: %w", config.Net, name, err)
+		}
+	}
+	base := p.Job.baseProvider()
+	transports, err := base.Open(p.Group, p.Engine.Channels(), p.Log)
+	p.Engine.SetTransports(transports)
+	p.network = network{provider: base.Capabilities().Name, choice: predictTransport(p.Settings), refused: map[string]string{}}
+	return err
+}
+
+// OpenEndpoint returns this rank's end of the communicator's messages.
+func (p *Path) OpenEndpoint() *p2p.Endpoint {
+	return p2p.Open(p2p.Setup{
+		Group: p.Group, Rank: p.Rank, NodeOf: plan.Sharers(p.Members, &p.Settings.Values), Dial: p.dial,
+		Waiter: wait.Waiter{Goroutines: p.Waiter.Goroutines || p.Goroutines, Backoff: wait.Backoff{UnderQuota: p.Job.underQuota}},
+	})
+}
+
+// dial returns the Transport of one link for messages. Each link needs its own, to have a send and a receive under way.
+func (p *Path) dial(name string, peer int) (inter.Transport, transport.Capabilities, error) {
+	provider := p.Job.provider(name)
+	channel := transport.Channel{Name: "messages", Ranks: []int{p.Rank, peer}, NUMA: p.Members[p.Rank].NUMA, Turn: p.LocalRank, Alternative: p.network.alternative}
+	transports, err := provider.Open(p.Group, []transport.Channel{channel}, p.Log)
+	if err != nil {
+		return nil, transport.Capabilities{}, err
+	}
+	return transports[0], provider.Capabilities(), nil
+}
+
+// needsNetwork reports whether these ranks, under some settings, would have any lane.
+func (p *Path) needsNetwork(settings *config.Config) bool {
+	return len(p.NodeRanks) < p.Size() || p.Size() > 1 && (!settings.SHM || settings.UsesLinear())
+}
+
+// lacking lists the ranks whose machines do not offer a provider.
+func (p *Path) lacking(provider transport.Provider) []int {
+	return p.RanksWhere(func(rank int) bool { return !provider.Offered(p.peer(rank)) })
+}
+
+// wants reports whether a new communicator should try a provider.
+func (p *Path) wants(provider transport.Provider) bool {
+	switch lacking := p.lacking(provider); {
+	case !p.needsNetwork(p.Settings):
+		return false
+	case p.Settings.Net != "auto" || len(lacking) == 0:
+		return true
+	case len(lacking) < p.Size():
+		p.fallBack(provider, p.Labels.Sprintf("there is no %s on the machine of %v", provider.Capabilities().Hardware, phrase.Ranks(lacking)))
+	}
+	return false
+}
+
+// fallBack says why the communicator does not use a provider that some of its machines offer.
+func (p *Path) fallBack(provider transport.Provider, why string) {
+	p.network.choice.Why = why
+	if p.LocalRank == 0 {
+		p.Log.Info(fmt.Sprintf("nodes talk over %s and not %s, because %s", strings.ToUpper(p.network.provider), provider.Capabilities().Name, why))
+	}
+}
+
+// A Child is a communicator that is being set up, in a call of its parent. The world is its own parent, as is the result of Shrink or Grow.
+type Child struct {
+	*Path       // nil on a rank that Split leaves out
+	Ranks []int // in the parent
+}
+
+// Upgrade is the second stage of set-up. It moves child to the best provider that works, and tries its multicast.
+// All ranks of p take part, so that its failure ends the trials too. Settings are those of all the call's children.
+func (p *Path) Upgrade(c step.Call, child Child, settings *config.Config) error {
+	if !p.needsNetwork(settings) {
+		return nil
+	}
+	candidate := child
+	for _, provider := range p.Job.providers[:len(p.Job.providers)-1] {
+		hasPassed, err := p.tryProvider(c, candidate, provider, settings)
+		if err != nil {
+			return err
+		} else if hasPassed {
+			candidate = Child{} // it has the best that works, but the ranks of other children may go on
+		}
+	}
+	if settings.UsesMulticast() {
+		return p.tryMulticast(c, child)
+	}
+	return nil
+}
