@@ -11,12 +11,12 @@ export OMPI_CC := $(CC)
 export MPICH_CC := $(CC)
 endif
 
-# Every child of a rank loads the layer too, and must find MPI though it has no path to it.
+# A rank's child processes preload the layer too, and must find MPI's library without the program's search path.
 comma := ,
 rpath = $(patsubst -L%,-Wl$(comma)-rpath$(comma)%,$(filter -L%,$(shell $(MPICC) -show 2>/dev/null)))
 core = $(OUT:.so=)-core.so
 
-# Make cannot see that MPICC has changed, and Go knows best what it must rebuild.
+# Always rebuild: make cannot see that MPICC has changed, and go build tracks its own dependencies.
 .PHONY: all layer core clean
 all: layer core
 

@@ -1,7 +1,7 @@
 // Which of MPI's communicators the core adopts, and when.
 //
-// MPI_COMM_WORLD is adopted in MPI_Init. Any other is adopted only once it has done enough to suggest that set-up will
-// pay, and until then has just an attribute with a count. Its ranks make the same calls, so their counts agree.
+// To adopt a communicator is to set up a hiercoll group for it. MPI_COMM_WORLD is adopted in MPI_Init. Any other is adopted only after
+// enough calls to suggest that set-up will pay off; an attribute counts them. Its ranks make the same calls, so their counts agree.
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,9 +13,9 @@ enum {
 	FIRST_VOTE = 64,
 	// Set-up takes some milliseconds, and a small call gains some tenths of a microsecond.
 	REPAYING_WORK = 64 << 10,
-	// Each communicator that is freed before it has repaid its set-up makes the next wait so many times as long.
+	// When a communicator is freed before it has repaid its set-up, later ones need CAUTION times as much work to be adopted.
 	CAUTION = 4,
-	// Each takes a segment and a dozen descriptors.
+	// Each adopted communicator takes a segment and a dozen descriptors.
 	MAX_ADOPTED = 32,
 };
 
@@ -25,10 +25,10 @@ struct communicator world;
 static struct communicator left_to_mpi;
 
 static int attribute_key;
-static MPI_Comm silent_comm; // no message ever comes on it
+static MPI_Comm silent_comm; // only progress probes it; it carries no messages
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct communicator *adopted[MAX_ADOPTED]; // under lock, with those being set up
+static struct communicator *adopted[MAX_ADOPTED]; // under lock; includes those being set up
 static uint64_t least_work = FIRST_VOTE;          // under lock
 static atomic_uint_least64_t freed_count;
 
@@ -38,7 +38,7 @@ void progress(void) {
 	PMPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, silent_comm, &found, MPI_STATUS_IGNORE);
 }
 
-// replace puts a communicator, or NULL, in the place of another among the adopted. It reports whether that was there.
+// replace finds old in adopted, and stores new in its slot. Either may be NULL, for a free slot. It reports whether old was found.
 static bool replace(struct communicator *old, struct communicator *new) {
 	int i = 0;
 	pthread_mutex_lock(&lock);
@@ -52,7 +52,7 @@ static void discard(struct communicator *c) {
 	if (c == &left_to_mpi) return;
 	if (c->group != NULL) {
 		replace(c, NULL);
-		// An error handler may free it inside a call that went to MPI, and end_call has yet to write to the log. So the memory stays.
+		// An error handler may free the communicator inside a call that went to MPI. end_call will still write to the log, so leak the memory.
 		if (c->group->layer.log.ended != c->group->layer.log.begun) {
 			SHIELDED(core.hierClose(c->group->number));
 			return;
@@ -65,12 +65,12 @@ static void discard(struct communicator *c) {
 	free(c);
 }
 
-// MPI_Comm_free runs the program's delete callbacks before or after the layer's, and they may still make collective
-// calls, or free other communicators. So each thread lists those that it is freeing, and their state outlasts the attribute.
+// MPI_Comm_free may run the program's delete callbacks after the layer's, and they may still make collective calls, or free other
+// communicators. So each thread keeps a stack of the communicators that it is freeing, which keeps their state after the attribute is gone.
 static _Thread_local struct freeing {
 	MPI_Comm comm;
 	struct communicator *state;
-	bool is_forgotten; // MPICH puts the callbacks off while a request is pending
+	bool is_forgotten; // forget has run; MPICH defers the callbacks while a request is pending
 	struct freeing *outer;
 } *innermost;
 
@@ -98,7 +98,7 @@ void start_communicators(const char *obstacle) {
 	PMPI_Comm_size(MPI_COMM_WORLD, &world.size);
 	PMPI_Allreduce(MPI_IN_PLACE, &job_has_devices, 1, MPI_C_BOOL, MPI_LOR, MPI_COMM_WORLD);
 	if (!open_group(&world, MPI_COMM_WORLD, obstacle)) return;
-	PMPI_Comm_dup(MPI_COMM_WORLD, &silent_comm); // on a copy of MPI_COMM_SELF, MPICH would not look at other ranks
+	PMPI_Comm_dup(MPI_COMM_WORLD, &silent_comm); // probing a copy of MPI_COMM_SELF would not make MPICH poll other ranks
 	PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, forget, &attribute_key, NULL);
 }
 
@@ -126,7 +126,7 @@ static struct communicator *attach(MPI_Comm comm) {
 }
 
 static struct communicator *look_up(MPI_Comm comm) {
-	// Looking an attribute up costs as much as a small call gains. A handle is reused only after it has been freed.
+	// Cache the last lookup, which costs as much as a small call gains. MPI may reuse a freed handle, so any free invalidates the cache.
 	static _Thread_local struct {
 		MPI_Comm comm;
 		struct communicator *found;
@@ -135,7 +135,7 @@ static struct communicator *look_up(MPI_Comm comm) {
 	uint64_t freed = freed_count;
 	if (last.found == NULL || last.comm != comm || last.freed_count != freed) {
 		const struct freeing *f = freeing_of(comm);
-		if (f != NULL) return f->state; // not kept, since nothing would tell when the handle is reused
+		if (f != NULL) return f->state; // not cached, since freed_count would not show when the handle is reused
 		struct communicator *c;
 		int has_attribute;
 		if (PMPI_Comm_get_attr(comm, attribute_key, &c, &has_attribute) != MPI_SUCCESS) return NULL;
@@ -146,14 +146,14 @@ static struct communicator *look_up(MPI_Comm comm) {
 
 static bool may_be_served(MPI_Comm comm) { return world.group != NULL && world.size > 1 && comm != MPI_COMM_NULL && comm != MPI_COMM_SELF; }
 
-// communicator_of is NULL where MPI serves all calls.
+// communicator_of returns the layer's state for comm, or NULL if MPI serves all its calls.
 struct communicator *communicator_of(MPI_Comm comm) {
 	if (!may_be_served(comm)) return NULL;
 	struct communicator *c = comm == MPI_COMM_WORLD ? &world : look_up(comm);
 	return c == &left_to_mpi ? NULL : c;
 }
 
-// free_communicator takes PMPI_Comm_free or PMPI_Comm_disconnect.
+// free_communicator frees comm with release, which is PMPI_Comm_free or PMPI_Comm_disconnect.
 int free_communicator(MPI_Comm *comm, int (*release)(MPI_Comm *)) {
 	if (comm == NULL || *comm == MPI_COMM_WORLD || !may_be_served(*comm)) return release(comm);
 	struct freeing f = {.comm = *comm, .state = look_up(*comm), .outer = innermost};
@@ -171,8 +171,8 @@ static bool is_enough(uint64_t work) {
 	return enough;
 }
 
-// adopt_if_it_pays counts a call's work. Each time that the total has doubled, the ranks
-// vote, since each has its own experience and its own number of free places.
+// adopt_if_it_pays adds a call's work to the total. Each time the total has doubled, the ranks vote on adoption,
+// because least_work and the number of free slots can differ between ranks.
 __attribute__((noinline)) void adopt_if_it_pays(struct communicator *c, MPI_Comm comm, uint64_t work) {
 	c->work += work;
 	if (c->group != NULL || c->work < c->next_vote) return;
@@ -181,7 +181,7 @@ __attribute__((noinline)) void adopt_if_it_pays(struct communicator *c, MPI_Comm
 
 	bool has_place = is_enough(c->work) && replace(NULL, c), all_agree;
 	PMPI_Allreduce(&has_place, &all_agree, 1, MPI_C_BOOL, MPI_LAND, comm);
-	if (all_agree || world.group->policy.adopts_at_once) { // where a setting depends on it, a refusal deserves a warning
+	if (all_agree || world.group->policy.adopts_at_once) { // HIER_REPRODUCIBLE needs adoption, so let open_group warn of a refusal
 		open_group(c, comm, has_place ? NULL : "too many other communicators are being served; free those that are no longer used");
 	} else {
 		c->next_vote = 2 * c->work;

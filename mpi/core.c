@@ -15,7 +15,7 @@
 
 struct core core;
 
-// Go's threads unblock these signals whatever mask they inherit. A handler such as gprof's would overrun a goroutine's stack there.
+// Go's threads unblock these signals whatever mask they inherit. Without SA_ONSTACK, a handler such as gprof's would overflow a goroutine's stack.
 static void move_handlers_to_signal_stacks(void) {
 	const int signals[] = {SIGPROF, SIGCHLD, SIGRTMIN};
 	for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
@@ -43,11 +43,11 @@ void restore_thread(const struct thread_state *state) {
 	pthread_sigmask(SIG_SETMASK, &state->signals, NULL);
 }
 
-// open_keeping_signals is dlopen, after which signals go where they went before: Open MPI, a JVM or Fortran's
-// runtime each have their own use for SIGSEGV. Go's threads inherit a full mask, so other handlers do not run on them.
+// open_keeping_signals is dlopen, but restores the signal handlers that Go replaces: Open MPI, a JVM and Fortran's runtime each
+// handle SIGSEGV themselves. Go's threads inherit a mask that blocks all signals, so the program's handlers do not run on them.
 static void *open_keeping_signals(const char *path) {
 	static struct sigaction actions[NSIG];
-	struct thread_state state = shield_thread(); // first, so that the flags which it adds are kept
+	struct thread_state state = shield_thread(); // first, so that the saved actions include the SA_ONSTACK that it adds
 	for (int signal = 1; signal < NSIG; signal++) sigaction(signal, NULL, &actions[signal]);
 	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	for (int signal = 1; signal < NSIG; signal++) {
@@ -68,7 +68,7 @@ static bool has_address_space(void) {
 	return trial != MAP_FAILED && munmap(trial, wanted) == 0;
 }
 
-// load_core returns why it could not, or NULL.
+// load_core loads the core. It returns NULL on success, or else the reason for the failure.
 const char *load_core(void) {
 	static char why[MAX_TEXT];
 	char own[PATH_MAX], path[PATH_MAX + sizeof CORE_FILE];

@@ -1,4 +1,4 @@
-// What MPI's datatypes and operations are to the core.
+// Maps MPI's datatypes and operations to the core's.
 #include "layer.h"
 
 #define OP(op) (1u << (op))
@@ -14,7 +14,7 @@ enum {
 
 // A family is the types that differ only in width.
 struct family {
-	unsigned ops; // those that the standard allows
+	unsigned ops; // the operations that the MPI standard allows
 	int least_bytes, widths;
 	enum hier_type types[4]; // each twice as wide as the last
 };
@@ -111,8 +111,8 @@ static int combiner_of(MPI_Datatype type) {
 #endif
 }
 
-// is_dense reports whether the elements of a type are known to lie as its signature lists them, with no gaps. A size
-// that equals the extent does not show that: the order may differ. It is this rank's own affair, so false is always safe.
+// is_dense reports whether a type is known to be contiguous, in the order of its type signature. A size equal to the extent
+// does not prove that, since the order may differ. The result only decides whether this rank packs, so false is always safe.
 __attribute__((noinline)) bool is_dense(MPI_Datatype type) {
 	if (is_predefined(type)) return true;
 	int combiner = combiner_of(type), count;

@@ -9,7 +9,7 @@ enum { CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2, CU_MEMORYTYPE_HOST = 1 };
 // Unlike cuPointerGetAttribute, it takes any pointer, and gives 0 for one that CUDA does not know.
 static int (*cuPointerGetAttributes)(unsigned count, int *attributes, void **values, unsigned long long pointer);
 
-// At first it is about this rank. Start-up makes it about any.
+// Whether this rank has loaded CUDA. After start_communicators, whether any rank has.
 bool job_has_devices;
 
 static void *library_named(const char *prefix) {

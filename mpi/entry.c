@@ -1,10 +1,10 @@
 // The functions that the layer takes over. large_count.c includes this file for the forms with MPI_Count.
 #include "layer.h"
 
-// With the shortcut inlined for its kind, a short call reaches MPI after few branches. All that is long is marked noinline.
+// flatten inlines takes_shortcut for the call's kind, so a short call reaches MPI after few branches. The long functions are noinline.
 #define COLLECTIVE EXPORTED __attribute__((flatten))
 
-// An initialiser would clear the whole structure first, which takes as long as all else in a call that is passed on.
+// An initialiser would zero the whole structure first, which would double the layer's overhead on a call that is passed to MPI.
 static inline void set_arguments(struct call *call, enum hier_kind kind, MPI_Comm comm, struct buffer send, struct buffer recv, MPI_Op op, int root) {
 	call->kind = kind, call->comm = comm, call->send = send, call->recv = recv, call->op = op, call->root = root;
 	call->communicator = NULL, call->block_bytes = 0, call->has_failed = false;

@@ -6,13 +6,13 @@
 
 #include "layer.h"
 
-// After a rank's death, the others wait so many seconds, so that the launcher ends the job with that rank's status.
+// Seconds that the survivors wait after a rank's death, so that the launcher ends the job with the dead rank's exit status.
 enum { LAUNCHERS_TURN = 5 };
 
-// The launcher has so many milliseconds to read an error that ends the job.
+// Milliseconds that the launcher gets to read a fatal error from stderr.
 enum { LAUNCHERS_READ = 1000 };
 
-// print_last_error returns once the launcher has the text. MPICH's drops what is still in the pipe when a rank aborts.
+// print_last_error waits until the launcher has read the text. MPICH's launcher drops what is still in the pipe when a rank aborts.
 static void print_last_error(const char *text) {
 	struct stat file;
 	fprintf(stderr, "%s\n", text);
@@ -21,7 +21,7 @@ static void print_last_error(const char *text) {
 	for (int waited = 0, unread; waited < LAUNCHERS_READ && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0; waited++) usleep(1000);
 }
 
-// word_error adds to the core's text who speaks, and whose ranks it names.
+// word_error prefixes the core's error with "hiercoll:". Outside MPI_COMM_WORLD, it adds the communicator's name and how ranks are numbered.
 static void word_error(const struct group *g, const char *cause, char text[MAX_TEXT]) {
 	int length = snprintf(text, MAX_TEXT, "hiercoll: %.*s", MAX_TEXT - 2 * MAX_NAME, cause);
 	if (g != world.group) snprintf(text + length, MAX_TEXT - length, " [in %s; ranks are those of MPI_COMM_WORLD]", g->name);
@@ -47,7 +47,7 @@ static int error_code(char *text) {
 	return code;
 }
 
-// raise_failure gives the core's error to the communicator's handler. All later calls repeat it, so it has one code.
+// raise_failure passes the core's error to the communicator's handler. All later calls repeat the error, so they reuse its error code.
 int raise_failure(struct call *call) {
 	struct communicator *c = call->communicator;
 	char cause[MAX_TEXT], text[MAX_TEXT];
@@ -64,8 +64,8 @@ int raise_failure(struct call *call) {
 	return code;
 }
 
-// raise_from_outside is for a call that is stuck in MPI, because the ranks' calls differ. It runs on a thread of the
-// core's. No thread level allows for that, so it calls only a handler that ends the job, which would otherwise hang.
+// raise_from_outside handles a call that is stuck in MPI because the ranks' calls differ. It runs on one of the core's threads, which
+// MPI's thread level may forbid. So it calls the error handler only if the handler is fatal; the job would otherwise hang.
 void raise_from_outside(struct hier_layer *layer, char *cause) {
 	const struct group *g = (struct group *)layer;
 	char text[MAX_TEXT];

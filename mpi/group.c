@@ -11,7 +11,7 @@
 #include "layer.h"
 
 enum {
-	// While the core starts, the ranks poll each other through MPI. One that has failed would otherwise be awaited for long.
+	// While the core starts, the ranks poll each other through MPI. Otherwise they would wait long for a rank that has failed.
 	POLL_MILLISECONDS = 10,
 	// The most polls before start-up fails, and how many more for each rank. A firewall that drops packets shows only as silence.
 	MOST_POLLS = 1000,
@@ -20,7 +20,7 @@ enum {
 	NOBODY = INT_MAX,
 };
 
-// allocate is for the few bytes without which this rank could not even tell the others.
+// allocate aborts the job if it fails. It is for small allocations, without which this rank could not even report an error.
 void *allocate(size_t bytes) {
 	void *memory = calloc(1, bytes);
 	if (memory == NULL) {
@@ -44,7 +44,7 @@ static int *world_ranks_of(MPI_Comm comm, int *size) {
 	return world_ranks;
 }
 
-// is_within_world needs no vote: where a communicator spans several worlds, each of its ranks finds a stranger.
+// is_within_world needs no vote: if a communicator spans several worlds, every rank finds a member outside its own MPI_COMM_WORLD.
 bool is_within_world(MPI_Comm comm) {
 	int size, rank = 0, *world_ranks = world_ranks_of(comm, &size);
 	while (rank < size && world_ranks[rank] != MPI_UNDEFINED) rank++;
@@ -52,14 +52,14 @@ bool is_within_world(MPI_Comm comm) {
 	return rank == size;
 }
 
-// The core, which reads the settings, may be what is missing.
+// log_is_off reads HIER_LOG itself, because the core, which normally reads the settings, may have failed to load.
 static bool log_is_off(void) {
 	const char *level = getenv("HIER_LOG");
 	while (level != NULL && *level != '\0' && !isalpha((unsigned char)*level)) level++;
 	return level != NULL && strncasecmp(level, "off", 3) == 0;
 }
 
-// warn speaks once in a process.
+// warn prints at most one warning for each process.
 static void warn(const struct communicator *c, const char *obstacle) {
 	static atomic_flag has_warned = ATOMIC_FLAG_INIT;
 	if (log_is_off() || atomic_flag_test_and_set(&has_warned)) return;
@@ -69,7 +69,7 @@ static void warn(const struct communicator *c, const char *obstacle) {
 
 enum verdict { ALL_READY, SOME_PENDING, SOME_FAILED };
 
-// agree is collective. The first rank with an obstacle gives the warning.
+// agree is collective, and combines the ranks' states. The lowest rank with an obstacle prints the warning.
 static enum verdict agree(const struct communicator *c, MPI_Comm comm, const char *obstacle, bool is_ready) {
 	int least[] = {obstacle ? c->rank : NOBODY, is_ready};
 	PMPI_Allreduce(MPI_IN_PLACE, least, 2, MPI_INT, MPI_MIN, comm);
@@ -106,7 +106,7 @@ static bool has_joined(hier_group group, int milliseconds) {
 	return joined;
 }
 
-// share_root_info tells the others where rank 0 listens, and the secret. It tells them nothing if rank 0 has failed first.
+// share_root_info broadcasts rank 0's address and secret. It broadcasts an empty text if rank 0 has failed before it listened.
 static void share_root_info(const struct communicator *c, MPI_Comm comm, hier_group group) {
 	char *info = allocate(MAX_ROOT_INFO);
 	int length = 0;
@@ -146,7 +146,7 @@ bool open_group(struct communicator *c, MPI_Comm comm, const char *obstacle) {
 	for (int rank = 0; rank < size; rank++) wide_ranks[rank] = world_ranks[rank];
 	struct hier_options options = {
 		.rank = c->rank, .size = size, .world_ranks = wide_ranks, .job = names.job, .name = g->name, .layer = &g->layer,
-		.is_patient = true, // as MPI is
+		.is_patient = true, // MPI's calls never time out
 		.settings_from = c == &world ? 0 : world.group->number, // a variable may have reached only some of the world's ranks
 	};
 	SHIELDED(g->number = core.hierOpen(&options));

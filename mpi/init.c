@@ -5,8 +5,8 @@
 
 #include "layer.h"
 
-// check_abi ends a program of the other family of MPI. Handles are pointers in one and integers
-// in the other, so the layer could not even pass its calls on.
+// check_abi exits if the layer was built for Open MPI and the program uses MPICH, or the reverse. Handles are pointers in one
+// and integers in the other, so the layer could not even pass calls on.
 static void check_abi(void) {
 	const void *cursor = NULL;
 	for (void *library; (library = next_library("libmpi", &cursor)) != NULL;) {
@@ -19,7 +19,7 @@ static void check_abi(void) {
 	}
 }
 
-// finish is the last of MPI_COMM_SELF's delete callbacks, with which MPI_Finalize begins. The program's own may still make collective calls.
+// finish is the last delete callback of MPI_COMM_SELF, which MPI_Finalize frees first. So the program's callbacks can still make collectives.
 static int finish(MPI_Comm self, int key, void *value, void *extra) {
 	(void)self, (void)key, (void)value, (void)extra;
 	if (world.group->policy.logs_counts) log_counts();

@@ -1,4 +1,4 @@
-// MPI 4 has a second form of each collective. One rank may use it while another does not.
+// MPI 4 has a large-count (_c) form of each collective. One rank may use it while another does not, so the layer takes over both.
 #include "layer.h"
 
 #if MPI_VERSION >= 4

@@ -4,12 +4,12 @@
 //	route.c                 whether a call is served or passed on
 //	serve.c, error.c        a served call's buffers, and its failure
 //	communicator.c          when the core adopts a communicator
-//	group.c                 how it does
+//	group.c                 how the core adopts it
 //	datatype.c, device.c    what a buffer holds, and where it lies
 //	init.c                  MPI_Init, and the end
 //	core.c                  loading Go into a C process
 //
-// One rule binds all of it: every rank must choose alike. So a choice rests only on what MPI
+// All ranks must make the same choice between hiercoll and MPI. So a choice depends only on arguments that MPI
 // requires to be the same on all ranks, or on a vote.
 #pragma once
 
@@ -22,7 +22,7 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
-// The most that is kept of an error or a warning.
+// Buffer sizes for the text of an error or a warning, and for a communicator's name.
 enum { MAX_TEXT = 4096, MAX_NAME = MPI_MAX_OBJECT_NAME + 32 };
 
 #ifdef OPEN_MPI
@@ -31,11 +31,11 @@ enum { MAX_TEXT = 4096, MAX_NAME = MPI_MAX_OBJECT_NAME + 32 };
 #define IS_OPEN_MPI false
 #endif
 
-// A shortcut is the choice for the last call of a kind that was too short to serve. To choose anew would add a tenth to the next one's time.
+// A shortcut caches the decision to pass a short call of one kind to MPI. Deciding again would add a tenth to the next such call's time.
 struct shortcut {
 	MPI_Datatype type;
 	MPI_Op op;
-	MPI_Count most_count;       // 0 until there is one
+	MPI_Count most_count;       // the largest count that is passed to MPI; 0 while the shortcut is unset
 	struct hier_signature described; // for a count of 1
 };
 
@@ -131,7 +131,7 @@ void *next_library(const char *prefix, const void **cursor);
 bool run_in_core(hier_group group, const struct hier_signature *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes);
 enum hier_error_kind copy_failure(hier_group group, char text[MAX_TEXT]);
 
-// What Go cannot live with on a thread of the program's, and what its own threads must not inherit.
+// The state that shield_thread saves and resets, because Go cannot run with the program's values, and Go's threads must not inherit them.
 struct thread_state {
 	sigset_t signals; // a goroutine's stack is too small for the program's handlers, and only hierRun makes room for them
 	fenv_t floats;    // Go's runtime expects no traps
@@ -139,7 +139,7 @@ struct thread_state {
 struct thread_state shield_thread(void);
 void restore_thread(const struct thread_state *state);
 
-// SHIELDED is for every call of the core but hierRun, which has no time for it.
+// SHIELDED wraps every call into the core except hierRun, where it would cost too much.
 #define SHIELDED(statement)                          \
 	do {                                             \
 		struct thread_state state = shield_thread(); \

@@ -19,7 +19,7 @@ static const struct {
 };
 
 enum {
-	// A call of so many bytes counts as much again as a small one, towards adoption.
+	// Towards adoption, a call counts as one unit of work, plus one for every BYTES_PER_WORK bytes.
 	BYTES_PER_WORK = 64 << 10,
 	// The world's first calls are served however small, so that ranks which disagree from the start get an error and no wrong result.
 	CHECKED_CALLS = 64,
@@ -54,7 +54,7 @@ static int64_t describe(struct call *call, const struct communicator *c) {
 	int64_t bytes = call->block_bytes * (kinds[call->kind].has_blocks ? c->size : 1);
 	*described = (struct hier_signature){.count = call->block_bytes, .root = call->root, .kind = call->kind, .dtype = HIER_UINT8};
 	if (!kinds[call->kind].reduces) {
-		if (bytes > INT_MAX) described->route = HIER_PASSED; // some rank may need MPI_Pack, which ends there
+		if (bytes > INT_MAX) described->route = HIER_PASSED; // some rank may need MPI_Pack, whose sizes are ints
 	} else if (describe_reduction(call->recv.type, call->op, described)) {
 		described->count = call->recv.count;
 	} else {
@@ -79,7 +79,7 @@ static bool any_is_on_device(struct call *call, const struct communicator *c) {
 	return !call->has_failed && any;
 }
 
-// leave_shortcut is given a call on the world that is too short to serve. Only a predefined type's handle keeps its meaning.
+// leave_shortcut caches a call on the world that is too short to serve. It skips derived types, whose handles can be freed and reused.
 static void leave_shortcut(const struct call *call, int64_t bytes) {
 	struct group *g = world.group;
 	if (call->kind == HIER_BARRIER || call->kind == HIER_ALLGATHER || g->policy.logs_counts || !is_predefined(call->recv.type)) return;
@@ -88,7 +88,7 @@ static void leave_shortcut(const struct call *call, int64_t bytes) {
 	s->described.count /= call->recv.count;
 }
 
-// takes_shortcut is true only where choose would pass the call on, and logs it alike.
+// takes_shortcut returns true only if choose would pass the call to MPI. It then logs the call as choose would.
 static bool takes_shortcut(struct call *call) {
 	if (call->comm != MPI_COMM_WORLD || world.group == NULL) return false;
 	const struct shortcut *s = &world.group->shortcuts[call->kind];
@@ -105,7 +105,7 @@ static bool choose(struct call *call) {
 	if (c == NULL || (call->kind != HIER_BARRIER && !has_data(call, c))) return false;
 	int64_t bytes = describe(call, c);
 	if (c != &world && call->described.route == HIER_SERVED) {
-		// The world's policy is the best guess at this one's. A call that it would pass on is no reason to adopt.
+		// Use the world's policy as an estimate of this communicator's. A call that the policy would pass to MPI does not count towards adoption.
 		if (bytes >= world.group->policy.least_bytes[call->kind]) adopt_if_it_pays(c, call->comm, 1 + bytes / BYTES_PER_WORK);
 	}
 	if (c->group == NULL) return false;
@@ -128,7 +128,7 @@ __attribute__((flatten, noinline)) static bool choose_and_count(struct call *cal
 
 bool is_served(struct call *call) { return !__builtin_expect(takes_shortcut(call), true) && choose_and_count(call); }
 
-// end_call returns result.
+// end_call marks the call as ended in the log, and returns result.
 int end_call(struct call *call, int result) {
 	if (call->communicator != NULL) {
 		struct hier_log *log = &call->communicator->group->layer.log;

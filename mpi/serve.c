@@ -4,7 +4,7 @@
 
 #include "layer.h"
 
-// A rank that always comes last never waits, and would never move its messages. So one call in so many does.
+// A rank that always arrives last never waits, so it would never progress its MPI messages. So every PROGRESS_EVERY-th call does.
 enum { PROGRESS_EVERY = 16 };
 
 // run takes NULL for a buffer that this rank does not use.
@@ -14,10 +14,10 @@ static void run(struct call *call, void *dst, const void *src) {
 	call->has_failed = !run_in_core(call->communicator->group->number, &call->described, dst, dst_bytes, src, src_bytes);
 }
 
-// give_up breaks the communicator for a reason of this rank's own. The others would wait for it in vain.
+// give_up aborts the communicator after a local error. Otherwise the other ranks would wait for this rank for ever.
 static void give_up(struct call *call, char *cause) {
 	SHIELDED(core.hierAbort(call->communicator->group->number, cause));
-	struct hier_signature barrier = {.kind = HIER_BARRIER}; // it gives the error that all ranks agree on
+	struct hier_signature barrier = {.kind = HIER_BARRIER}; // fails with the error that all ranks agree on
 	call->has_failed = !run_in_core(call->communicator->group->number, &barrier, NULL, 0, NULL, 0);
 }
 
@@ -28,7 +28,7 @@ static char *allocate_packed(struct call *call, int blocks) {
 }
 
 // anchored returns a buffer for the same bytes whose address is not null: MPICH packs nothing at MPI_BOTTOM.
-// Its datatype is new if it is not the buffer's.
+// If the datatype of the result differs from b's, the caller must free it.
 static struct buffer anchored(struct buffer b) {
 	static char anchor;
 	if (b.address != NULL) return b;
@@ -38,7 +38,7 @@ static struct buffer anchored(struct buffer b) {
 	return (struct buffer){&anchor, 1, shifted};
 }
 
-// pack copies a block into the bytes of its type signature. On machines of one kind, those are what MPI_Pack gives.
+// pack copies a block into contiguous bytes, in type signature order. On a homogeneous cluster, MPI_Pack gives exactly those bytes.
 static bool pack(struct call *call, const struct buffer *from, int block, char *into) {
 	MPI_Aint lower_bound, extent;
 	PMPI_Type_get_extent(from->type, &lower_bound, &extent);
@@ -80,7 +80,7 @@ static int allgather(struct call *call) {
 	if (in_place) {
 		if (!packs_all || pack(call, &call->recv, rank, own)) run(call, all, own);
 	} else if (is_dense(call->send.type)) {
-		// The standard forbids a send buffer inside the other. Open MPI lets it pass, so programs have one.
+		// The standard forbids a send buffer inside the receive buffer. But Open MPI accepts that, so some programs do it.
 		char *send = call->send.address;
 		bool overlaps = send != own && send < all + size * call->block_bytes && all < send + call->block_bytes;
 		run(call, all, overlaps ? memmove(own, send, call->block_bytes) : send);
@@ -97,7 +97,7 @@ static void reduce(struct call *call) {
 	char *dst = call->recv.address, *src = call->send.address == MPI_IN_PLACE ? dst : call->send.address;
 	int rank = call->communicator->rank;
 	if (call->kind == HIER_REDUCE_SCATTER && src == dst) {
-		// In place, the core leaves a rank's block where it is. MPI wants it first.
+		// In place, the core leaves a rank's block at its offset. MPI puts it at the start of the buffer.
 		char *own = src + rank * call->block_bytes;
 		run(call, own, src);
 		if (!call->has_failed && own != dst) memcpy(dst, own, call->block_bytes);

@@ -49,7 +49,7 @@ type round struct {
 	inPlace    bool // when it last ran, it used the ranks' buffers where they lie
 }
 
-// A route is the words for a method: what happens inside a node, between nodes, and who crosses.
+// A route is the text that `explain` prints for a plan: its method inside a node, its algorithm between nodes, and its leaders.
 type route struct{ method, algorithm, leaders Choice }
 
 // Choose fills in the plan of the collective s. The ranks compare the program's

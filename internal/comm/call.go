@@ -10,7 +10,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
-// The causes of calls that lack an argument.
+// Errors for calls with a nil argument.
 var (
 	ErrNilContext = errors.New("the context is nil: pass context.Background() if there is no other")
 	ErrNil        = errors.New("the communicator is nil: get one from Init, and note that Split gives none for a negative colour")
@@ -23,7 +23,7 @@ func (c *Comm) Run(ctx context.Context, a *call.Args) (err error) {
 	if c.Size() == 0 || ctx == nil || c.newest.Load() != nil {
 		return c.Do(ctx, a.Kind, func() error { return c.run(a) })
 	}
-	// This is doNow written out, which spares a small call three levels of functions.
+	// This is doNow inlined by hand, which saves a small call three levels of function calls.
 	if err := c.enter(ctx, a.Kind); err != nil {
 		return err
 	}
@@ -32,7 +32,7 @@ func (c *Comm) Run(ctx context.Context, a *call.Args) (err error) {
 	return c.run(a)
 }
 
-// RunOnValue is Run in place on one element, which is the start of value. It keeps that off the heap.
+// RunOnValue is an in-place Run on the one element at the start of value. It works on a copy in the Comm, so value does not escape to the heap.
 func (c *Comm) RunOnValue(ctx context.Context, a *call.Args, value *[2]uint64) error {
 	return c.Do(ctx, a.Kind, func() error {
 		c.value, a.Dst = *value, raw.Bytes(c.value[:])[:a.Type.Size()]
@@ -48,7 +48,7 @@ func (c *Comm) run(a *call.Args) error {
 	return err
 }
 
-// Refuse is a call whose arguments the front has found wrong. It breaks the communicator, or the other ranks would wait in vain.
+// Refuse fails a call whose arguments the front has rejected. It breaks the communicator, or the other ranks would wait for ever.
 func (c *Comm) Refuse(ctx context.Context, kind call.Kind, cause error) error {
 	return c.Do(ctx, kind, func() error { return c.Invalid(cause) })
 }
@@ -66,10 +66,10 @@ func (c *Comm) Do(ctx context.Context, kind call.Kind, body func() error) error 
 	return c.doNow(ctx, kind, body)
 }
 
-// Steps is the call in progress, for the body of Do to pass to package step.
+// Steps returns the call in progress. The body given to Do passes it to the functions of package step.
 func (c *Comm) Steps() step.Call { return &c.monitor }
 
-// doNow is Do for a call whose turn has come.
+// doNow is Do without the wait for earlier requests.
 func (c *Comm) doNow(ctx context.Context, kind call.Kind, body func() error) (err error) {
 	if err := c.enter(ctx, kind); err != nil {
 		return err
@@ -82,7 +82,7 @@ func (c *Comm) doNow(ctx context.Context, kind call.Kind, body func() error) (er
 	return body()
 }
 
-// turnAway is the error of a call that finds the gate closed, or another call in it.
+// turnAway returns the error for a call on a communicator that is closed or already in a call. A concurrent call also revokes it.
 func (c *Comm) turnAway(kind call.Kind, state gateState) error {
 	if state == closed {
 		return fault.InCall(kind, fault.ErrClosed)
@@ -110,7 +110,7 @@ func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
 
 func (c *Comm) leave(kind call.Kind, err error) error {
 	if err != nil {
-		c.waiter.Moved() // the wait has ended too
+		c.waiter.Moved() // ends the wait that the error interrupted
 		err = c.monitor.fail(kind, err)
 	} else {
 		c.engine.Node().Complete()
@@ -124,5 +124,5 @@ func (c *Comm) leave(kind call.Kind, err error) error {
 	return err
 }
 
-// Invalid is the fault of this rank's bad argument.
+// Invalid returns a fault that blames this rank for a bad argument.
 func (c *Comm) Invalid(cause error) error { return fault.New(fault.Invalid, c.rank, "%w", cause) }

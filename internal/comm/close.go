@@ -7,7 +7,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
-// Close ends a call in progress, and releases the communicator once all that it has sent has arrived. Closing the world closes the job.
+// Close ends any call in progress, waits until all sent data has arrived, and frees the communicator. Closing the world closes the job.
 func (c *Comm) Close() (err error) {
 	if c.Size() == 0 {
 		return nil
@@ -26,7 +26,7 @@ func (c *Comm) Close() (err error) {
 func (c *Comm) closeWorld() error {
 	children := c.family.close()
 	all := append(slices.Clip(children), c)
-	// A call on one communicator may be waiting inside a call on another, so tell all before waiting for any.
+	// A call on one communicator may be waiting inside a call on another, so wake every communicator before waiting for any.
 	for _, each := range all {
 		each.gate.closing.Store(true)
 		each.Failures().Wake()
@@ -34,10 +34,10 @@ func (c *Comm) closeWorld() error {
 	for _, each := range all {
 		each.messages.stop()
 	}
-	// These two notices say that the process has not crashed. They go first, since a stopped peer's link may not have room for all.
+	// These two notices tell peers that this process did not crash. Send them first: a stopped peer's link may lack room for later notices.
 	c.Failures().Depart(c.monitor.closure())
 	c.path.Job.Plane.Depart()
-	for _, each := range all { // before any waits for its data to arrive
+	for _, each := range all { // stop all of them before any waits for its data to arrive
 		each.stop()
 	}
 	var errs []error
@@ -56,9 +56,9 @@ func (c *Comm) stop() {
 	})
 }
 
-// depart is stop, and then waits until the other ranks have what this one has sent.
+// depart calls stop, and then waits until the other ranks have received all that this rank sent.
 func (c *Comm) depart() error {
-	if c.stop(); c.monitor.programKnows.Load() { // after a failure, the program counts on no message
+	if c.stop(); c.monitor.programKnows.Load() { // the program has seen a failure, so it does not rely on delivery
 		return nil
 	}
 	return c.path.Group.AwaitDelivery(c.monitor.newFailure() == nil)

@@ -1,4 +1,4 @@
-// Package comm is the communicator that every front calls. It works on bytes, with the element type as a value.
+// Package comm is the communicator behind every front (an API that programs call). It works on bytes, with the element type as a value.
 //
 // Its job is the order of calls. One call at a time passes the gate (call.go, gate.go), after the requests that were started
 // before it (request.go). Messages need no order, and go round the gate (message.go). A call's waits and errors go to the
@@ -7,7 +7,7 @@
 // Other packages supply the bodies of the calls: coll for collectives, setup for Init, Split and Dup (derive.go),
 // resize for Shrink and Grow (resize.go), and memory for Alloc and Share.
 //
-// A front declares its own type with Comm as the underlying one, and converts the pointer.
+// A front defines its own type with Comm as the underlying type, and converts pointers between the two.
 // So Comm must have no exported or embedded field: the front's users would see it.
 package comm
 
@@ -31,7 +31,7 @@ import (
 type Comm struct {
 	family *family
 	path   *setup.Path
-	engine *coll.Engine // the path's
+	engine *coll.Engine // same as path.Engine
 	rank   int
 	size   int
 
@@ -48,7 +48,7 @@ type Comm struct {
 	stopOnce, closeOnce sync.Once
 }
 
-// newComm starts a communicator's part of the failure model. Its first call must set it up.
+// newComm makes a communicator and starts its failure detector. The communicator is not connected until its first call sets it up.
 func (f *family) newComm(b setup.Blueprint) *Comm {
 	c := &Comm{family: f}
 	c.path = setup.NewPath(b, &c.monitor, &c.waiter)
@@ -74,7 +74,7 @@ func (c *Comm) IDs() []int { return slices.Clone(c.Path().IDs) }
 
 var noPath = &setup.Path{Rank: -1, LocalRank: -1}
 
-// Path has the communicator's ranks, settings and log.
+// Path returns the communicator's data path, which also holds its ranks, settings and log.
 func (c *Comm) Path() *setup.Path {
 	if c == nil {
 		return noPath
@@ -82,10 +82,10 @@ func (c *Comm) Path() *setup.Path {
 	return cmp.Or(c.path, noPath)
 }
 
-// Failures is the communicator's end of the failure model.
+// Failures returns the communicator's failure detector.
 func (c *Comm) Failures() *failure.Detector { return c.monitor.failures }
 
-// SetCallTimeout gives this rank's next collectives a timeout of their own, or with 0 the communicator's. Call it between calls.
+// SetCallTimeout overrides the communicator's timeout for this rank's later collectives. Zero ends the override. Call it between calls.
 func (c *Comm) SetCallTimeout(timeout time.Duration) { c.monitor.timeout = timeout }
 
 // SetProgress has collectives call progress while they wait, on the caller's goroutine. Call it between calls.

@@ -51,7 +51,7 @@ func startWorld(ctx context.Context, b setup.Blueprint) (*Comm, error) {
 	return c, nil
 }
 
-// setUpAlone is the first call of a communicator that has no parent: the world, or a successor. First, if not nil, runs before all else.
+// setUpAlone sets up a communicator that has no parent: the world, or a successor. If first is not nil, it runs before connecting.
 func (c *Comm) setUpAlone(ctx context.Context, kind call.Kind, s call.Signature, first func(context.Context, *setup.Path) error) error {
 	err := c.Do(ctx, kind, func() error {
 		c.monitor.Sign(s)
@@ -102,16 +102,16 @@ func (c *Comm) Dup(ctx context.Context, options *config.Options) (*Comm, error) 
 	})
 }
 
-// derive is the call that makes a child. Choose returns its ranks, or none if this rank is left out, and may change its blueprint.
+// derive makes a child communicator. The choose function returns the child's ranks (none if this rank is left out), and may edit the blueprint.
 func (c *Comm) derive(ctx context.Context, kind call.Kind, choose func(*setup.Blueprint) ([]int, error)) (child *Comm, err error) {
 	err = c.Do(ctx, kind, func() error {
-		// The group exists before the first step, so that no member's message finds it missing.
+		// Create the group before the first step, so that it exists when another member's control message arrives.
 		b, lineage, steps := c.path.Inherit(c.path.Group.NewChild()), c.naming.nextChild(), c.Steps()
 		ranks, err := choose(&b)
 		if err != nil || len(ranks) == 0 {
 			b.Group.Leave()
 			if err == nil {
-				err = step.Barrier(steps) // the one that ends the other ranks' Await
+				err = step.Barrier(steps) // matches the barrier that ends the other ranks' Await
 			}
 			if err != nil {
 				return err
@@ -130,7 +130,7 @@ func (c *Comm) derive(ctx context.Context, kind call.Kind, choose func(*setup.Bl
 		return c.family.adopt(child)
 	})
 	if err != nil && child != nil {
-		// The call may have succeeded on other ranks. Leaving only now, with the cause known, passes that on to them.
+		// The call may have succeeded on other ranks. Release the child only now that the cause is known, so that those ranks are told the cause.
 		_ = child.release() // the first error says more
 		return nil, err
 	}

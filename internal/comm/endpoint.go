@@ -9,7 +9,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
-// messages holds a communicator's p2p endpoint, once a message has needed one.
+// messages holds a communicator's point-to-point endpoint, which is opened on first use.
 type messages struct {
 	path     *setup.Path
 	endpoint atomic.Pointer[p2p.Endpoint]
@@ -32,7 +32,7 @@ func (m *messages) open() *p2p.Endpoint {
 	return m.endpoint.Load()
 }
 
-// wake has the endpoint look at what the control plane has heard. It opens one if another rank has a message for this one.
+// wake tells the endpoint to check for failures and connect requests. It opens the endpoint if another rank has asked to connect.
 func (m *messages) wake() {
 	if m.path.Group.UsesMessages() || m.endpoint.Load() != nil {
 		if e := m.open(); e != nil {
@@ -41,7 +41,7 @@ func (m *messages) wake() {
 	}
 }
 
-// stop ends the messages under way. Their links stay open until release, so that peers first hear why.
+// stop fails the messages in progress. Their links stay open until release, so that peers learn the reason before they see a link close.
 func (m *messages) stop() {
 	m.mu.Lock()
 	m.stopped = true

@@ -13,7 +13,7 @@ import (
 
 // fail breaks the communicator, and returns the error that this call and all later ones give.
 func (m *monitor) fail(kind call.Kind, err error) error {
-	if m.comm.Closing() { // whatever a peer has done since is an effect of that
+	if m.comm.Closing() { // any other error may only be a peer's reaction to this rank's Close
 		err = fault.ErrClosed
 	}
 	if fault.IsClosed(err) {
@@ -28,7 +28,7 @@ func (m *monitor) fail(kind call.Kind, err error) error {
 	return m.failure
 }
 
-// firstCause looks behind err: a broken link may mean a death, and a death may follow from an earlier one.
+// firstCause finds the root cause of err: a broken link may mean that a rank died, and that death may result from an earlier death.
 func (m *monitor) firstCause(err error) *fault.Fault {
 	f := fault.From(err, m.Rank())
 	if link, ok := errors.AsType[*inter.LinkError](err); ok {
@@ -45,7 +45,7 @@ func (m *monitor) firstCause(err error) *fault.Fault {
 	return m.failures.FirstDeath(f)
 }
 
-// A jobFailure is a failed call on one of a job's communicators, in a form that means the same on the others.
+// A jobFailure records a failed call. It names the culprit by ID, so it is valid on all of the job's communicators.
 type jobFailure struct {
 	kind    fault.Kind
 	text    string
@@ -65,7 +65,7 @@ func (m *monitor) noteFailure(cause *fault.Fault) {
 	path.Job.Roster.Blame(culprit)
 }
 
-// noteCall records that the program has gone on after the job's last failure.
+// noteCall records that the program has begun a call, so newFailure no longer returns any failure from before it.
 func (m *monitor) noteCall() {
 	m.failures.NoteCall()
 	if last := m.comm.family.lastFailure.Load(); last != m.failureBeforeCall.Load() {
@@ -73,7 +73,7 @@ func (m *monitor) noteCall() {
 	}
 }
 
-// newFailure is the job's last failure, if that has come since the latest call began here.
+// newFailure returns the job's last failure if it happened after the latest call on this communicator began, or else nil.
 func (m *monitor) newFailure() *jobFailure {
 	if last := m.comm.family.lastFailure.Load(); last != m.failureBeforeCall.Load() {
 		return last
@@ -81,7 +81,7 @@ func (m *monitor) newFailure() *jobFailure {
 	return nil
 }
 
-// reasonToShrink is the failure that a Shrink follows, or nil if the communicator is healthy.
+// reasonToShrink returns the failure that led the program to call Shrink, or nil if the communicator is healthy.
 func (m *monitor) reasonToShrink() *failure.Shrink {
 	if last := m.comm.family.lastFailure.Load(); last != nil && (m.failures.Revoked() || m.newFailure() != nil) {
 		return &failure.Shrink{Culprit: last.culprit, Cause: last.text}
@@ -89,11 +89,11 @@ func (m *monitor) reasonToShrink() *failure.Shrink {
 	return nil
 }
 
-// closure is the departure of a rank that calls Close.
+// closure returns the fault that the other ranks get when this rank calls Close.
 func (m *monitor) closure() *fault.Fault { return m.departure("closed the communicator", "Close") }
 
-// departure is what the other ranks hear when this one leaves the communicator. If a call on another has
-// failed since its last call on this one, that is why it leaves, and they must not blame this rank for it.
+// departure returns the fault that the other ranks get when this rank leaves the communicator. If a call on another communicator has
+// failed since the last call here, the fault gives that failure as the reason, so that the other ranks do not blame this rank.
 func (m *monitor) departure(deed, function string) *fault.Fault {
 	path, job := m.comm.path, m.comm.path.Job
 	f := fault.New(fault.Left, path.Rank, "it %s (%s) without making this call; "+

@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
-// maxReportedComms bounds a rank's report. Those in a call come first, and then those that have waited most.
+// maxReportedComms bounds the communicators in a status report. The world and those in a call come first, then those that waited most.
 const maxReportedComms = 64
 
 // A family is a world and the communicators that were made from it, on one rank. It is the job's control.Reporter.
@@ -70,7 +70,7 @@ func (f *family) Report() *status.Report {
 	priority := map[*Comm]float64{}
 	for _, c := range comms {
 		times := c.times()
-		if _, hasListener := c.Failures().Stalled(); hasListener { // a receive that stays open beside the collectives holds nothing up
+		if _, hasListener := c.Failures().Stalled(); hasListener { // a receive that stays posted across collectives does not delay the program
 			times.Share = c.waiter.Times().Share
 		}
 		r.Calls, r.Waited, r.Share = r.Calls+raw.Peek(&c.observer.calls), r.Waited+times.Total, min(1, r.Share+times.Share)

@@ -20,14 +20,14 @@ const (
 // pollEvery is how often Close checks whether a call has ended.
 const pollEvery = 100 * time.Microsecond
 
-// A gate lets one goroutine at a time into a communicator. Unlike a mutex it
-// turns a second call away, since the order of two such calls is unknown.
+// A gate lets one goroutine at a time into a communicator. Unlike a mutex, it rejects a second
+// concurrent call, because the ranks might not run the two calls in the same order.
 type gate struct {
 	state   atomic.Uint64
 	closing atomic.Bool
 }
 
-// enter returns idle if the caller is in, or else why not.
+// enter returns idle if the caller may proceed, or else the state that keeps it out: calling or closed.
 func (g *gate) enter() gateState {
 	for !g.state.CompareAndSwap(idle, calling) {
 		if state := g.state.Load(); state == calling || state == closed {
@@ -41,7 +41,7 @@ func (g *gate) enter() gateState {
 func (g *gate) leave()       { sys.StoreRelease(&g.state, idle) }
 func (g *gate) inCall() bool { return g.state.Load() == calling }
 
-// tryHold runs read between two calls, or after the last. It reports false if a call is in progress.
+// tryHold runs read while no call is in progress, even after Close. If a call is in progress, it returns false and does not run read.
 func (g *gate) tryHold(read func()) bool {
 	for !g.state.CompareAndSwap(idle, held) {
 		switch g.state.Load() {
@@ -58,7 +58,7 @@ func (g *gate) tryHold(read func()) bool {
 	return true
 }
 
-// close shuts the gate for good. A call in progress is woken to see that, and waited for.
+// close shuts the gate permanently. It wakes any call in progress, so that the call fails, and waits for the call to return.
 func (g *gate) close(wake func()) {
 	g.closing.Store(true)
 	for !g.state.CompareAndSwap(idle, closed) {

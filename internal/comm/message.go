@@ -28,7 +28,7 @@ func (c *Comm) StartMessage(ctx context.Context, kind call.Kind, tag int, ops ..
 	return c.StartTransfer(ctx, kind, ops...)
 }
 
-// admit checks ops, and gives them their tag. A bad argument breaks the communicator, or the peer would wait in vain.
+// admit checks ops and sets their tag. A bad argument breaks the communicator, or the peer would wait for ever.
 func (c *Comm) admit(ctx context.Context, kind call.Kind, tag int, ops []p2p.Op) error {
 	if c.Size() == 0 {
 		return fault.BadArgument(kind, ErrNil)
@@ -46,7 +46,7 @@ func (c *Comm) admit(ctx context.Context, kind call.Kind, tag int, ops []p2p.Op)
 	return nil
 }
 
-// Transfer is Message for operations that have their tags, and need no check. The tags below -1 are free for a caller's own protocol.
+// Transfer is Message for operations that are already checked and tagged. A caller may use tags below -1 for its own protocol.
 func (c *Comm) Transfer(ctx context.Context, kind call.Kind, ops ...p2p.Op) error {
 	c.monitor.noteCall()
 	e := c.messages.open()

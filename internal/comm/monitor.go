@@ -21,20 +21,20 @@ type monitor struct {
 	comm     *Comm
 	failures *failure.Detector
 
-	// The goroutine in the call has these to itself.
+	// Only the goroutine that is in the call uses these fields.
 	ctx       context.Context
 	round     uint64
 	timeout   time.Duration  // see SetCallTimeout
 	signature call.Signature // of the program's call
 	failure   error          // what broke the communicator
-	unwatch   func() bool    // stops the context from ringing the bell
+	unwatch   func() bool    // cancels the wake-up that Stalled has registered on ctx
 	wait      failure.Wait
 	operation failure.Operation // kept here, off the heap
 
 	node  atomic.Pointer[shm.Node] // nil until the communicator is connected
 	woken chan struct{}            // wakes the calls that sleep on channels
 
-	// failureBeforeCall is the job's last failure when the latest call began here.
+	// failureBeforeCall is the value that family.lastFailure had when the latest call on this communicator began.
 	failureBeforeCall atomic.Pointer[jobFailure]
 	// programKnows says that the program has been told of this communicator's failure, or has caused it.
 	programKnows atomic.Bool
@@ -76,7 +76,7 @@ func (m *monitor) BeginRound(programCall *call.Signature) (uint64, error) {
 	return m.round, nil
 }
 
-// Transfer carries out the engine's messages. They count as part of its last round.
+// Transfer runs the engine's point-to-point messages. They count as part of the engine's last round.
 func (m *monitor) Transfer(ops []p2p.Op) error {
 	m.wait.End()
 	e := m.comm.messages.open()
@@ -99,7 +99,7 @@ func (m *monitor) endCall() {
 	}
 }
 
-// Check returns the error that ends the call, if there is one yet.
+// Check returns an error if the call must end: Close has begun, the round cannot finish, or the context is done.
 func (m *monitor) Check() error {
 	c := m.comm
 	if c.gate.closing.Load() {
@@ -114,12 +114,12 @@ func (m *monitor) Check() error {
 	return nil
 }
 
-// Stalled has the failure model warn of a long wait, and end one that outlasts the timeout.
+// Stalled reports a wait to the failure detector, which warns if it is long. It returns an error once the wait has timed out.
 func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if idle >= wait.FirstSleep && m.unwatch == nil {
 		m.unwatch = context.AfterFunc(m.ctx, m.failures.Wake)
 	}
-	if m.timeout > 0 && idle >= m.timeout { // a call's own timeout asks every rank, so that the error names all that are missing
+	if m.timeout > 0 && idle >= m.timeout { // with a per-call timeout, ask every rank, so that the error names all that are missing
 		awaited = m.comm.path.RanksWhere(func(rank int) bool { return rank != m.comm.rank })
 	}
 	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature, Timeout: m.timeout}

@@ -10,7 +10,7 @@ import (
 // maxName bounds a communicator's name, in bytes.
 const maxName = 128
 
-// A naming is what a communicator is called. Unless the program says otherwise, that is the same on all its ranks.
+// A naming holds a communicator's name. The name is the same on all ranks unless the program calls SetName.
 type naming struct {
 	given atomic.Pointer[string]
 	// lineage is "world" for the world, "world.2" for its second child, and so on.
@@ -26,7 +26,7 @@ func (c *Comm) Name() string {
 	return cmp.Or(*cmp.Or(c.naming.given.Load(), new(string)), c.naming.lineage)
 }
 
-// SetName changes that on this rank. An empty name restores the first. Any goroutine may call it.
+// SetName renames the communicator on this rank only. An empty name restores the default. Any goroutine may call it.
 func (c *Comm) SetName(name string) {
 	if c.Size() > 0 {
 		name = strings.ToValidUTF8(name[:min(len(name), maxName)], "")

@@ -17,14 +17,14 @@ import (
 type observer struct {
 	path   *setup.Path
 	phases *trace.Phases // nil unless calls are traced
-	// enabled is all that a call reads while logging and tracing are off.
+	// enabled says that logging or tracing is on. If it is false, calls skip record.
 	enabled bool
 	logged  map[planKey]bool
 	calls   int64
 	planRan bool // the call in progress has run the engine's last plan
 
 	waitedForArrival time.Duration
-	mostWaited       atomic.Int64 // that Stats has returned
+	mostWaited       atomic.Int64 // the largest total that times has returned
 	history          status.Recorder
 	blocking         atomic.Pointer[blocking]
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/p2p"
 )
 
-// makeRoomToOverlap is called for each request of so many bytes. Short ones take too little time to be worth a thread.
+// makeRoomToOverlap allows a second thread if a nonblocking request is large. A small request ends too soon to be worth one.
 func makeRoomToOverlap(bytes int) {
 	if bytes > p2p.EagerBytes {
 		allowSecondThread()
@@ -17,7 +17,7 @@ func makeRoomToOverlap(bytes int) {
 
 // allowSecondThread lets a request run beside the program in a process that is bound to one CPU. With
 // GOMAXPROCS=1 it would run only when Go preempts the program, every 10 ms, and the network would idle
-// in between. It acts once, so a program that sets GOMAXPROCS afterwards has the last word.
+// in between. It acts only once, so it does not override a GOMAXPROCS that the program sets later.
 var allowSecondThread = sync.OnceFunc(func() {
 	if runtime.NumCPU() == 1 && runtime.GOMAXPROCS(0) == 1 && os.Getenv("GOMAXPROCS") == "" {
 		runtime.GOMAXPROCS(2)

@@ -17,13 +17,13 @@ import (
 
 var errGoexit = errors.New("the program's function ended its goroutine, as t.Fatal does")
 
-// A Request is a call that runs while its caller goes on. Like Comm, it must have no exported field.
+// A Request is a nonblocking call, as an MPI_Request is. Like Comm, it must have no exported field.
 type Request struct {
 	done chan struct{}
 	err  error
 	comm *Comm
 
-	// A message has these instead.
+	// A point-to-point request uses these fields instead of done and err.
 	message *p2p.Request
 	kind    call.Kind
 	status  *p2p.Status
@@ -46,7 +46,7 @@ func (r *Request) Wait() error {
 	return r.err
 }
 
-// A blocking records since when the program has been waiting for a request, which includes those before it.
+// A blocking records when the program began to block on a request. Blocking on a request also waits for all earlier requests.
 type blocking struct {
 	done  chan struct{}
 	since time.Duration
@@ -87,7 +87,7 @@ func (r *Request) Test() (done bool, err error) {
 	return false, nil
 }
 
-// Received returns the sender of a receive that has a Status, and the elements in its message. Until it has succeeded, the results are -1 and 0.
+// Received returns the source and element count of a successful receive that has a Status. For any other request it returns -1 and 0.
 func (r *Request) Received() (source, count int) {
 	if r.status == nil || !r.message.HasSucceeded() {
 		return -1, 0
@@ -104,7 +104,7 @@ func (r *Request) Done() <-chan struct{} {
 	return r.done
 }
 
-// Start is Run in a goroutine, which first waits for the request before it. It takes over a, but copies its counts.
+// Start is the nonblocking Run: a goroutine waits for the previous request, then makes the call. Start keeps a, but copies its counts.
 func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
 	makeRoomToOverlap(max(len(a.Dst), len(a.Src)))
 	a.DstCounts, a.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
@@ -116,12 +116,12 @@ func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
 	})
 }
 
-// StartRefused is Refuse as a request.
+// StartRefused is the nonblocking Refuse.
 func (c *Comm) StartRefused(ctx context.Context, kind call.Kind, cause error) *Request {
 	return c.start(ctx, kind, func() error { return c.Invalid(cause) })
 }
 
-// recoverInto makes an error of a panic in the program's function, on a goroutine where the program could not recover it.
+// recoverInto turns a panic in a user-defined operation into an error: the program cannot recover a panic on the request's goroutine.
 func (c *Comm) recoverInto(err *error) {
 	if value := recover(); value != nil {
 		*err = fault.New(fault.Aborted, c.rank, "the program's function panicked: %v\n%s", value, debug.Stack())
@@ -138,7 +138,7 @@ func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Re
 		defer close(r.done)
 		defer c.newest.CompareAndSwap(r, nil)
 		c.awaitTurn(ctx, previous)
-		r.err = fault.InCall(kind, errGoexit) // unless the call returns
+		r.err = fault.InCall(kind, errGoexit) // stays if body calls runtime.Goexit
 		r.err = c.doNow(ctx, kind, func() error {
 			c.waiter.Background = true
 			defer func() { c.waiter.Background = false }()
@@ -151,8 +151,8 @@ func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Re
 	return r
 }
 
-// awaitTurn waits for an earlier request. If ctx ends first, the later call has
-// failed, and that breaks the communicator and ends the earlier one too.
+// awaitTurn waits for the previous request. If ctx ends first, the waiting call has failed, so awaitTurn
+// revokes the communicator, which also ends the previous request.
 func (c *Comm) awaitTurn(ctx context.Context, previous *Request) {
 	if previous == nil {
 		return

@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
-// Shrink returns a communicator of the ranks that are left, in c's place. It is the one call that a broken communicator admits.
+// Shrink returns a communicator of the surviving ranks, which replaces c. It is the only collective that works on a broken communicator.
 func (c *Comm) Shrink(ctx context.Context, options *config.Options) (*Comm, error) {
 	switch {
 	case c.Size() == 0:
@@ -42,7 +42,7 @@ func (c *Comm) Shrink(ctx context.Context, options *config.Options) (*Comm, erro
 	return c.handOver(call.Shrink)
 }
 
-// Grow returns the world with the ranks that wait to join it, in c's place. If none waits, it returns c.
+// Grow returns a new world that replaces c and includes the ranks waiting to join. If no rank is waiting, it returns c.
 func (c *Comm) Grow(ctx context.Context, options *config.Options) (*Comm, error) {
 	grew := false
 	if err := c.Do(ctx, call.Grow, func() (err error) {
@@ -56,7 +56,7 @@ func (c *Comm) Grow(ctx context.Context, options *config.Options) (*Comm, error)
 	return c.handOver(call.Grow)
 }
 
-// handOver closes c, and returns its successor. It comes after the call, as Close does.
+// handOver closes c and returns its successor. Like Close, it must run outside the gate, after the Shrink or Grow has left it.
 func (c *Comm) handOver(kind call.Kind) (next *Comm, err error) {
 	err = fault.ErrClosed // if Close comes first, it releases the successor too
 	c.closeOnce.Do(func() {
@@ -80,7 +80,7 @@ func (c *Comm) handOver(kind call.Kind) (next *Comm, err error) {
 	return next, fault.InCall(kind, err)
 }
 
-// A resizable is a Comm as a resize.Communicator.
+// A resizable adapts a Comm to the resize.Communicator interface.
 type resizable struct{ *Comm }
 
 func (c resizable) Succession() *resize.Succession { return &c.next }

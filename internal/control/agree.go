@@ -16,17 +16,17 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// This file connects a group's agreement to the network. The plane answers for
-// the rank at any time, and Agree asks the others while the program waits for the outcome.
+// This file connects a group's agreement to the network. The Plane answers other ranks' requests at any time,
+// even outside Shrink. Agree sends this rank's own requests while the program waits for the outcome.
 
 const (
-	// lookForHeldEvery is how often, at first, a rank that others await in Shrink looks at its own calls.
+	// lookForHeldEvery is the first interval at which endHeldCalls checks this rank's stalled calls.
 	lookForHeldEvery = 50 * time.Millisecond
 	// retryPause is how long a rank that has found no majority waits, before it tries the silent hosts again.
 	retryPause = time.Second
 )
 
-// A lastProposal outlasts its group, for the ranks that were left out and may not have heard it.
+// A lastProposal is kept after its group is closed, because the ranks that were left out may not have received it yet.
 type lastProposal struct {
 	*agreement.Proposal
 	leftOut []int // their IDs
@@ -37,9 +37,9 @@ type sharedAgreement struct {
 	mu      sync.Mutex
 	state   agreement.State
 	changed chan struct{}
-	// asked is when each rank last asked while it was present, by wait.Now.
+	// asked is when each rank last sent this rank its agreement message, by wait.Now.
 	asked map[int]time.Duration
-	// wanted is when a rank last asked for this one while it was absent. It is 0 while endHeldCalls does not run.
+	// wanted is when another rank last queried this rank while this rank was not in the agreement. It is 0 unless endHeldCalls is running.
 	wanted time.Duration
 }
 
@@ -56,7 +56,7 @@ func (a *sharedAgreement) latest() *agreement.Proposal {
 	return a.state.Latest()
 }
 
-// updateAgreement changes the state. A new proposal is with the kernel, on every link, before anyone can see the change.
+// updateAgreement changes the state. It writes a new proposal to every member's link before another goroutine can see the change.
 func (g *Group) updateAgreement(change func(*agreement.State)) {
 	a := &g.agreement
 	a.mu.Lock()
@@ -76,11 +76,11 @@ func (g *Group) passOn(l *link, p *agreement.Proposal) {
 	}
 }
 
-// An agreementAnswer is a rank's message, or else says that it has closed the communicator with nothing decided.
+// An agreementAnswer is a rank's reply: its agreement message, or Closed if it has closed the communicator without a decision.
 type agreementAnswer struct {
 	agreement.Message
 	Closed bool
-	// IsHeldUp says that it waits for a member in some other call, perhaps for the very one that is stopped.
+	// IsHeldUp says that the rank is blocked on a member in some other call, perhaps on the same stopped rank that Shrink waits for.
 	IsHeldUp bool
 }
 
@@ -113,16 +113,16 @@ func (p *Plane) answerAgreement(r request) (answer agreementAnswer) {
 	return answer
 }
 
-// endHeldCalls runs while other ranks wait in Shrink for this one, which may be waiting for them in another call.
+// endHeldCalls breaks a deadlock: other ranks wait in Shrink for this rank, while this rank waits for them on another communicator.
 func (g *Group) endHeldCalls() {
 	for began := wait.Now(); wire.Sleep(g.ctx, min(max(lookForHeldEvery, (wait.Now()-began)/4), answerTimeout)) == nil && g.isStillWanted(); {
 		for _, d := range g.plane.waits.Awaiting(g.has) {
 			if d == g.Failures {
 				continue
 			}
-			for _, id := range d.RevokeIfHeldBy(g.ctx, g.Key()) { // those may be held in their turn, and nobody else may ask them
+			for _, id := range d.RevokeIfHeldBy(g.ctx, g.Key()) { // they may be deadlocked too, and only a query starts their endHeldCalls
 				if g.has(id) && id != g.plane.rank {
-					_ = g.plane.ask(g.ctx, id, request{Purpose: forAgreement, Group: g.id}, answerTimeout, new(agreementAnswer)) // the question is all
+					_ = g.plane.ask(g.ctx, id, request{Purpose: forAgreement, Group: g.id}, answerTimeout, new(agreementAnswer)) // answer unused
 				}
 			}
 		}
@@ -139,21 +139,21 @@ func (g *Group) isStillWanted() (is bool) {
 	return is
 }
 
-// Terms are what a rank brings to an agreement.
+// Terms are one rank's inputs to an agreement.
 type Terms struct {
 	Note string
-	// Timeout is how long a rank may stay stopped or absent, and how long a majority is waited for. Zero is for ever.
+	// Timeout bounds the wait for a stopped or absent rank, and the wait for a majority. Zero means no limit.
 	Timeout time.Duration
-	// Excluded are the ranks that will take no part, on the program's word.
+	// Excluded are the ranks that the program says will not take part. They count as dead.
 	Excluded []int
 	// After is the failure that has led to a Shrink, if one has.
 	After *failure.Shrink
-	// Check returns the error that ends the wait, if there is one yet. Woken gets a value when there may be.
+	// Check returns an error if the wait must end. Woken gets a value when the result of Check may have changed.
 	Check func() error
 	Woken <-chan struct{}
 }
 
-// Agree takes part in the group's agreement until that is decided, perhaps without this rank. After an error it may be called again.
+// Agree takes part in the group's agreement and returns the decision, which may leave this rank out. After an error it may be called again.
 func (g *Group) Agree(terms Terms) (*agreement.Proposal, error) {
 	if terms.After != nil {
 		terms.After.Group = g.Key()
@@ -186,7 +186,7 @@ func (g *Group) Agree(terms Terms) (*agreement.Proposal, error) {
 func (v *voter) vote(ctx context.Context, pause time.Duration) (decision *agreement.Proposal, noQuorum agreement.Fates, err error) {
 	surveyed := make(chan agreement.Fates, 1)
 	v.asking.Go(func() {
-		_ = wire.Sleep(ctx, pause) // the survey looks at the context
+		_ = wire.Sleep(ctx, pause) // survey checks the context
 		surveyed <- v.survey(ctx)
 	})
 	for hasEntered := false; ; {
@@ -206,7 +206,7 @@ func (v *voter) vote(ctx context.Context, pause time.Duration) (decision *agreem
 			return nil, nil, err
 		}
 		v.warn(awaited)
-		// A rank whose neighbours have ended with it has only its own host for a witness.
+		// If the ranks linked to a dead rank died with it, only its own node can prove its death. So link to the next rank of this node.
 		if rank, exists := v.nextOnNode(); exists && !v.plane.isLinked(v.idOf(rank)) && !v.plane.wasSuspended() {
 			v.plane.watch(v.idOf(rank), 0)
 		}
@@ -223,7 +223,7 @@ func (v *voter) vote(ctx context.Context, pause time.Duration) (decision *agreem
 	}
 }
 
-// knownEnds lists the members that are proved to have ended, by their fates.
+// knownEnds lists the members that are proved to have ended, indexed by fate.
 func (g *Group) knownEnds() (ranks [agreement.Dead + 1][]int) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()

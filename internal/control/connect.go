@@ -66,7 +66,7 @@ func (g *Group) request(rank int, provider string, fds []sys.FD) (accepted bool,
 	return accepted, err
 }
 
-// answerConnect reports whether the group is still here.
+// answerConnect queues a connect request. It returns false if the group has not started or is closed on this rank.
 func (p *Plane) answerConnect(r request, d descriptors) (accepted bool) {
 	p.mu.Lock()
 	g := p.groups[r.Group]

@@ -15,14 +15,14 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// This file says what shows that a rank has ended. These are proof:
+// This file decides whether a rank has ended. Each of these is proof:
 //
-//	its link closes in order, or it says there that it leaves    link.go
-//	a rank that has seen such a close says so                    spreadDeath
+//	its link closes cleanly, or brings its Leaving frame         link.go
+//	a rank that saw its link close reports the death             spreadDeath
 //	its Unix socket refuses a rank of its own host               hasEndedHere
 //	its launcher says so                                         package roster
 //
-// A refusal over TCP is no proof, since a firewall can send it. See presumesEnded for the little that it may do.
+// A refused TCP connection is no proof, since a firewall can refuse too. See presumesEnded for when a refusal counts anyway.
 
 // errEnded is in the error of a dial to a rank that has ended, or is presumed to have.
 var errEnded = errors.New("it has ended")
@@ -47,7 +47,7 @@ func (p *Plane) isKnownEnded(id int) bool {
 
 // spreadDeath tells every link and every group that a rank has ended without closing its world, unless that is known already.
 func (p *Plane) spreadDeath(id int) {
-	p.losing.Lock() // so that all hear of deaths in the order in which this rank did
+	p.losing.Lock() // so that linked ranks learn of deaths in the same order as this rank
 	defer p.losing.Unlock()
 	p.mu.Lock()
 	isKnown := slices.Contains(p.deaths, id)
@@ -76,15 +76,15 @@ func (g *Group) noteDeath(id int) {
 	}
 }
 
-// isRefusal reports whether a dial was answered, and not by the rank.
+// isRefusal reports whether a dial was refused, or was answered by something other than the rank.
 func isRefusal(err error) bool {
 	return slices.ContainsFunc([]error{syscall.ECONNREFUSED, syscall.ENOENT, wire.ErrRefused, wire.ErrStranger}, func(sign error) bool { return errors.Is(err, sign) })
 }
 
 // hasEnded reports whether a dial has failed because the rank has ended, with or without proof.
 func (p *Plane) hasEnded(id int, err error) bool {
-	if hasInlet, _ := p.linksTo(id); isRefusal(err) && !hasInlet && p.hasEndedHere(id) { // an inlet may still bring its last news
-		if p.wasSuspended() { // the rank may have left this one out, and finished the job
+	if hasInlet, _ := p.linksTo(id); isRefusal(err) && !hasInlet && p.hasEndedHere(id) { // an open inlet may still deliver the rank's last frames
+		if p.wasSuspended() { // the rank may have shrunk the job without this rank, and finished
 			return true
 		}
 		p.NoteEnd(agreement.Ended, id)
@@ -92,7 +92,7 @@ func (p *Plane) hasEnded(id int, err error) bool {
 	return p.isKnownEnded(id) || isRefusal(err) && p.presumesEnded(id)
 }
 
-// hasEndedHere tries the Unix socket of a rank that has this one's address, as those of simulated nodes do too.
+// hasEndedHere reports whether a rank of this host refuses on its Unix socket. Simulated nodes with the same IP address count as this host.
 func (p *Plane) hasEndedHere(id int) bool {
 	if own, other := p.Peer(p.rank), p.Peer(id); !p.isLocal(id) && (other.Machine != own.Machine || other.ip() != own.ip()) {
 		return false
@@ -104,10 +104,10 @@ func (p *Plane) hasEndedHere(id int) bool {
 	return isRefusal(err)
 }
 
-// presumesEnded reports whether a rank that refuses connections may have ended unseen: before Init has made its links, or
-// together with the ranks at their other ends. A firewall would have broken this rank's links too.
+// presumesEnded reports whether a rank that refuses connections may have ended with no witness: before Init made its links, or together
+// with all ranks linked to it. It is false if a link of this rank has broken without a known end, since that suggests a firewall.
 //
-// That ends the calls that need the rank, and Shrink does not wait for it. But it still counts against the majority.
+// A presumed end fails the calls that need the rank, and Shrink does not wait for the rank. But the rank still counts against the majority.
 func (p *Plane) presumesEnded(id int) bool {
 	world := p.World()
 	p.mu.Lock()
@@ -120,10 +120,10 @@ func (p *Plane) presumesEnded(id int) bool {
 	return p.inlets[id] == 0 && (!p.isSetUp.Load() || world.Failures.Limit() != nil)
 }
 
-// suspensionTime is how often a rank looks at the clock, and how late it must be to count as having been suspended.
+// suspensionTime is how often a rank reads the clock. If a reading comes this much too late, the process was suspended.
 const suspensionTime = 2 * time.Second
 
-// wasSuspended reports whether this process has been, since it last finished a collective of the world.
+// wasSuspended reports whether this process has been suspended (as by SIGSTOP) since it last finished a collective on the world.
 func (p *Plane) wasSuspended() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()

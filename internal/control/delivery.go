@@ -15,14 +15,14 @@ import (
 // A send is done once the kernel has its data. But the kernel keeps the data of a closed socket
 // only for a few minutes, so Close waits until the other hosts have taken it.
 
-// TrackSocket has AwaitDelivery look after a socket to a rank, until CloseSocket.
+// TrackSocket adds a socket to those that AwaitDelivery waits for, until CloseSocket.
 func (g *Group) TrackSocket(fd sys.FD, rank int) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
 	g.sockets[fd] = rank
 }
 
-// CloseSocket closes a socket of TrackSocket.
+// CloseSocket closes a socket that was given to TrackSocket, and stops tracking it.
 func (g *Group) CloseSocket(fd sys.FD) {
 	g.plane.mu.Lock()
 	defer g.plane.mu.Unlock()
@@ -30,8 +30,8 @@ func (g *Group) CloseSocket(fd sys.FD) {
 	fd.Close()
 }
 
-// AwaitDelivery ends the data on the group's sockets, and waits until all has arrived or is no longer wanted.
-// If it is not patient, or the communicator has failed, it waits only for the Grace period.
+// AwaitDelivery shuts down writing on the group's sockets, and waits until the peers have received all data or have left.
+// If isPatient is false or the communicator is revoked, it gives up after failure.Grace without progress.
 func (g *Group) AwaitDelivery(isPatient bool) error {
 	g.plane.mu.Lock()
 	sockets := maps.Clone(g.sockets)
@@ -63,7 +63,7 @@ func (g *Group) AwaitDelivery(isPatient bool) error {
 	}
 }
 
-// A backlog is the data that other hosts have not taken.
+// A backlog is sent data that the other hosts have not yet acknowledged.
 type backlog struct {
 	sender, bytes int
 	ranks         []int
@@ -82,7 +82,7 @@ func (g *Group) undelivered(sockets map[sys.FD]int) (left backlog, err error) {
 		case gone != nil:
 			return left, gone
 		default:
-			if isBroken { // either the rank has gone, or this fails the communicator
+			if isBroken { // Suspect either finds that the rank has gone, or revokes the communicator
 				g.Failures.Suspect(g.Unreachable(rank, fmt.Errorf("its connection broke before %d bytes had arrived", bytes)))
 			}
 			left.bytes, left.ranks = left.bytes+bytes, append(left.ranks, rank)

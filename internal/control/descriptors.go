@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// lookEvery is how often a rank that awaits a socket looks whether its peer has gone.
+// lookEvery is how often a rank that waits for a peer to dial checks whether the peer has gone.
 const lookEvery = 100 * time.Millisecond
 
 // descriptors are sockets or memory that have arrived, and wait for the communicator's goroutine to collect them.
@@ -73,8 +73,8 @@ func (g *Group) collect(key descriptorKey) (descriptors, bool) {
 	return d, arrived
 }
 
-// ShareMemfd has the first of some ranks of a node make a memfd and some eventfds, and pass them
-// to the others with a random id. The caller owns the descriptors.
+// ShareMemfd is collective over some ranks of one node. The first of them creates a memfd and the eventfds, and
+// passes them to the others with a random id. The caller owns the descriptors.
 func (g *Group) ShareMemfd(ctx context.Context, ranks []int, label string, size, events int) (id uint64, fds []sys.FD, err error) {
 	tag := g.Failures.Started.Load()
 	if g.Failures.Rank != ranks[0] {
@@ -131,8 +131,8 @@ func (g *Group) recvDescriptors(ctx context.Context, from int, tag uint64) (note
 	}
 }
 
-// RequestSocket starts making the TCP connection of a named channel to a peer, which must
-// request it too. The lower rank dials. The owner is woken when Socket has it.
+// RequestSocket starts making a named channel's TCP connection to a peer, which must request it too.
+// The lower rank dials. The communicator is woken when Socket can return the connection.
 func (g *Group) RequestSocket(peer int, channel string) {
 	key := descriptorKey{g.idOf(peer), forData, 0, channel}
 	g.dialing.Go(func() {
@@ -153,7 +153,7 @@ func (g *Group) RequestSocket(peer int, channel string) {
 	})
 }
 
-// expectSocket ends the wait for a peer that has gone before it dialled.
+// expectSocket waits for a peer to dial. If the peer has gone without dialling, it delivers io.EOF in place of the socket.
 func (g *Group) expectSocket(peer int, key descriptorKey) {
 	for gone := false; wire.Sleep(g.ctx, lookEvery) == nil; gone = g.Failures.Gone(peer) != nil {
 		g.plane.mu.Lock()
@@ -162,7 +162,7 @@ func (g *Group) expectSocket(peer int, key descriptorKey) {
 		if arrived {
 			return
 		}
-		if gone { // one look later, in case it dialled just before it ended
+		if gone { // acted on one poll late, in case the peer dialled just before it ended
 			g.plane.deliver(g.id, key, descriptors{err: io.EOF})
 			return
 		}

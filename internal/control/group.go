@@ -28,7 +28,7 @@ type ID [16]byte
 // A Group is the control plane of one communicator. Its ranks are the communicator's.
 type Group struct {
 	Failures *failure.Detector
-	// Epoch counts the agreements behind the group.
+	// Epoch counts the Shrinks and Grows that led to this group.
 	Epoch int
 
 	plane   *Plane
@@ -47,13 +47,13 @@ type Group struct {
 	// Under the plane's lock.
 	inbox           map[descriptorKey]descriptors
 	connectRequests []ConnectRequest
-	losses          []failure.Loss // of the network
+	losses          []failure.Loss // lost hosts and links, but not deaths
 	givenUp         map[int]bool   // the nodes that this rank has stopped waiting for
 	sockets         map[sys.FD]int // see TrackSocket
 }
 
-// NewGroup makes a group known, so that it can be sent to. It must be called
-// before any other member can Start.
+// NewGroup registers a group, so that this rank can receive its control messages. It must be called
+// before any other member can call Start.
 func (p *Plane) NewGroup(id ID) *Group {
 	g := &Group{plane: p, id: id, delivered: make(chan struct{}, 1), inbox: map[descriptorKey]descriptors{}, givenUp: map[int]bool{}, sockets: map[sys.FD]int{}}
 	g.Failures = failure.NewDetector((*network)(g), &p.waits)
@@ -66,7 +66,7 @@ func (p *Plane) NewGroup(id ID) *Group {
 }
 
 // NewChild returns the group of the communicator that g's next round will make.
-// Those that one Split makes share an ID, but no rank.
+// The children of one Split share an ID, which is safe because they have no rank in common.
 func (g *Group) NewChild() *Group {
 	hash := sha256.Sum256(binary.LittleEndian.AppendUint64(g.id[:], g.Failures.Started.Load()))
 	child := g.plane.NewGroup(ID(hash[:]))
@@ -88,7 +88,7 @@ func (g *Group) Secret(purpose string) wire.Key {
 // IP is the address at which a rank listens.
 func (g *Group) IP(rank int) netip.Addr { return g.plane.Peer(g.idOf(rank)).ip() }
 
-// Start names the group's members.
+// Start sets the group's members, and applies the deaths and losses that are already known.
 func (g *Group) Start(setup failure.Setup) {
 	g.rankOf = make(map[int]int, len(setup.Members))
 	for rank, id := range setup.Members {
@@ -108,7 +108,7 @@ func (g *Group) Start(setup failure.Setup) {
 	}
 }
 
-// rank is the rank that has an ID, once the group has started.
+// rank translates an ID to a rank of the group. Before Start, no ID is a member.
 func (g *Group) rank(id int) (rank int, isMember bool) {
 	if g.started.Load() {
 		rank, isMember = g.rankOf[id]
@@ -159,14 +159,14 @@ func (g *Group) Connect(ctx context.Context) error {
 	return nil
 }
 
-// SpreadFailure is for a rank that fails before Connect is done. It briefly tries the links
-// that it lacks: a neighbour that finds it gone may have nobody else to tell it why.
+// SpreadFailure is for a rank that fails before Connect is done. It briefly tries to open its missing links, which carry the
+// cause. Otherwise a neighbour might find this rank gone and never learn why.
 func (g *Group) SpreadFailure() {
 	ctx, cancel := wait.WithTimeout(g.ctx, failure.Grace)
 	defer cancel()
 	var dialing sync.WaitGroup
 	for _, rank := range g.neighbours() {
-		dialing.Go(func() { _ = g.plane.link(ctx, g.idOf(rank)) }) // it may have gone too
+		dialing.Go(func() { _ = g.plane.link(ctx, g.idOf(rank)) }) // the neighbour may have gone too
 	}
 	dialing.Wait()
 }
@@ -183,8 +183,8 @@ func (g *Group) Awaited() (ranks []int) {
 	return ranks
 }
 
-// Unreachable is the fault of a member whose connection could not be made or has broken, unless the cause lies on
-// this side. It is only a suspicion: failure.Detector.Confirm finds the cause.
+// Unreachable returns the fault for a failed connection to a member. It blames this rank if a local resource ran out.
+// A fault that blames the member is only a suspicion: failure.Detector.Confirm finds the cause.
 func (g *Group) Unreachable(rank int, err error) *fault.Fault {
 	if IsOwnFailure(err) {
 		return fault.From(err, g.Failures.Rank)
@@ -195,10 +195,9 @@ func (g *Group) Unreachable(rank int, err error) *fault.Fault {
 		"check the firewall, or choose the network with HIER_IFACE", phrase.Rank(g.Failures.Rank), g.Failures.Describe(rank), err)
 }
 
-// neighbours are the members that this rank always has links to: those 1, 4, 16, ... ranks
-// on, and the next on its node. As links work both ways, news reaches everyone
-// in about log N hops, and goes round ranks that are dead or stopped. In a small group all
-// ranks of different nodes are linked, so that a single survivor has the proof of every death.
+// neighbours are the members that this rank always links to: those 1, 4, 16, ... ranks ahead, and the next on its node.
+// Links work both ways, so a notice reaches all ranks in about log N hops, even around dead or stopped ranks.
+// In a small group all ranks of different nodes are linked, so that even a single survivor has proof of every death.
 func (g *Group) neighbours() []int {
 	size := len(g.Failures.Members)
 	at := func(distance int) int { return (g.Failures.Rank + size + distance) % size }

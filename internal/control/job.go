@@ -16,12 +16,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// A Job is what a rank learns first at start-up.
+// A Job holds the job-wide values that a rank needs to start its control plane.
 type Job struct {
 	wire.Credential
-	// Silence is how long a link may be unanswered before it is made anew, with a warning. Zero is wire.SilentAfter.
+	// Silence is how long a peer's host may not answer before the link is redialled, with a warning. Zero means wire.SilentAfter.
 	Silence time.Duration
-	// SocketDir is where the ranks of a node meet, if not in the abstract namespace.
+	// SocketDir is the directory of the job's Unix sockets. If it is empty, they are in the abstract namespace.
 	SocketDir string
 	// Labels are nil unless the job is one group of a larger one.
 	Labels *phrase.Labels
@@ -44,7 +44,7 @@ func (j Job) removeStaleSockets() {
 	}
 	entries, _ := os.ReadDir(j.SocketDir) // on failure, listening fails and says so
 	for _, entry := range entries {
-		// A socket also refuses connections for a moment after it is made.
+		// Skip new sockets: a live socket also refuses connections between bind and listen.
 		info, err := entry.Info()
 		if err != nil || entry.Type() != fs.ModeSocket || !strings.HasPrefix(entry.Name(), "hiercoll-") || time.Since(info.ModTime()) < time.Minute {
 			continue

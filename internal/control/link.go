@@ -16,40 +16,40 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// A frame is one message on a link: news of a group, a death, the sender's departure, or with none of those, the greeting.
+// A frame is one message on a link: a group's notice or proposal, a loss, or the sender's departure. A frame with none of these is the greeting.
 type frame struct {
 	Group    ID
 	Notice   *failure.Notice     `json:",omitempty"`
 	Proposal *agreement.Proposal `json:",omitempty"`
 	Loss     *failure.Loss       `json:",omitempty"`
-	// Ended, in the greeting, are the ranks of the world that the sender knows to have. The news may have gone down with an earlier link.
+	// Ended, in the greeting, lists the world's ranks that the sender knows have ended. An earlier report may have been lost with a broken link.
 	Ended   []int `json:",omitempty"`
 	Leaving bool  `json:",omitempty"`
 }
 
-// A link is a lasting connection that carries news of failures. If it closes in order, that proves the peer's end.
+// A link is a long-lived connection that carries failure notices. A clean close (FIN, not RST) proves that the peer has ended.
 //
 // Over TCP a link carries frames one way only, so two ranks have two: each reads its inlet, and writes its outlet.
-// The kernel resets the connections of a killed process that had data to read, and a firewall can send a reset too.
-// An outlet has nothing to read, so the kernel sends all that was written to it, and then closes it in order.
+// When a process is killed, the kernel resets its connections that have unread data, and a reset proves nothing: a firewall can send one.
+// An outlet never has unread data, so the kernel sends all that was written to it, and then closes it cleanly.
 // A Unix socket cannot be reset by anyone else, and is both inlet and outlet.
 //
-// An inlet counts only once the peer has sent its news so far, and then the greeting. Until then
-// the peer may hang up though it lives, or fail and not know to say so on this link.
+// An inlet counts only after the greeting, which the peer sends after all its earlier notices. Before the greeting,
+// a live peer may hang up, and a failing peer may not yet know to report its failure on this link.
 type link struct {
 	plane             *Plane
 	peer              int // its ID
 	conn              net.Conn
 	isInlet, isOutlet bool
 	greeted, hasLeft  bool       // only its reader uses these
-	opened            chan error // gets nil with the greeting, or else what ended the link first
+	opened            chan error // gets nil when the greeting arrives, or the error that ended the link before it
 	unwatch           func()     // see watchProcess
 
 	mu      sync.Mutex
 	backlog []byte // what the kernel had no room for; a goroutine writes it
 }
 
-// send never blocks. Unless the peer is stopped and its buffer is full, the frame is with the kernel on return.
+// send never blocks. The frame is in the kernel's socket buffer on return, unless the peer is stopped and that buffer is full.
 func (l *link) send(f frame) {
 	l.plane.sent.Add(1)
 	data, _ := wire.Encode(f) // plain data cannot fail
@@ -82,7 +82,7 @@ func (l *link) writeBacklog() {
 	}
 }
 
-// link opens those of the links to a rank that do not exist, and waits for its greeting.
+// link opens the inlet and the outlet to a rank, if they are missing, and waits for the rank's greeting.
 func (p *Plane) link(ctx context.Context, peer int) error {
 	if hasInlet, _ := p.linksTo(peer); !hasInlet {
 		if err := p.openLink(ctx, peer, forInlet); err != nil {
@@ -150,7 +150,7 @@ func (p *Plane) serveLink(ctx context.Context, r request, conn net.Conn) {
 	}
 }
 
-// attach makes conn a link. An outlet gets the news so far, and the greeting.
+// attach turns conn into a link. On an outlet it sends all earlier notices, and then the greeting.
 func (p *Plane) attach(ctx context.Context, peer int, conn net.Conn, isInlet bool) (_ *link, err error) {
 	local, isLocal := conn.(*net.UnixConn)
 	l := &link{plane: p, peer: peer, conn: conn, isInlet: isInlet || isLocal, isOutlet: !isInlet || isLocal, opened: make(chan error, 1), unwatch: func() {}}
@@ -163,11 +163,11 @@ func (p *Plane) attach(ctx context.Context, peer int, conn net.Conn, isInlet boo
 	p.mu.Lock()
 	hasWorld := p.groups[p.World().id] != nil
 	if err == nil && hasWorld && l.isOutlet {
-		p.links[l] = true // from here on it gets fresh news, so it misses none
+		p.links[l] = true // register before greet, so that no notice is missed in between
 		p.outlets[peer]++
 	}
 	p.mu.Unlock()
-	if err == nil && !hasWorld { // it has gone, and with it the news of why
+	if err == nil && !hasWorld { // the world is closed, and the notices that say why are gone
 		if err = net.ErrClosed; l.isOutlet {
 			l.send(frame{Leaving: true})
 		}
@@ -214,8 +214,8 @@ func (l *link) greet() {
 	}
 }
 
-// watchProcess swaps pidfds, and ends the link when the peer's process ends. The
-// socket alone would not show that while a forked child holds it open.
+// watchProcess exchanges pidfds with the peer, and ends the link when the peer's process ends. The socket
+// alone would not show the end while a forked child holds it open.
 func watchProcess(conn *net.UnixConn) (stop func(), err error) {
 	stop = func() {}
 	var own []sys.FD
@@ -228,12 +228,12 @@ func watchProcess(conn *net.UnixConn) (stop func(), err error) {
 	}
 	theirs, err := sys.RecvFDs(conn)
 	if len(theirs) > 0 {
-		stop = sys.OnExit(theirs[0], func() { _ = conn.CloseRead() }) // what it last sent is still read
+		stop = sys.OnExit(theirs[0], func() { _ = conn.CloseRead() }) // the peer's last frames can still be read
 	}
 	return stop, err
 }
 
-// listen handles a link's frames in order, so a rank's last notice counts before its death does.
+// listen handles a link's frames in order, so a rank's last notice is handled before its death.
 func (l *link) listen(ctx context.Context) {
 	p := l.plane
 	err := wire.Within(ctx, l.conn, func() error {
@@ -265,7 +265,7 @@ func (l *link) listen(ctx context.Context) {
 	l.detach()
 	if hasInlet, _ := p.linksTo(l.peer); l.isInlet && !l.greeted {
 		l.opened <- err
-	} else if ctx.Err() == nil && (!hasClosed || !hasInlet) { // after an outlet's close, the inlet says why
+	} else if ctx.Err() == nil && (!hasClosed || !hasInlet) { // if only the outlet closed, wait for the inlet to show why
 		p.relink(l.peer, err)
 	}
 }

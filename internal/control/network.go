@@ -8,7 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 )
 
-// network is a Group as its Detector's failure.Network.
+// network adapts a Group to the failure.Network interface.
 type network Group
 
 func (n *network) NodeOf(rank int) int      { return n.plane.Peer(rank).Node }
@@ -33,12 +33,12 @@ func (n *network) Link(ctx context.Context, rank int) (gone bool) {
 		if w.gone || !n.plane.isLinked(rank) {
 			return w.gone
 		}
-		// The rank may have closed the communicator before there was a link to say so on.
+		// The rank may have closed the communicator before this link existed, so ask it.
 		var report failure.Report
 		if reach, _ := n.plane.query(ctx, rank, request{Purpose: forReport, Group: n.id}, time.Hour, probeTimeout, &report); reach == failure.Answered || reach == failure.Ended {
 			return report.Closed || reach == failure.Ended
 		}
-		_ = wire.Sleep(ctx, answerTimeout) // the loop looks at the context
+		_ = wire.Sleep(ctx, answerTimeout) // the loop checks the context
 	}
 	return false
 }

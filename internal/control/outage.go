@@ -15,14 +15,14 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// This file waits for a silent host. Data connections outlast an outage. A link does not, so that its end shows
-// the outage, and it is dialled until the host is back. Each group gives up after its own HIER_HOST_TIMEOUT.
+// This file waits out a network outage. Data connections survive an outage. A control link times out instead, which reveals the
+// outage, and is redialled until the host is back. Each group gives up after its own HIER_HOST_TIMEOUT.
 
 // The pauses between two dials grow from the first to the last.
 const firstRedial, lastRedial = 10 * time.Millisecond, 500 * time.Millisecond
 
 // persist repeats a dial until it works, the rank has ended, or no group waits for its host any more.
-// The host may have been silent for some time already.
+// The argument silent is how long the host has been silent already.
 func (p *Plane) persist(ctx context.Context, peer int, silent time.Duration, dial func() error) error {
 	clock := wait.StartClock()
 	defer clock.Stop()
@@ -39,14 +39,14 @@ func (p *Plane) persist(ctx context.Context, peer int, silent time.Duration, dia
 		}
 		reach, _ := p.probe(ctx, peer, probeTimeout)
 		now := clock.Elapsed()
-		silent, before = silent+min(now-before, wire.SilentAfter), now // a longer dial has waited for a stopped process
+		silent, before = silent+min(now-before, wire.SilentAfter), now // capped: a longer dial was waiting for a stopped process
 		if reach != failure.Unreachable {
 			silent = 0
 		}
 		if isAwaited := p.bearSilence(ctx, peer, silent, err); !isAwaited {
 			return err
 		}
-		_ = wire.Sleep(ctx, pause) // the next dial looks at the context
+		_ = wire.Sleep(ctx, pause) // the next dial checks the context
 	}
 }
 
@@ -59,7 +59,7 @@ func (p *Plane) Link(ctx context.Context, peer int) error {
 	return p.persist(ctx, peer, 0, func() error { return p.link(ctx, peer) })
 }
 
-// relink makes a link anew that has ended with cause, unless the rank has ended or is no longer needed.
+// relink redials a link that has failed with cause, unless the peer has ended or no group needs it.
 func (p *Plane) relink(peer int, cause error) {
 	if p.isKnownEnded(peer) || len(p.awaiting(peer)) == 0 {
 		return
@@ -98,7 +98,7 @@ func (p *Plane) watch(peer int, silent time.Duration) *watcher {
 			err := p.persist(p.ctx, peer, silent, func() error { return p.link(p.ctx, peer) })
 			w.gone = errors.Is(err, errEnded)
 			p.mu.Lock()
-			if isDone = err != nil || p.inlets[peer] > 0 && p.outlets[peer] > 0; isDone { // or a link has broken meanwhile
+			if isDone = err != nil || p.inlets[peer] > 0 && p.outlets[peer] > 0; isDone { // repeat if a link has broken again
 				delete(p.watchers, peer)
 			}
 			if err == nil && isDone {
@@ -110,7 +110,7 @@ func (p *Plane) watch(peer int, silent time.Duration) *watcher {
 	return w
 }
 
-// awaiting lists the groups that have a rank, and have not given up on its host.
+// awaiting lists the groups that contain peer, and have not given up on its host.
 func (p *Plane) awaiting(peer int) (groups []*Group) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -122,7 +122,7 @@ func (p *Plane) awaiting(peer int) (groups []*Group) {
 	return groups
 }
 
-// bearSilence warns of a silent host, and has the groups give up whose limit has passed. It reports whether any still waits.
+// bearSilence warns of a silent host. Each group whose host timeout has passed gives up on it. The result says whether any group still waits.
 func (p *Plane) bearSilence(ctx context.Context, peer int, silent time.Duration, cause error) (isAwaited bool) {
 	var loss *failure.Loss
 	for _, g := range p.awaiting(peer) {
@@ -192,7 +192,7 @@ func (g *Group) ranksOnHostOf(id int) (ranks []int) {
 	return ranks
 }
 
-// lose tells the group's members of a loss of the network, unless it is known already.
+// lose records a lost host or link and tells the group's members, unless the loss is known already.
 func (g *Group) lose(loss failure.Loss) {
 	p := g.plane
 	p.mu.Lock()

@@ -36,7 +36,7 @@ func (p *Peer) ip() netip.Addr {
 	return address.Addr().Unmap()
 }
 
-// stranger stands for a rank that has come and gone without meeting this one. News may still name it.
+// stranger stands for a rank that this rank never met, because it joined and left earlier. Notices may still name its ID.
 var stranger = Peer{ID: -1, Node: -1}
 
 // AddPeers makes ranks known. The members of a Group must be known before it starts.
@@ -75,7 +75,7 @@ func (p *Plane) Describe(id int) string {
 	return fmt.Sprintf("pid %d on %s", p.Peer(id).PID, p.Peer(id).Host)
 }
 
-// Name words an ID. Until the world has changed, that is a rank in it.
+// Name returns the text for an ID in messages. Until the first Shrink or Grow, IDs equal world ranks, and are shown as such.
 func (p *Plane) Name(id int) string {
 	if p.World().id == (ID{}) {
 		return "world rank " + strconv.Itoa(p.job.Labels.Rank(id))
@@ -85,7 +85,7 @@ func (p *Plane) Name(id int) string {
 
 func (p *Plane) isLocal(id int) bool { return p.Peer(id).Node == p.Peer(p.rank).Node }
 
-// CanPassDescriptors reports whether a rank could be on this one's node.
+// CanPassDescriptors reports whether this rank can pass descriptors to another, which two ranks of one node must be able to do.
 func (p *Plane) CanPassDescriptors(ctx context.Context, id int) bool {
 	// There is no group of that ID, so the rank drops what it gets.
 	conn, err := wire.Dial(ctx, p.job.Socket(strconv.Itoa(id)), p.job.keyOf(id), request{From: p.rank, Purpose: forDescriptors, Group: ID{1}})
@@ -96,7 +96,7 @@ func (p *Plane) CanPassDescriptors(ctx context.Context, id int) bool {
 	return sys.SendFDs(conn.(*net.UnixConn)) == nil
 }
 
-// Members describes a world's ranks for the planner. One is oversubscribed if its machine has more ranks than they have CPUs.
+// Members describes a world's ranks for the planner. A rank is oversubscribed if the ranks on its machine outnumber their allowed CPUs.
 func Members(world []*Peer) []plan.Member {
 	ranks, cpus, counted := map[string]int{}, map[string]map[int]bool{}, map[[2]string]bool{}
 	for _, peer := range world {
@@ -105,7 +105,7 @@ func Members(world []*Peer) []plan.Member {
 		}
 		if set := [2]string{peer.Machine, peer.CPUs}; !counted[set] {
 			counted[set] = true
-			own, _ := cpulist.Parse(peer.CPUs) // a rank that does not know counts as bringing none
+			own, _ := cpulist.Parse(peer.CPUs) // a rank with an unknown CPU list adds no CPUs
 			for _, cpu := range own {
 				cpus[peer.Machine][cpu] = true
 			}

@@ -1,5 +1,5 @@
-// Package control is a rank's control plane. It answers calls from other ranks,
-// hands over sockets and segments, and spreads the news of failures.
+// Package control is a rank's control plane. It answers requests from other ranks,
+// hands over sockets and segments, and spreads failure notices.
 //
 // It runs in goroutines of its own, so it works while the program computes. None
 // of it is on the path of a healthy collective.
@@ -30,8 +30,8 @@ import (
 type purpose uint8
 
 const (
-	forInlet       purpose = iota // a link on which the caller hears news; see link.go
-	forOutlet                     // a link on which the caller tells it
+	forInlet       purpose = iota // a link on which the dialling rank reads notices; see link.go
+	forOutlet                     // a link on which the dialling rank writes notices
 	forData                       // a socket for a lane's data
 	forDescriptors                // descriptors follow
 	forReport                     // the answer is a failure.Report
@@ -42,7 +42,7 @@ const (
 	forCalls                      // the answer is a call.Log
 )
 
-// A request says why a rank calls.
+// A request opens each control connection, and says what the dialling rank wants.
 type request struct {
 	From    int // its ID
 	Purpose purpose
@@ -51,7 +51,7 @@ type request struct {
 	Note    uint64
 	// Channel names a socket for data. In a connect request, it names the provider to use.
 	Channel string
-	// A question of an agreement has a Message. One that Interrupts ends the calls in which the rank is held up.
+	// A forAgreement request has a Message. With Interrupts set, the receiver also fails its calls that are blocked on the group's members.
 	Message    *agreement.Message `json:",omitempty"`
 	Interrupts bool               `json:",omitempty"`
 }
@@ -69,7 +69,7 @@ type Plane struct {
 	ctx        context.Context
 	cancel     context.CancelFunc
 	running    sync.WaitGroup
-	losing     sync.Mutex   // see lose
+	losing     sync.Mutex   // see spreadDeath
 	isSetUp    atomic.Bool  // see NoteSetUp
 	sent       atomic.Int64 // see Sent
 
@@ -136,7 +136,7 @@ func New(job Job, rank int, world ID) *Plane {
 // Sent counts the requests and the frames on links that this rank has sent.
 func (p *Plane) Sent() int64 { return p.sent.Load() }
 
-// World is the group of all ranks. It exists from the first, so that no early notice is lost.
+// World is the group of all ranks. It is created with the Plane, so that no early notice is lost.
 func (p *Plane) World() *Group { return p.world.Load() }
 
 // SetWorld names the group that has taken the world's place.
@@ -144,10 +144,10 @@ func (p *Plane) SetWorld(g *Group) {
 	p.world.Store(g)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	maps.DeleteFunc(p.broken, func(peer int, _ bool) bool { return p.watchers[peer] == nil }) // its members have reached each other since
+	maps.DeleteFunc(p.broken, func(peer int, _ bool) bool { return p.watchers[peer] == nil }) // the new world's members have reached each other
 }
 
-// Depart tells the linked ranks that this one is about to close, so that they do not take that for a crash.
+// Depart tells the linked ranks that this rank is about to close, so that they do not mistake the closed links for a crash.
 func (p *Plane) Depart() {
 	p.mu.Lock()
 	p.leaving = true
@@ -250,7 +250,7 @@ func (p *Plane) answer(ctx context.Context, conn net.Conn, r request) {
 		p.deliver(r.Group, descriptorKey{r.From, r.Purpose, r.Tag, r.Channel}, d)
 		return
 	}
-	_ = wire.Within(ctx, conn, func() error { return wire.Write(conn, answer) }) // the caller takes silence for an answer too
+	_ = wire.Within(ctx, conn, func() error { return wire.Write(conn, answer) }) // the caller handles a missing answer
 }
 
 // IsOwnFailure reports whether err comes from this process's limits, not from a peer or the network.

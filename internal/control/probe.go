@@ -26,7 +26,7 @@ const (
 	maxWitnesses = 3
 )
 
-// ask puts a question to a rank, and reads its answer if that comes within patience.
+// ask sends a request to a rank, and waits up to patience for the answer.
 func (p *Plane) ask(ctx context.Context, rank int, r request, patience time.Duration, answer any) error {
 	limited, cancel := wait.WithTimeout(ctx, patience)
 	defer cancel()
@@ -38,7 +38,7 @@ func (p *Plane) ask(ctx context.Context, rank int, r request, patience time.Dura
 	return wire.Within(limited, conn, func() error { return wire.Read(conn, wire.MaxTable, answer) })
 }
 
-// query is ask that, if no answer comes, spends up to hostPatience finding out whether the rank's host is there.
+// query is ask, but if no answer comes it spends up to hostPatience probing the rank's host.
 func (p *Plane) query(ctx context.Context, rank int, r request, patience, hostPatience time.Duration, answer any) (failure.Reach, error) {
 	switch err := p.ask(ctx, rank, r, patience, answer); {
 	case err == nil:
@@ -51,10 +51,10 @@ func (p *Plane) query(ctx context.Context, rank int, r request, patience, hostPa
 	return p.probe(ctx, rank, hostPatience)
 }
 
-// probe tries a rank's host alone, so the best that it can find is Mute.
+// probe checks only the rank's host, not its process. So it returns Mute, never Answered, if the host is up.
 //
-// The queue of a stopped rank's listener can fill up, and its kernel then ignores new connections. So the rank also
-// has a closed port. If only that answers, the host is there: a firewall would have treated both ports alike.
+// A stopped rank's listen queue can fill up, and its kernel then ignores new connections. So each rank also reserves a closed port.
+// If the listener times out but the closed port refuses, the host is up: a firewall would have treated both ports alike.
 func (p *Plane) probe(ctx context.Context, rank int, limit time.Duration) (failure.Reach, error) {
 	peer := p.Peer(rank)
 	if p.isLocal(rank) {
@@ -72,7 +72,7 @@ func (p *Plane) probe(ctx context.Context, rank int, limit time.Duration) (failu
 	return failure.Unreachable, err
 }
 
-// refusesAll knocks several times at once. A firewall that refuses by ICMP does so only about once a second, and drops the rest.
+// refusesAll reports whether several simultaneous connections are all refused. A firewall sends only about one ICMP refusal a second.
 func refusesAll(ctx context.Context, address string, limit time.Duration) bool {
 	errs := make([]error, 4)
 	var knocking sync.WaitGroup
@@ -91,7 +91,7 @@ func knock(ctx context.Context, address string, limit time.Duration) error {
 	return err
 }
 
-// diagnose has ranks of a few other hosts try the host that this one cannot reach.
+// diagnose finds out why this rank cannot reach a rank's host, by asking witnesses on a few other hosts to probe it.
 func (p *Plane) diagnose(ctx context.Context, rank int, cause error) *failure.Loss {
 	var witnesses []int
 	world, seen := p.World(), map[int]bool{p.Peer(rank).Node: true, p.Peer(p.rank).Node: true}
@@ -107,7 +107,7 @@ func (p *Plane) diagnose(ctx context.Context, rank int, cause error) *failure.Lo
 	for i, witness := range witnesses {
 		asking.Go(func() {
 			testimonies[i] = p.testify(ctx, witness, rank)
-			if testimonies[i].Witness == failure.Answered { // the news must be able to go round the cut
+			if testimonies[i].Witness == failure.Answered { // link to the witness, so that notices can bypass the cut
 				limited, cancel := wait.WithTimeout(ctx, answerTimeout)
 				defer cancel()
 				_ = p.link(limited, witness) // without it, the other links have to do
@@ -118,7 +118,7 @@ func (p *Plane) diagnose(ctx context.Context, rank int, cause error) *failure.Lo
 	return &failure.Loss{Kind: failure.Classify(testimonies), Rank: rank, Observer: p.rank, Error: phrase.Of("%v", cause)}
 }
 
-// testify has a witness try the host of a rank.
+// testify asks a witness to probe the host of a rank.
 func (p *Plane) testify(ctx context.Context, witness, rank int) (t failure.Testimony) {
 	t.Witness, _ = p.query(ctx, witness, request{Purpose: forProbe, Tag: uint64(rank)}, probeTimeout+answerTimeout, probeTimeout, &t.Reached)
 	return t
@@ -133,7 +133,7 @@ func (p *Plane) answerProbe(ctx context.Context, rank uint64) bool {
 	return reach != failure.Unreachable
 }
 
-// revokeAll is for a rank that cannot take a connection. That may have brought a message, on any communicator.
+// revokeAll revokes every communicator when this rank cannot accept a connection: the connection may have been for any of them.
 func (p *Plane) revokeAll(err error) {
 	for _, g := range p.allGroups() {
 		if g.started.Load() {

@@ -16,17 +16,17 @@ import (
 )
 
 const (
-	// Rank 0 checks the job every checkEvery. A rank that is slow in slowChecks in a row has been so for a minute.
+	// Rank 0 checks the job every checkEvery. It warns of a rank that is slow in slowChecks checks in a row, which is one minute.
 	checkEvery = 10 * time.Second
 	slowChecks = 6
-	// A check asks all ranks only if one of a sample of so many spends much time waiting.
+	// A check first queries sampledRanks ranks. It queries all ranks only if one of the sample spends much time waiting.
 	sampledRanks = 4
 )
 
 // A Reporter describes this rank, for `hiercoll status`. Any goroutine may call it.
 type Reporter interface {
 	Report() *status.Report
-	// SlowShare is the part of the other ranks' time that a rank may cost them without a warning. Zero is for no warnings.
+	// SlowShare is the fraction of the other ranks' time that a slow rank may cost before rank 0 warns. Zero turns the warning off.
 	SlowShare() float64
 }
 

@@ -14,10 +14,10 @@ import (
 )
 
 const (
-	// A rank has statusTime to answer, and then its host hostTime more. Together they keep `hiercoll status` within 2 s.
+	// A rank has statusTime to answer. If it does not, its host has hostTime more. Together they keep `hiercoll status` within 2 s.
 	statusTime = 1200 * time.Millisecond
 	hostTime   = 300 * time.Millisecond
-	// maxGathering bounds the connections that are open for that.
+	// maxGathering bounds the connections that gather has open at once.
 	maxGathering = 512
 )
 
@@ -55,10 +55,10 @@ func (p *Plane) askForReport(ctx context.Context, id int) (report *status.Report
 	return report, ""
 }
 
-// ShowCalls says how this rank lists its latest collectives, where another library serves some of them.
+// ShowCalls sets the function that lists this rank's latest collectives for CallsOf. The MPI layer uses it, since MPI serves some calls.
 func (g *Group) ShowCalls(calls func() *call.Log) { g.calls.Store(&calls) }
 
-// CallsOf asks a rank for what it shows by ShowCalls. It returns nil if no answer comes.
+// CallsOf asks a rank for its latest collectives: see ShowCalls. It returns nil if no answer comes.
 func (g *Group) CallsOf(ctx context.Context, rank int) (calls *call.Log) {
 	if err := g.plane.ask(ctx, g.idOf(rank), request{Purpose: forCalls, Group: g.id}, statusTime, &calls); err != nil {
 		return nil

@@ -19,15 +19,15 @@ import (
 const (
 	// maxExchanges bounds the connections that a voter has open.
 	maxExchanges = 32
-	// Most news comes unasked. A rank is asked again after a pause that doubles, and that begins at pausePerRank
-	// times the group's size: the coordinator answers all, so each rank's turn comes later in a larger group.
+	// Most updates arrive without a query. A rank is queried again after a pause that starts at pausePerRank times the group's size
+	// and doubles. It grows with the size because the coordinator must answer every rank.
 	pausePerRank = 5 * time.Millisecond
 	longestPause = 10 * time.Second
-	// leastPatience is for a rank that is first asked when the timeout has passed already, as a new coordinator may be.
+	// leastPatience is the least time to answer for a rank that is first queried after the timeout has passed, such as a new coordinator.
 	leastPatience = 3 * answerTimeout
 )
 
-// A voter is one call of Agree. It asks the ranks that the agreement awaits, and judges their silence.
+// A voter is the state of one call of Agree. It queries the ranks that the agreement awaits, and decides when to give up on them.
 type voter struct {
 	*Group
 	terms     Terms
@@ -39,18 +39,18 @@ type voter struct {
 	hasWarned bool
 }
 
-// A contact is the history of the exchanges with one rank. Its times are the voter's clock's.
+// A contact is the history of the exchanges with one rank. Its times are read from voter.clock.
 type contact struct {
 	isOpen                                bool
 	version                               int // of the last message that it was sent
 	firstAsked, firstRefused, lastPresent time.Duration
 	next, pause                           time.Duration
 	lastHostAnswer, lastHostSilence       time.Duration
-	// A rank that was held up in another call is not to blame for its absence. At the timeout that call is ended, and its time starts anew.
+	// A rank that is blocked in another call is not to blame for its absence. At the timeout that call is failed, and the timeout restarts.
 	wasHeldUp, isInterrupted bool
 }
 
-// An exchange is what came of sending a rank a message.
+// An exchange is the result of sending a rank one agreement message.
 type exchange struct {
 	rank   int
 	reach  failure.Reach
@@ -59,7 +59,7 @@ type exchange struct {
 	wasRefused bool
 }
 
-// lostHosts has the ID of a rank for each node at either end of a loss of the network.
+// lostHosts maps each other node that is at either end of a network loss to the ID of one of its ranks.
 func (v *voter) lostHosts() map[int]int {
 	hosts := map[int]int{}
 	for _, loss := range v.networkLosses() {
@@ -72,7 +72,7 @@ func (v *voter) lostHosts() map[int]int {
 	return hosts
 }
 
-// survey tries the hosts that were given up on, since they may be back, or be lost only to some ranks.
+// survey probes the lost hosts again, since they may be back, or be lost only to some ranks. Ranks on unreachable hosts are Silent.
 func (v *voter) survey(ctx context.Context) agreement.Fates {
 	fates := make(agreement.Fates, len(v.Failures.Members))
 	var probing sync.WaitGroup
@@ -89,8 +89,8 @@ func (v *voter) survey(ctx context.Context) agreement.Fates {
 	return fates
 }
 
-// askDue starts an exchange with each awaited rank that has not had this one's latest message, or not lately.
-// It returns the time until the next is due.
+// askDue queries each awaited rank that lacks this rank's latest message, or whose pause is over.
+// It returns the time until the next query is due.
 func (v *voter) askDue(ctx context.Context, awaited []int, s *agreement.State) (nextDue time.Duration) {
 	message, version := s.Message()
 	now, firstPause := v.clock.Elapsed(), min(pausePerRank*time.Duration(len(message.Fates)), longestPause)
@@ -132,7 +132,7 @@ func (v *voter) conclude(e exchange, s *agreement.State) {
 	c, now := v.contacts[e.rank], v.clock.Elapsed()
 	v.open--
 	c.isOpen, c.next = false, now+c.pause
-	if asked, hasAsked := v.agreement.asked[e.rank]; hasAsked { // a rank that has reported is not asked, but keeps asking
+	if asked, hasAsked := v.agreement.asked[e.rank]; hasAsked { // a rank that has reported is not queried, so its own queries show that it is present
 		c.lastPresent = max(c.lastPresent, now-(wait.Now()-asked))
 	}
 	switch e.reach {
@@ -148,7 +148,7 @@ func (v *voter) conclude(e exchange, s *agreement.State) {
 			return
 		}
 		c.wasHeldUp = c.wasHeldUp || e.answer.IsHeldUp
-		if now-c.firstAsked > config.WarnAfter(v.terms.Timeout) { // it must hear if it is left out, even if its neighbours have died
+		if now-c.firstAsked > config.WarnAfter(v.terms.Timeout) { // link to it, so it learns if it is left out even if its neighbours died
 			v.plane.watch(v.idOf(e.rank), 0)
 		}
 	case failure.Mute:
@@ -163,7 +163,7 @@ func (v *voter) conclude(e exchange, s *agreement.State) {
 	}
 }
 
-// judgeSilence gives up on a rank whose host has had its time, or that is presumed to have ended together with others.
+// judgeSilence marks a rank Silent if its host is lost or past the host timeout, or if it is presumed to have ended together with others.
 func (v *voter) judgeSilence(e exchange, s *agreement.State) {
 	c, id, now := v.contacts[e.rank], v.idOf(e.rank), v.clock.Elapsed()
 	own, _ := s.Message()
@@ -181,12 +181,12 @@ func (v *voter) judgeSilence(e exchange, s *agreement.State) {
 	}
 }
 
-// hasRunOut reports whether the rank has had all its time. If not, it is asked again by the end of that.
+// hasRunOut reports whether the rank's deadline has passed. It also schedules the next query for no later than the deadline.
 func (c *contact) hasRunOut(now, timeout time.Duration) bool {
 	deadline := max(c.lastPresent+timeout, max(c.firstAsked, c.lastHostSilence)+min(timeout, leastPatience))
 	c.next = min(c.next, deadline)
 	if now >= deadline && c.wasHeldUp && !c.isInterrupted {
-		c.isInterrupted, c.lastPresent = true, now+failure.Grace // the call's end may take so long
+		c.isInterrupted, c.lastPresent = true, now+failure.Grace // allow time for the interrupted call to fail
 		return false
 	}
 	return now >= deadline

@@ -44,7 +44,7 @@ func view(address unsafe.Pointer, bytes C.int64_t) []byte {
 	return unsafe.Slice((*byte)(address), bytes)
 }
 
-// intsAt views an array of the caller's. The core runs only where an int has 64 bits.
+// intsAt returns the caller's int64_t array as a slice, without copying. The core runs only where an int has 64 bits.
 func intsAt(first *C.int64_t, count C.int64_t) []int {
 	return unsafe.Slice((*int)(unsafe.Pointer(first)), count)
 }

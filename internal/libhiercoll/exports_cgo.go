@@ -117,7 +117,7 @@ func hierAlloc(number C.hier_group, bytes C.int64_t) unsafe.Pointer {
 }
 
 //export hierFree
-func hierFree(address unsafe.Pointer) { _ = memory.Free(view(address, 1)) } // it is from hierAlloc
+func hierFree(address unsafe.Pointer) { _ = memory.Free(view(address, 1)) } // cannot fail for an address from hierAlloc
 
 //export hierStats
 func hierStats(number C.hier_group, into *C.struct_hier_stats) {

@@ -20,7 +20,7 @@ func (g *group) runOnGPU(args *call.Args, dst, src gpucomm.Span, device int, str
 		return (gpu == nil || g.noteOnGPU(gpu.Wait(context.Background(), stream))) && g.note(g.comm.Run(context.Background(), args))
 	}
 	if err := g.compareOnHost(args, dst.Count*args.Type.Size(), src.Count*args.Type.Size()); err != nil {
-		g.gpu.Load().Abort(err) // a rank whose comparison has succeeded is waiting in the GPU's communicator
+		g.gpu.Load().Abort(err) // a rank whose comparison succeeded may be waiting in the GPU communicator
 		return g.note(err)
 	}
 	gpu, err := g.openGPU(device)
@@ -30,8 +30,8 @@ func (g *group) runOnGPU(args *call.Args, dst, src gpucomm.Span, device int, str
 	return g.noteOnGPU(err)
 }
 
-// compareOnHost gives a call on the GPU its place among the group's calls on the CPU. Without it, ranks
-// that disagree on the device would wait for each other in different communicators.
+// compareOnHost runs a GPU call's signature exchange on the host communicator, which orders it among the CPU calls. Otherwise,
+// ranks that disagree on whether a tensor is on the GPU would wait for each other in different communicators.
 func (g *group) compareOnHost(args *call.Args, dstLength, srcLength int) error {
 	return g.comm.Do(context.Background(), args.Kind, func() error {
 		signature, err := args.Signature(g.comm.Size(), dstLength, srcLength)
@@ -43,7 +43,7 @@ func (g *group) compareOnHost(args *call.Args, dstLength, srcLength int) error {
 	})
 }
 
-// openGPU makes the communicator for GPU memory at the group's first call there.
+// openGPU returns the group's GPU communicator, which it creates in the first collective on GPU memory.
 func (g *group) openGPU(device int) (gpu *gpucomm.Comm, err error) {
 	if gpu = g.gpu.Load(); gpu == nil {
 		if gpu, err = gpucomm.New(context.Background(), g.comm, device); err != nil {

@@ -31,16 +31,16 @@ type group struct {
 	cancel context.CancelFunc
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
-	// shrunk is the result of a Shrink that lost more ranks than the program had excluded. The next try starts from it.
+	// shrunk is the result of a Shrink that lost more ranks than the program had excluded. The next shrink starts from it.
 	shrunk atomic.Pointer[comm.Comm]
 	gpu    atomic.Pointer[gpucomm.Comm] // nil until the first collective on CUDA tensors
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[failure]
-	// calling is held for a collective. A lock in Python would still be held when a signal handler makes a call.
+	// calling is held during a collective. The lock is not in Python, where a signal handler that makes a call could find it held.
 	calling sync.Mutex
 	calls   uint64
-	// current numbers the collective in progress, from 1. Between two it is 0.
+	// current is the number of the collective in progress, from 1, or 0 between collectives.
 	current atomic.Uint64
 
 	watching sync.WaitGroup // see watchCalls
@@ -74,7 +74,7 @@ func find(number int64) *group {
 	return closed
 }
 
-// openOptions are those of a struct hier_options that are no labels.
+// openOptions are the fields of struct hier_options that do not go into phrase.Labels.
 type openOptions struct {
 	rank         int
 	timeout      string
@@ -111,7 +111,7 @@ func open(labels phrase.Labels, o openOptions) (number int64) {
 	})
 }
 
-// start makes a group, whose communicator join makes in the background.
+// start registers a new group, and runs join in the background to make its communicator.
 func start(rank int, labels phrase.Labels, join func(context.Context, *group) (*comm.Comm, error)) (number int64) {
 	ctx, cancel := context.WithCancel(context.Background())
 	number = lastGroup.Add(1)
@@ -136,7 +136,7 @@ func closeGroup(number int64) {
 		<-g.joined
 		g.watching.Wait()
 		_ = g.gpu.Load().Close()               // at worst its memory stays allocated
-		if err := g.comm.Close(); err != nil { // it may come at exit, where no caller is left to tell
+		if err := g.comm.Close(); err != nil { // this may run at exit, when no caller can take an error
 			g.comm.Path().Log.Error(g.labels.Sprintf("%v", err))
 		}
 		_ = g.shrunk.Load().Close()

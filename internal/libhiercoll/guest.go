@@ -27,9 +27,9 @@ func refreshSettings(environ []string) {
 	}
 }
 
-// addProcessor keeps GOMAXPROCS above the number of groups, each of which may have a thread in a call. A rank
-// that is bound to one core starts with 1. The program's thread would then have to win that one back for each
-// call, and during a call the control plane could answer other ranks only every 10 ms.
+// addProcessor keeps GOMAXPROCS above the number of groups, each of which may have a thread in a call. A rank that is bound to
+// one core starts with GOMAXPROCS=1. The program's thread would then compete for the only P at each call,
+// and during a call the control plane could answer other ranks only every 10 ms.
 func addProcessor() {
 	wanted := 2
 	for range groups.Range {
@@ -40,13 +40,13 @@ func addProcessor() {
 	}
 }
 
-// signalRoom is the stack that a signal handler of the program may use. Go keeps no larger variable on a stack.
+// signalRoom is the stack space reserved for the program's signal handlers. Go would move a much larger variable to the heap.
 const signalRoom = 120 << 10
 
 var neverSet atomic.Bool
 
 // keepRoomForSignals grows the goroutine's stack, by having a large frame that it never touches. Go asks that handlers be
-// installed with SA_ONSTACK, but an unchanged program's are not. They run on this stack, and would overrun a small one.
+// installed with SA_ONSTACK, but an unmodified program's are not. They run on the goroutine's stack, and would overflow a small one.
 // The collector shrinks stacks, so this is called at each entry and in each long wait.
 //
 //go:noinline

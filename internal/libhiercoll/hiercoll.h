@@ -1,8 +1,8 @@
 // The C interface of hiercoll's Go core, which the MPI layer and the PyTorch backend both call.
-// It is private to those two, and they check their arguments.
+// It is private to those two. They must check all arguments, because the core trusts them.
 //
-// The numbers and layouts stand only here. Go maps them to its own in convert_cgo.go, and Python reads this file.
-// For Python's sake, no enum has explicit values, and the fields that it uses have 64 bits and a line each.
+// The constants and layouts are defined only here. Go maps them to its own in convert_cgo.go, and Python parses this file.
+// For that parser, no enum has explicit values, and each field that Python uses has 64 bits and its own line.
 #pragma once
 
 #include <stdbool.h>
@@ -37,19 +37,19 @@ struct hier_options {
 	const char *job;            // the same for all groups of the job
 	const char *name;
 	const char *timeout;        // a value of HIER_TIMEOUT, or NULL or empty for the environment's
-	int64_t is_patient;         // non-zero: once it has joined, only a timeout that the user has set applies
+	int64_t is_patient;         // if not 0, calls after joining time out only if a timeout was set explicitly
 	hier_group settings_from;   // if not 0, that group's job-wide settings hold for this one too
 	struct hier_layer *layer;   // NULL unless another library serves some of the calls; it must last until hierClose
 };
 
-// hierOpen starts to join the group's other ranks. Meanwhile the caller passes rank 0's address to them, from
-// hierGetRootInfo to hierSetRootInfo. hierJoined waits a little, and reports whether joining has ended, well or not.
+// hierOpen starts to join the group's other ranks. Meanwhile the caller gets rank 0's address with hierGetRootInfo, and gives it to the
+// other ranks' hierSetRootInfo. hierJoined waits up to milliseconds, and reports whether joining has ended, in success or failure.
 hier_group hierOpen(struct hier_options *options);
 int64_t hierGetRootInfo(hier_group group, char *into, int64_t limit);
 void hierSetRootInfo(hier_group group, char *info);
 bool hierJoined(hier_group group, int64_t milliseconds);
 
-// hierShrink starts to make the group of the ranks in kept. They have those world ranks from then on.
+// hierShrink starts to make a group of the ranks in kept, and world_ranks gives their new world ranks. Wait for it with hierJoined.
 hier_group hierShrink(hier_group group, int64_t size, int64_t *kept, int64_t *world_ranks);
 void hierSetTimeout(hier_group group, int64_t microseconds);
 void hierAbort(hier_group group, char *cause);
@@ -60,7 +60,7 @@ void hierClose(hier_group group);
 enum hier_error_kind {
 	HIER_OK, HIER_ERROR_SYSTEM, HIER_ERROR_INVALID, HIER_ERROR_MISMATCH, HIER_ERROR_TIMEOUT, HIER_ERROR_ABORTED,
 	HIER_ERROR_LEFT,      // a rank has closed the group
-	HIER_ERROR_DIED,      // a rank's process has ended without that
+	HIER_ERROR_DIED,      // a rank's process has ended without closing the group
 	HIER_ERROR_HOST_LOST,
 	HIER_ERROR_LINK_CUT,
 	HIER_ERROR_CLOSED     // this rank has closed the group
@@ -93,7 +93,7 @@ struct hier_call {
 	int64_t dst_bytes;
 	const void *src;
 	int64_t src_bytes;
-	int64_t *counts; // NULL unless they vary: each rank's in dst, and then each rank's in src
+	int64_t *counts; // NULL unless the counts vary by rank: one count for each rank in dst, then one for each rank in src
 };
 
 struct hier_request {
@@ -103,14 +103,14 @@ struct hier_request {
 	struct hier_call call; // the first; any others follow it in memory
 };
 
-// hierRun makes a request's calls on the caller's own thread, with no other thread's between them.
+// hierRun makes a request's calls on the caller's thread. No other thread's call on the group runs between them.
 bool hierRun(struct hier_request *request);
-// hierRunOnGPU is hierRun for memory on the GPU of an ordinal. It queues the calls on a stream.
+// hierRunOnGPU is hierRun for GPU memory; device is the CUDA device ordinal. It queues the calls on a stream.
 bool hierRunOnGPU(struct hier_request *request, int64_t device, uintptr_t stream);
-// hierCurrent numbers the request in progress, from 1. Between two it is 0.
+// hierCurrent returns the number of the request in progress, from 1, or 0 between requests.
 int64_t hierCurrent(hier_group group);
 
-// hierAlloc is a collective for at least one byte. It returns NULL for an error.
+// hierAlloc is collective, and bytes must be at least 1. It returns NULL for an error.
 void *hierAlloc(hier_group group, int64_t bytes);
 void hierFree(void *address);
 
@@ -118,7 +118,7 @@ void hierFree(void *address);
 
 enum hier_message_state { HIER_UNDER_WAY, HIER_SUCCEEDED, HIER_FAILED };
 
-// hierStartMessage starts a send, or a receive that may be longer than its message. A negative peer is any rank.
+// hierStartMessage starts a send or a receive. A receive's buffer may be longer than the message, and its negative peer means any source.
 int64_t hierStartMessage(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, void *address, int64_t bytes);
 // hierAwaitMessage returns a hier_message_state. It waits without limit if microseconds is negative.
 int64_t hierAwaitMessage(hier_group group, int64_t message, int64_t microseconds);
@@ -153,7 +153,7 @@ long hierInterrupts(void);
 enum hier_route {
 	HIER_SERVED,
 	HIER_PASSED,
-	HIER_UNSUPPORTED // passed on for its operation or its type; its count is in bytes
+	HIER_UNSUPPORTED // passed to MPI because the core lacks its operation or type; its count is in bytes
 };
 
 // A signature is what all ranks of a call must agree on.
@@ -166,16 +166,16 @@ struct hier_signature {
 #define HIER_LOGGED_CALLS 64
 
 // A log has the latest collectives on one communicator. The thread in the call writes it, and any goroutine reads it.
-// Call n is written to calls[n % HIER_LOGGED_CALLS], and then begun is released as n + 1. Ended follows when it returns.
+// The writer stores call n in calls[n % HIER_LOGGED_CALLS], then n + 1 in begun with release order. It updates ended when the call returns.
 struct hier_log {
 	uint64_t begun, ended;
 	struct hier_signature calls[HIER_LOGGED_CALLS];
 };
 
 struct hier_layer {
-	// A collective calls progress while it waits, on the caller's thread: an awaited rank may first need this one's MPI messages.
+	// A collective calls progress on the caller's thread while it waits: the awaited rank may be blocked on this rank's pending MPI messages.
 	void (*progress)(void);
-	// Raise gets the text of an error, if a call is stuck in MPI because the ranks' calls differ. It runs on a thread of the core's.
+	// The core calls raise, on one of its own threads, with the error's text if a call is stuck in MPI because the ranks' calls differ.
 	void (*raise)(struct hier_layer *layer, char *text);
 	struct hier_log log;
 };
@@ -183,11 +183,11 @@ struct hier_layer {
 // A policy is the same on all ranks of a group, except for logs_counts.
 struct hier_policy {
 	int64_t least_bytes[HIER_KINDS]; // MPI serves smaller calls
-	bool adopts_at_once;             // other communicators need not first show that set-up will pay
+	bool adopts_at_once;             // set up other communicators at their first call, without waiting for enough work
 	bool logs_counts;
 };
 
-// hierPolicy is for a group that has joined.
+// hierPolicy fills in the group's policy. Call it only after the group has joined.
 void hierPolicy(hier_group group, bool is_open_mpi, bool has_devices, struct hier_policy *policy);
 
 #ifdef __cplusplus

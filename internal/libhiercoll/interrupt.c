@@ -1,7 +1,7 @@
 //go:build linux && cgo
 
 // Python runs its signal handlers only between bytecodes, so a thread that waits
-// in Go, or in PyTorch's C++, would never see a Ctrl-C. This counts them for another thread.
+// in Go, or in PyTorch's C++, would never see a Ctrl-C. This file counts SIGINTs, so that another thread can poll the count.
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -10,14 +10,14 @@
 #include "hiercoll.h"
 
 static void (*pythonHandler)(int);
-atomic_long hierInterruptCount; // Python reads it at each call, where a function would cost too much
+atomic_long hierInterruptCount; // Python reads this directly in each collective, where a function call would cost too much
 
 static void count(int signal) {
 	hierInterruptCount++;
 	pythonHandler(signal);
 }
 
-// Each call puts the counter in front of Python's handler again, since signal.signal removes it. The caller holds the GIL.
+// hierInterrupts also reinstalls the counter in front of Python's handler, since signal.signal removes it. The caller holds the GIL.
 long hierInterrupts(void) {
 	struct sigaction action;
 	sigaction(SIGINT, NULL, &action);

@@ -46,7 +46,7 @@ func hierAwaitMessage(number C.hier_group, message, limit C.int64_t) C.int64_t {
 		return C.HIER_SUCCEEDED // another thread has seen it end, and has its outcome
 	}
 	r := value.(*comm.Request)
-	// Wait moves the data on the caller's own thread, which is faster than to be woken by Done.
+	// With no limit, go straight to Wait: it moves the data on the caller's thread, which is faster than being woken through Done.
 	if limit >= 0 && !endsWithin(r, microseconds(limit)) {
 		return C.HIER_UNDER_WAY
 	}

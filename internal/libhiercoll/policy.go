@@ -9,7 +9,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 
-// A placement is what decides which of a communicator's calls are faster here than in MPI. It is the same on all ranks.
+// A placement holds the facts that decide which of a communicator's calls are faster in hiercoll than in MPI. It is the same on all ranks.
 type placement struct {
 	ranks, nodes          int
 	isOpenMPI, hasDevices bool
@@ -22,20 +22,20 @@ type leastBytes map[call.Kind]int
 const (
 	kib   = 1 << 10
 	never = math.MaxInt
-	// leastBesideDevices repays the extra round in which the ranks ask whether any has a buffer on a GPU.
+	// leastBesideDevices is the least size in a job with GPUs. It pays for the extra round that asks whether any rank's buffer is on a GPU.
 	leastBesideDevices = 16 * kib
-	// fewRanks is as many as have been measured on one node.
+	// fewRanks is the most ranks on one node that have been measured.
 	fewRanks = 4
 )
 
-// In MPI the senders of a small Bcast or Reduce leave at once, which no call that compares signatures can match.
+// In MPI the senders of a small Bcast or Reduce return at once. hiercoll cannot be as fast, because it waits to compare signatures.
 func (p placement) leastBytes() leastBytes {
 	switch {
-	case p.nodes == 1 && !p.isOpenMPI && p.ranks <= fewRanks: // which is faster in a short Allreduce depends on the processor
+	case p.nodes == 1 && !p.isOpenMPI && p.ranks <= fewRanks: // for a short Allreduce, the winner depends on the processor
 		return leastBytes{call.Reduce: 4 * kib, call.Bcast: 512 * kib, call.Allreduce: kib}
 	case p.nodes == 1 && !p.isOpenMPI:
 		return leastBytes{call.Reduce: 4 * kib, call.Bcast: 512 * kib}
-	case p.nodes == 1 && p.ranks <= fewRanks: // Open MPI's shortest messages take less time than the way into Go and back adds
+	case p.nodes == 1 && p.ranks <= fewRanks: // Open MPI's shortest calls take less time than entering and leaving Go
 		return leastBytes{call.Reduce: 4 * kib, call.Bcast: 64 * kib, call.Allreduce: 512, call.Allgather: kib, call.ReduceScatter: kib, call.Barrier: never}
 	case p.nodes == 1:
 		return leastBytes{call.Reduce: 4 * kib, call.Bcast: 64 * kib}
@@ -45,7 +45,7 @@ func (p placement) leastBytes() leastBytes {
 	return leastBytes{call.Reduce: 4 * kib, call.Bcast: 32 * kib}
 }
 
-// leastServed is the smallest call of a kind that is not left to MPI. A setting that concerns a call is obeyed at every size.
+// leastServed is the smallest size at which hiercoll serves a kind of call. It is 0 if a setting forces the algorithm or reproducibility.
 func (p placement) leastServed(kind call.Kind, settings *config.Config) int {
 	if _, isForced := settings.Given[config.AlgorithmSettings[kind]]; isForced || settings.Linear || settings.Reproducible && kind.Reduces() {
 		return 0

@@ -14,7 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// shrink starts making the group of some of g's ranks, which have those world ranks from then on.
+// shrink starts making a group of the ranks of g that are in kept. worldRanks gives their new world ranks.
 func (g *group) shrink(kept, worldRanks []int) (number int64) {
 	if g.comm == nil {
 		return 0 // no group has that number, so it reads as destroyed
@@ -32,7 +32,7 @@ func (g *group) shrink(kept, worldRanks []int) (number int64) {
 	})
 }
 
-// shrinkTo fails unless exactly those ranks are left: PyTorch numbers the new group's ranks by itself.
+// shrinkTo fails unless exactly the ranks in kept survive, because PyTorch numbers the new group's ranks by itself.
 func (g *group) shrinkTo(ctx context.Context, kept []int) (*comm.Comm, error) {
 	from, ids := cmp.Or(g.shrunk.Load(), g.comm), g.comm.IDs()
 	isKept := map[int]bool{} // by ID

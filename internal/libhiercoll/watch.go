@@ -13,13 +13,13 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 )
 
-// The signature exchange compares only the calls that are served here. Ranks that disagree may fall on two sides of a
-// threshold, and then one waits here for another that is in MPI. So a rank that stays in a collective, here or in MPI,
-// compares its log with those of the ranks before and after it. Wherever calls differ, those of some two neighbours do.
+// The signature exchange compares only the calls that hiercoll serves. Ranks with mismatched sizes may fall on opposite sides of a
+// threshold, and then one waits in hiercoll while another waits in MPI. So a rank that stays long in a collective compares its log with
+// those of the previous and next ranks. That suffices: if any two ranks' calls differ, so do those of some two neighbours.
 
 const (
 	checkEvery = time.Second
-	// A rank asks its neighbours at its second check of one call, and then after pauses that double, up to so many checks.
+	// A rank asks its neighbours at the second check of a call, and then after pauses that double, up to longestPause checks.
 	longestPause = 16
 )
 
@@ -34,7 +34,7 @@ type layer struct {
 type callLog struct {
 	call.Log
 	inCall       bool // the last call has not returned
-	isLastPassed bool // it is MPI's
+	isLastPassed bool // the last call was passed to MPI
 }
 
 func (l callLog) last() uint64 { return l.First + uint64(len(l.Calls)) - 1 }
@@ -61,7 +61,7 @@ func watchCalls(ctx context.Context, c *comm.Comm, l *layer) {
 			continue
 		}
 		c.Failures().Revoke(f)
-		if path, now := c.Path(), l.log(); now.isLastPassed && now.inCall && now.last() == number { // nothing can make that call return the error
+		if path, now := c.Path(), l.log(); now.isLastPassed && now.inCall && now.last() == number { // revoking cannot end a call in MPI
 			l.raise(path.Labels.Sprintf("%v", fault.InCall(own.Signature.Kind, f)))
 			path.Log.Warn(path.Labels.Sprintf("this call is in MPI, and may never return: %v", f))
 		}
@@ -69,13 +69,13 @@ func watchCalls(ctx context.Context, c *comm.Comm, l *layer) {
 	}
 }
 
-// compareWithNeighbours returns the fault of a neighbour whose call of some number was not this rank's.
+// compareWithNeighbours returns a mismatch fault if a neighbour's call with the given number differs from this rank's.
 func compareWithNeighbours(ctx context.Context, c *comm.Comm, number uint64, own call.Logged) (f *fault.Fault) {
 	rank, size := c.Rank(), c.Size()
 	for _, neighbour := range slices.Compact([]int{(rank + size - 1) % size, (rank + 1) % size}) {
 		if theirs, found := c.Path().Group.CallsOf(ctx, neighbour).Find(number); found && theirs != own {
 			culprit := neighbour
-			if f != nil { // it differs from both
+			if f != nil { // this rank differs from both neighbours
 				culprit = rank
 			}
 			f = fault.CallsDiffer(culprit, rank, own, neighbour, theirs)

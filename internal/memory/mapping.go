@@ -15,8 +15,8 @@ import (
 	"github.com/hiercoll/hiercoll/shm"
 )
 
-// checkRoom refuses so many copies of n elements at once if the node lacks the memory, and
-// not only once most is taken. The complaint is a format for their size in MiB.
+// checkRoom fails if the node lacks the memory for the given number of copies of n elements, so that a call fails before
+// it has taken most of the memory. The complaint is a format string for the size in MiB.
 func checkRoom(path *setup.Path, t kernel.Type, n, copies int, complaint string) error {
 	if err := call.CheckCount(n, t, len(path.NodeRanks)); err != nil {
 		return fault.New(fault.Invalid, path.Rank, "%w", err)
@@ -48,7 +48,7 @@ func mapPrivate(w *step.Work, size int) (mmap.MMap, error) {
 	return mapping, host.Reserve(w, mapping)
 }
 
-// keepIf returns data, which lies in mapping, if its call has succeeded. Otherwise it unmaps that.
+// keepIf returns data, which lies in mapping, if the call has succeeded. Otherwise it unmaps mapping and returns nil.
 func keepIf(hasSucceeded bool, data []byte, mapping mmap.MMap) []byte {
 	switch {
 	case hasSucceeded && len(data) == 0:

@@ -33,7 +33,7 @@ func Share(ctx context.Context, c Communicator, t kernel.Type, n int, fill func(
 	})
 }
 
-// ShareFrom is Share of a copy of root's src.
+// ShareFrom is like Share, but fills the memory with a copy of root's src.
 func ShareFrom(ctx context.Context, c Communicator, t kernel.Type, src []byte, root int) ([]byte, error) {
 	bcast := func(buffer []byte, bytes int) error {
 		return c.Steps().Step(call.Signature{Kind: call.Bcast, Type: kernel.Uint8, Root: int32(root), Count: int64(bytes)}, buffer, buffer)
@@ -56,7 +56,7 @@ func ShareFrom(ctx context.Context, c Communicator, t kernel.Type, src []byte, r
 	})
 }
 
-// holders are the ranks that hold one copy of shared data with this one.
+// holders lists the ranks that map the same copy of shared data as this rank, including this rank.
 func holders(path *setup.Path) []int {
 	if path.Settings.SHM {
 		return path.NodeRanks
@@ -64,7 +64,7 @@ func holders(path *setup.Path) []int {
 	return []int{path.Rank}
 }
 
-// share is the call of Share and ShareFrom. Count gives the number of elements.
+// share implements Share and ShareFrom. The count function returns the number of elements.
 func share(ctx context.Context, c Communicator, s call.Signature, count func() (int, error), fill func([]byte) error) (data []byte, err error) {
 	var mapping mmap.MMap
 	hasSucceeded := false
@@ -105,7 +105,7 @@ func share(ctx context.Context, c Communicator, s call.Signature, count func() (
 	return data, err
 }
 
-// mapOneCopy maps the memory that the holders have together.
+// mapOneCopy maps the one copy of the data that the holders share.
 func mapOneCopy(w *step.Work, path *setup.Path, bytes int) (mmap.MMap, error) {
 	holders := holders(path)
 	switch {
@@ -118,7 +118,7 @@ func mapOneCopy(w *step.Work, path *setup.Path, bytes int) (mmap.MMap, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Each reserves a part, so the pages are spread over the NUMA nodes that will read them.
+	// Each holder reserves a part, so the pages are spread over the NUMA nodes that will read them.
 	part := bytes / len(holders)
 	return mapShared(w, fds[0], bytes, part*slices.Index(holders, path.Rank), part)
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/step"
 )
 
-// Grow gives the world a successor with the ranks that wait to join it, unless none does. It is the body of a call.
+// Grow makes a successor of the world that adds the ranks waiting to join, if there are any. It must run inside Comm.Do.
 func Grow(c Communicator, options *config.Options) (grew bool, err error) {
 	path, steps := c.Path(), c.Steps()
 	if !path.IsWorld {
@@ -52,7 +52,7 @@ func Grow(c Communicator, options *config.Options) (grew bool, err error) {
 	return true, r.setUpSuccessor(steps.Context())
 }
 
-// assignIDs returns the IDs for the new ranks that wait at this one.
+// assignIDs is collective. It returns the range of IDs for the new ranks that are connected to this rank's Listener.
 func assignIDs(c step.Call, job *setup.Job) (first, count int, err error) {
 	type offer struct{ waiting, nextID int64 }
 	offers, err := step.Allgather(c, offer{int64(job.Listener.Waiting()), int64(job.NextID)})
@@ -70,11 +70,11 @@ func assignIDs(c step.Call, job *setup.Job) (first, count int, err error) {
 		}
 		job.NextID, room = job.NextID+taken, room-taken
 	}
-	// Whoever survives must know that these are used, before any process has one.
+	// Every rank must record these IDs as used before any is handed out, so that the survivors of a failure never reuse one.
 	return first, count, step.Barrier(c)
 }
 
-// agreeToGrow makes the successor. If the ranks decide on a Shrink instead, it fails, and the program's call of Shrink finds that decision.
+// agreeToGrow makes the successor. If the ranks decide to shrink instead, it fails, and the program's later Shrink reuses that decision.
 func (r *resize) agreeToGrow(joiners []*control.Peer) error {
 	steps, failures := r.Steps(), r.Path().Group.Failures
 	r.Path().Job.Plane.AddPeers(joiners)

@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
-// Shrink gives c a successor of the ranks that are left. After is the failure that led to it, if any. After an error it may be called again.
+// Shrink gives c a successor of the surviving ranks. The argument after is the failure that led to it, or nil. Shrink may be retried.
 func Shrink(ctx context.Context, c Communicator, options *config.Options, after *failure.Shrink) error {
 	c.Withdraw()
 	r, err := newResize(c, call.Shrink, options)
@@ -31,7 +31,7 @@ func Shrink(ctx context.Context, c Communicator, options *config.Options, after 
 		if err != nil {
 			return err
 		}
-		if d.grows { // this rank's Grow has failed, so all the others' must
+		if d.grows { // this rank's Grow failed, so every rank's Grow will: shrink its successor
 			continue
 		}
 		if err = r.setUpSuccessor(ctx); err == nil || ctx.Err() != nil || c.Closing() {
@@ -40,7 +40,7 @@ func Shrink(ctx context.Context, c Communicator, options *config.Options, after 
 		if c.Succession().Next.Path().Size() == from.Path().Size() {
 			repeats++
 		}
-		// A rank's loss is mended by leaving it out. A lack of memory or a bad setting would only strike again.
+		// Another Shrink can leave out a lost rank. But a lack of memory or a bad setting would only fail again.
 		if f, _ := errors.AsType[*fault.Fault](err); f == nil || f.Kind == fault.System || f.Kind == fault.Invalid || repeats > setup.MaxRepeats {
 			return err
 		}

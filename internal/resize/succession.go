@@ -4,8 +4,8 @@
 //	set up     it gets its segment and its lanes, as any new communicator does
 //	hand over  it takes the old one's place, which is closed (package comm)
 //
-// A communicator has one agreement, and so one successor, whichever of the two calls each rank makes. A set-up
-// can fail on some ranks and succeed on others. So the successor stands even then, and the next Shrink is one of the successor.
+// A communicator has one agreement, and so one successor, whichever of the two calls each rank makes. A set-up can fail on some
+// ranks and succeed on others. So a successor is kept even if its set-up fails, and the next Shrink shrinks that successor.
 package resize
 
 import (
@@ -35,7 +35,7 @@ type Communicator interface {
 	Succession() *Succession
 	// Closing reports whether Close has begun.
 	Closing() bool
-	// Withdraw ends this rank's part, as Close does: the calls of others fail only if they still need it.
+	// Withdraw takes this rank out of the communicator, as Close does: other ranks' calls fail only if they still need this rank.
 	Withdraw()
 	// NewSuccessor returns a communicator that is not yet set up. SetUp is its first call, and Release frees it.
 	NewSuccessor(b setup.Blueprint) Communicator
@@ -43,16 +43,16 @@ type Communicator interface {
 	Release() error
 }
 
-// A Succession is what a communicator holds of its successor, until it hands over.
+// A Succession holds a communicator's successor until the hand-over.
 type Succession struct {
 	// Next is the successor, once that is decided. After failed set-ups, it is the successor's successor, and so on.
 	Next Communicator
 
-	group   *control.Group  // made before the agreement, so that no member's message finds it missing
+	group   *control.Group  // made before the agreement, so that it exists when a member's control message arrives
 	joiners []*control.Peer // of a Grow that has reached the agreement
 }
 
-// Release frees a successor that will not be handed over to.
+// Release frees a successor that will never be used.
 func (s *Succession) Release() error {
 	if s.group != nil {
 		s.group.Leave()
@@ -94,12 +94,12 @@ type intent struct {
 // A decision is the outcome of the agreement.
 type decision struct {
 	fates agreement.Fates
-	// grows says that all ranks were there, and in Grow. Otherwise it is a Shrink, and no rank joins.
+	// grows says that all ranks were present and had called Grow. Otherwise the result is a Shrink, and no rank joins.
 	grows    bool
 	settings []config.Given // by rank
 }
 
-// agree runs the agreement of from, which is r's communicator or a successor of it. Check says when to give up.
+// agree runs the agreement of from, which is r's communicator or a successor of it. It gives up when check returns an error.
 func (r *resize) agree(from Communicator, check func() error) (*decision, error) {
 	path, s := from.Path(), from.Succession()
 	if s.group == nil {
@@ -124,7 +124,7 @@ func (r *resize) agree(from Communicator, check func() error) (*decision, error)
 	return d, nil
 }
 
-// succeed makes the successor of from that of r's communicator. If the ranks' options conflict, it does so with the old settings, and fails.
+// succeed makes from's successor, and stores it as r's Next. If the ranks' options conflict, it keeps the old settings and returns an error.
 func (r *resize) succeed(from Communicator, d *decision) error {
 	path, s := from.Path(), from.Succession()
 	b := path.Inherit(s.group)
@@ -135,7 +135,7 @@ func (r *resize) succeed(from Communicator, d *decision) error {
 			b.IDs = append(b.IDs, peer.ID)
 		}
 	}
-	if b.IsWorld { // its machines may have more ranks than CPUs now, or no longer
+	if b.IsWorld { // recompute which ranks are oversubscribed
 		b.Members = control.Members(b.Job.Plane.Peers(b.IDs))
 	}
 	changes := maps.Clone(r.options.Given)
@@ -151,7 +151,7 @@ func (r *resize) succeed(from Communicator, d *decision) error {
 	return err
 }
 
-// setUpSuccessor ends early if the old communicator is closed. Its error has the old one's ranks.
+// setUpSuccessor sets up Next, and ends early if the old communicator is closed. Its error uses the old communicator's rank numbers.
 func (r *resize) setUpSuccessor(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -176,7 +176,7 @@ func (r *resize) setUpSuccessor(ctx context.Context) error {
 	return fault.Renumber(err, ranks)
 }
 
-// LogHandOver has rank 0 say how a call of some kind has changed the ranks.
+// LogHandOver logs, on rank 0, which ranks a Shrink or Grow has removed and added.
 func LogHandOver(kind call.Kind, old, next *setup.Path) {
 	if next.Rank == 0 {
 		next.Log.Info(kind.String(), zap.Int("ranks", next.Size()), zap.Int("nodes", len(next.Layout.Nodes)),

@@ -74,7 +74,7 @@ func (p *Path) fallbacks() (reasons []string) {
 	return reasons
 }
 
-// PublicRanks lists the ranks to which this one's links leave private networks.
+// PublicRanks lists the ranks that this rank reaches over a public network.
 func (p *Path) PublicRanks() []int {
 	isPublic := map[netip.Addr]bool{}
 	return p.RanksWhere(func(rank int) bool {

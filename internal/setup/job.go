@@ -22,7 +22,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/transport"
 )
 
-// MaxRepeats is how often a set-up is tried again if it fails though no rank is known to have ended.
+// MaxRepeats is how many times a failed set-up is retried when no rank is known to have ended.
 const MaxRepeats = 2
 
 // A Job is what the communicators of one Init share.
@@ -31,7 +31,7 @@ type Job struct {
 	Listener *rendezvous.Listener // where new ranks wait for Grow
 	Roster   *roster.Member
 	Trace    *trace.File // nil unless calls are recorded
-	// NextID is the lowest that Grow may give to a new rank.
+	// NextID is the lowest ID that Grow may give to a new rank.
 	NextID int
 
 	labels     *phrase.Labels
@@ -39,7 +39,7 @@ type Job struct {
 	underQuota bool // a CPU quota limits this process
 }
 
-// Join meets the job's other ranks, and has start make the world from its blueprint. If start fails, it must close the Job.
+// Join runs the rendezvous, and then calls start to make the world from its blueprint. If start fails, start must close the Job.
 func Join(ctx context.Context, options *config.Options, start func(Blueprint) error) error {
 	settings, unfit := config.Load(options.Given, os.Environ())
 	log := newLogger(options.Logger, settings.Log, options.Labels)
@@ -59,8 +59,8 @@ func Join(ctx context.Context, options *config.Options, start func(Blueprint) er
 			Job: j, Group: j.Plane.World(), IDs: j.Members, Members: control.Members(j.Plane.Peers(j.Members)),
 			Settings: world.Current, UserLog: options.Logger, IsWorld: true,
 		})
-		// If another rank's end has failed the Grow that admitted this one, the job goes on, and this rank can try again.
-		// A rank that cannot be reached may have ended too, but if it has not, every try would fail.
+		// If the Grow that admitted this rank failed because another rank ended, the job goes on, so this rank tries to join again.
+		// An unreachable rank may instead be alive, and then every try would fail, so those tries are limited.
 		if f, _ := errors.AsType[*fault.Fault](err); !settings.IsNew || f == nil || !f.IsEnd() || f.Kind == fault.Lost && tries > MaxRepeats {
 			return err
 		}
@@ -69,7 +69,7 @@ func Join(ctx context.Context, options *config.Options, start func(Blueprint) er
 
 // JoinRoster reports this rank to `hiercoll run`, if that started it.
 func (j *Job) JoinRoster(ctx context.Context) {
-	if j.Config.Given[config.Rank].Source == config.FromEnvironment && len(j.Members) > 1 { // and not a job of the program's own making
+	if j.Config.Given[config.Rank].Source == config.FromEnvironment && len(j.Members) > 1 { // skip a job whose ranks the program numbered itself
 		j.Roster = roster.Join(ctx, j.ID, j.Rank, func(ids []int) { j.Plane.NoteEnd(agreement.Ended, ids...) })
 	}
 }

@@ -5,12 +5,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/transport"
 )
 
-// gpuChannel is among all ranks. The ranks of a node take turns at the devices near their GPUs.
+// gpuChannel describes the GPU lane, which spans all ranks. Turn spreads a node's ranks over the network devices near their GPUs.
 func (p *Path) gpuChannel(memory []byte, gpu *transport.GPU, turn int) transport.Channel {
 	return transport.Channel{Name: "gpu", Ranks: p.AllRanks(), Memory: memory, Turn: turn, Alternative: p.network.alternative, GPU: gpu}
 }
 
-// ProbeGPULane says why this rank need not try OpenGPULane.
+// ProbeGPULane returns an error if OpenGPULane cannot work on this rank.
 func (p *Path) ProbeGPULane(gpu *transport.GPU) error {
 	return transport.ProbeGPU(p.Job.provider(p.Provider()), p.gpuChannel(nil, gpu, 0))
 }
@@ -26,7 +26,7 @@ func (p *Path) OpenGPULane(memory []byte, gpu *transport.GPU, turn int) (*inter.
 	return lane, nil
 }
 
-// CloseGPULane lets go of the GPU's memory. Call it between calls.
+// CloseGPULane closes the GPU lane, which releases its hold on the GPU's memory. Call it between calls.
 func (p *Path) CloseGPULane() {
 	if lane := p.gpuLane.Swap(nil); lane != nil {
 		lane.Close()

@@ -19,15 +19,15 @@ import (
 )
 
 const (
-	// A switch needs time to hear that a host has joined. So the pattern is sent again after pauses that double, for a second in all.
+	// A switch needs time to learn that a host has joined a group. So the pattern is resent after pauses that double, for a second in all.
 	firstPause, patternRetries = 8 * time.Millisecond, 7
-	// trialRoots is how many of a lane's leaders send in the trial. With two, every leader has one to hear.
+	// trialRoots is how many of a lane's leaders send in the trial. With two, every leader receives from at least one other.
 	trialRoots = 2
 
 	noMulticast = config.Bcast + "=multicast cannot run"
 )
 
-// tryMulticast gives a child's lanes their multicast channels, if datagrams reach every leader. It tries the child's own provider, and then the base.
+// tryMulticast gives a child's lanes multicast channels, if datagrams reach every leader. It tries the child's provider, then the base provider.
 func (p *Path) tryMulticast(c step.Call, child Child) error {
 	if child.Path == nil || !child.Layout.Distributed() {
 		_, _, err := new(trial.Trial).Run(c)
@@ -40,7 +40,7 @@ func (p *Path) tryMulticast(c step.Call, child Child) error {
 	if child.Provider() != m.providers[0].Capabilities().Name && !isSimulated {
 		m.providers = slices.Insert(m.providers, 0, p.Job.provider(child.Provider()))
 	}
-	isRequired := child.Group.Epoch == 0 // a job that is recovering must not end for the sake of a faster Bcast
+	isRequired := child.Group.Epoch == 0 // after a Shrink or Grow, fall back instead of failing the job
 	t := trial.Trial{
 		Ranks: child.Ranks, Log: child.Log, Labels: p.worldLabels(), IsRequired: isRequired,
 		Stages:    []trial.Stage{{Do: m.join}, {Do: m.open}, {Do: m.listen, Retries: patternRetries}},
@@ -67,22 +67,22 @@ func (p *Path) tryMulticast(c step.Call, child Child) error {
 		return err
 	}
 	for _, channel := range m.opened {
-		channel.Received, channel.Repaired = 0, 0 // what a switch lost while it learned of the group deserves no warning
+		channel.Received, channel.Repaired = 0, 0 // do not warn of datagrams lost while the switch learned the group
 	}
 	child.Engine.SetMulticast(m.opened)
 	child.network.datagrams, m.opened = m.datagramsOf(len(objections)), nil
 	return nil
 }
 
-// A trialMulticast is multicast on the lanes that a rank of a child leads, while it is on trial.
+// A trialMulticast holds the multicast channels under trial, for the lanes of a child that this rank leads.
 type trialMulticast struct {
 	Child
 	call      step.Call
-	providers []transport.Provider // by way
+	providers []transport.Provider // indexed by trial.Attempt.Way
 	channels  []transport.Channel
 	joined    []multicast.Datagrams // for the channels that are not yet opened
 	opened    []*multicast.Channel
-	// heard is by lane and root. It outlasts a retry, since on a large network that loses a little, every try misses some leader.
+	// heard is indexed by lane and root. It is kept across retries: on a large, slightly lossy network, every try misses some leader.
 	heard [][trialRoots]bool
 }
 
@@ -90,15 +90,15 @@ func (m *trialMulticast) datagramsOf(way int) string {
 	return m.providers[way].Capabilities().Datagrams
 }
 
-// name differs between ways, so that the second uses no datagram's number under the first one's key.
+// name differs between ways, so each way has its own key, and the second never reuses a datagram number under the first one's key.
 func (m *trialMulticast) name(way int, channel transport.Channel) string {
 	return m.datagramsOf(way) + " " + channel.Name
 }
 
-// join subscribes to each lane's group, and tells the other ranks how much this one can take.
+// join subscribes to each lane's multicast group, and tells the other ranks this rank's limits on datagram and buffer size.
 func (m *trialMulticast) join(a *trial.Attempt) error {
 	limits := multicast.Limits{DatagramBytes: math.MaxInt64, BufferBytes: math.MaxInt64}
-	m.channels = slices.DeleteFunc(m.placedChannels(), func(c transport.Channel) bool { return c.Memory == nil }) // the linear algorithms' has none
+	m.channels = slices.DeleteFunc(m.placedChannels(), func(c transport.Channel) bool { return c.Memory == nil }) // skip the linear channel
 	for _, channel := range m.channels {
 		d, err := m.providers[a.Way].Multicast(m.Group, channel, multicast.Address(m.Group.Secret(m.name(a.Way, channel))))
 		if err != nil {
@@ -110,7 +110,7 @@ func (m *trialMulticast) join(a *trial.Attempt) error {
 	return nil
 }
 
-// open gives each lane the links that repair its losses.
+// open gives each lane its multicast channel, with links on the base provider for resending lost datagrams.
 func (m *trialMulticast) open(a *trial.Attempt) error {
 	all := trial.Notes[multicast.Limits](a)
 	limits := all[0]

@@ -22,7 +22,7 @@ import (
 type network struct {
 	provider        string      // the name of the one in use
 	choice          coll.Choice // what explanations say
-	datagrams       string      // what its multicast sends, if it has any
+	datagrams       string      // the kind of datagram that multicast uses, if it is on
 	multicastFailed bool
 	// alternative is the kind of device that passed the trial: see transport.Channel.
 	alternative int
@@ -33,7 +33,7 @@ type network struct {
 // Provider is the name of the provider that the lanes use.
 func (p *Path) Provider() string { return p.network.provider }
 
-// Transport is the name that explanations give to that.
+// Transport is the provider's name as `hiercoll explain` and the log show it.
 func (p *Path) Transport() string { return p.network.choice.Name }
 
 func (j *Job) provider(name string) transport.Provider {
@@ -43,7 +43,7 @@ func (j *Job) provider(name string) transport.Provider {
 func (j *Job) baseProvider() transport.Provider { return j.providers[len(j.providers)-1] }
 
 func (p *Path) openBaseLanes() error {
-	if name := p.Settings.Net; name != "auto" { // even a job that needs no network says at once if it could have none
+	if name := p.Settings.Net; name != "auto" { // check the requested provider even if this job needs no network
 		if err := p.Job.provider(name).Probe(); err != nil {
 			return fault.New(fault.Invalid, p.Rank, "%s=%s cannot run: %w", config.Net, name, err)
 		}
@@ -63,7 +63,7 @@ func (p *Path) OpenEndpoint() *p2p.Endpoint {
 	})
 }
 
-// dial returns the Transport of one link for messages. Each link needs its own, to have a send and a receive under way.
+// dial returns the Transport of one link for messages. Each link has its own Transport, so that each can have a send and a receive in progress.
 func (p *Path) dial(name string, peer int) (inter.Transport, transport.Capabilities, error) {
 	provider := p.Job.provider(name)
 	channel := transport.Channel{Name: "messages", Ranks: []int{p.Rank, peer}, NUMA: p.Members[p.Rank].NUMA, Turn: p.LocalRank, Alternative: p.network.alternative}
@@ -112,7 +112,7 @@ type Child struct {
 }
 
 // Upgrade is the second stage of set-up. It moves child to the best provider that works, and tries its multicast.
-// All ranks of p take part, so that its failure ends the trials too. Settings are those of all the call's children.
+// All ranks of the parent p take part, so that a failure of p also ends the trials. All children of the call have the given settings.
 func (p *Path) Upgrade(c step.Call, child Child, settings *config.Config) error {
 	if !p.needsNetwork(settings) {
 		return nil
@@ -123,7 +123,7 @@ func (p *Path) Upgrade(c step.Call, child Child, settings *config.Config) error 
 		if err != nil {
 			return err
 		} else if hasPassed {
-			candidate = Child{} // it has the best that works, but the ranks of other children may go on
+			candidate = Child{} // this child is done, but must still take part in other children's trials
 		}
 	}
 	if settings.UsesMulticast() {

@@ -126,7 +126,7 @@ func (p *Path) Connect(ctx context.Context) error {
 
 // Close releases the path, however far its set-up has come. No call may be in progress.
 func (p *Path) Close() error {
-	p.Group.Leave() // from here on, the control plane leaves the segment alone
+	p.Group.Leave() // after this, the control plane no longer touches the segment
 	p.Engine.SetTransports(nil)
 	p.Engine.SetMulticast(nil)
 	p.CloseGPULane()

@@ -14,7 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// tryProvider moves a child's lanes to a provider, if a pattern gets round each of them there.
+// tryProvider moves a child's lanes to a provider, if a test pattern passes round each lane's ring of leaders on that provider.
 func (p *Path) tryProvider(c step.Call, child Child, provider transport.Provider, settings *config.Config) (hasPassed bool, err error) {
 	name := provider.Capabilities().Name
 	isRequired := settings.Net == name
@@ -72,7 +72,7 @@ func (p *Path) tryProvider(c step.Call, child Child, provider transport.Provider
 	return true, nil
 }
 
-// worldLabels give this communicator's ranks the numbers that the log knows them by.
+// worldLabels maps this communicator's ranks to the world ranks that the log shows.
 func (p *Path) worldLabels() *phrase.Labels { return cmp.Or(p.Labels, &phrase.Labels{Ranks: p.IDs}) }
 
 func (p *Path) refuse(provider transport.Provider, why string) {
@@ -80,12 +80,12 @@ func (p *Path) refuse(provider transport.Provider, why string) {
 	p.fallBack(provider, why)
 }
 
-// trialLanes are the lanes that a rank of a child leads, on a provider that is on trial.
+// trialLanes holds the lanes of a child that this rank leads, opened on the provider under trial.
 type trialLanes struct {
 	Child
 	call             step.Call
 	provider         transport.Provider
-	firstAlternative int // the parent's: those before it have failed already
+	firstAlternative int // the parent's alternative: the earlier ones have failed already
 	channels         []transport.Channel
 	transports       []inter.Transport
 }
@@ -119,7 +119,7 @@ func (l *trialLanes) close() {
 	l.transports = nil
 }
 
-// placedChannels are the lanes that this rank leads. The ranks of a NUMA node take turns at its devices.
+// placedChannels describes the lanes that this rank leads. Turn spreads the ranks of a NUMA node over its network devices.
 func (p *Path) placedChannels() []transport.Channel {
 	me, channels := p.Members[p.Rank], p.Engine.Channels()
 	alike := p.RanksWhere(func(rank int) bool { return p.Members[rank].Node == me.Node && p.Members[rank].NUMA == me.NUMA })
@@ -130,7 +130,7 @@ func (p *Path) placedChannels() []transport.Channel {
 	return channels
 }
 
-// TrialWaiter is for a stage of a trial in the parent's call. It sleeps on the child's bell.
+// TrialWaiter returns a Waiter for a trial stage. It sleeps on the child's bell, but ends if the parent's call c fails.
 func (child Child) TrialWaiter(c step.Call) *wait.Waiter {
 	return &wait.Waiter{Bell: child.Waiter.Bell, Goroutines: child.Waiter.Goroutines, Monitor: trial.Monitor(c, child.Ranks)}
 }

@@ -32,7 +32,7 @@ func (p *Path) Split(c step.Call, color, key int) ([]int, error) {
 	return ranks, nil
 }
 
-// SplitType returns the ranks that have a level in common with this one.
+// SplitType returns the ranks on this rank's node, NUMA node or L3 cache. For Leaders, it returns each node's first rank, on those ranks only.
 func (p *Path) SplitType(c step.Call, level int) ([]int, error) {
 	me, seen := p.Members[p.Rank], map[int]bool{}
 	belongs := map[int]func(other plan.Member) bool{

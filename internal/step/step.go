@@ -23,18 +23,18 @@ type Call interface {
 	Context() context.Context
 	Group() *control.Group
 
-	// Sign sets the signature that the later steps carry. At first that holds only the call's kind.
+	// Sign sets the signature that later steps carry. Until then, the signature holds only the call's kind.
 	Sign(s call.Signature)
-	// Step runs a collective that has equal counts, and good arguments.
+	// Step runs a collective with equal counts on all ranks. It does not check the arguments.
 	Step(s call.Signature, dst, src []byte) error
 
 	// The rest is for waiting between two steps.
 	wait.Monitor
-	// ExpectRound makes Check fail as soon as the next step is known to be unable to finish.
+	// ExpectRound makes Check fail as soon as a failure means that the next step cannot finish.
 	ExpectRound() error
 	// EndWait tells the other ranks that this one no longer waits for them.
 	EndWait()
-	// Woken gets a value when Check may have something new to say.
+	// Woken gets a value when the result of Check may have changed.
 	Woken() <-chan struct{}
 }
 
@@ -54,7 +54,7 @@ func Max(c Call, own int) (int, error) {
 	return int(most[0]), err
 }
 
-// Alltoall gives each rank its element of values, and puts that rank's element for this one in its place.
+// Alltoall is an in-place MPI_Alltoall with one element of values for each rank.
 func Alltoall[T any](c Call, values []T) error {
 	return c.Step(call.Signature{Kind: call.Alltoall, Type: kernel.Uint8, Count: int64(raw.SizeOf[T]())}, raw.Bytes(values), raw.Bytes(values))
 }

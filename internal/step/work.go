@@ -8,13 +8,13 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// Await tells the failure model how long it has waited, at pauses that double: many ranks may share the cores.
+// Await reports its wait to the failure detector at intervals that double, because many ranks may share the cores.
 const firstPause, longestPause = 10 * time.Millisecond, 400 * time.Millisecond
 
-// Work is the context of what Await runs.
+// Work is the context that Await passes to its work function.
 type Work struct {
 	context.Context
-	// IsBusy is set while the work waits for no other rank, so that no timeout ends it.
+	// The work sets IsBusy while it is busy locally and waits for no other rank, so that this time does not count towards the timeout.
 	IsBusy atomic.Bool
 }
 

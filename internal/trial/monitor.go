@@ -15,7 +15,7 @@ const silenceLimit = 10 * time.Second
 var errNothingArrived = fmt.Errorf("check that the nodes' ports reach each other, or choose them with %s", config.RDMAPorts)
 
 // Monitor ends a stage's wait when the call must end, or when nothing has arrived for too long from ranks that are running.
-// The wait numbers ranks in its own way: its rank r is ranks[r] of the call.
+// The stage uses the child's rank numbers: its rank r is rank ranks[r] of the call c.
 func Monitor(c step.Call, ranks []int) wait.Monitor { return &monitor{Call: c, ranks: ranks} }
 
 type monitor struct {
@@ -28,7 +28,7 @@ type monitor struct {
 func (m *monitor) Stalled(idle time.Duration, awaitedInStage []int) error {
 	limit, failures := silenceLimit, m.Group().Failures
 	if timeout := failures.Timeout(); timeout > 0 {
-		limit = min(limit, timeout/3) // end before the ranks that are done warn of this one, or time out
+		limit = min(limit, timeout/3) // end before the ranks that have finished the stage warn or time out
 	}
 	m.excused = min(m.excused, idle)
 	if idle-m.excused <= limit && !m.wasStopped {
@@ -43,5 +43,5 @@ func (m *monitor) Stalled(idle time.Duration, awaitedInStage []int) error {
 		return fmt.Errorf("nothing arrived for %v; %w", limit, errNothingArrived)
 	}
 	m.excused, m.wasStopped = idle, isStopped
-	return m.Call.Stalled(idle, awaited) // a stopped rank is no fault of the network's, so only the timeout ends the wait
+	return m.Call.Stalled(idle, awaited) // a stopped rank is not the network's fault, so only the timeout ends the wait
 }

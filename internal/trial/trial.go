@@ -1,7 +1,7 @@
-// Package trial is how a path proves itself at start-up, before it carries a program's data.
+// Package trial tests a fast path at start-up, before the path carries a program's data.
 // RDMA, multicast, CUDA IPC and GPUDirect each describe their [Trial], and [Trial.Run] does the rest.
 //
-// The ranks go through a trial in turns. In each, a rank does one stage, and then all ranks gather how that went.
+// The ranks go through a trial in turns. In each turn, every rank runs one stage, and then all ranks allgather the results.
 // So all reach the same verdict, and a rank that fails or dies ends the trial as it would end any collective.
 package trial
 
@@ -17,17 +17,17 @@ import (
 	"github.com/hiercoll/hiercoll/internal/step"
 )
 
-// maxObjection bounds the bytes in one.
+// maxObjection bounds the length of an Objection's text, in bytes.
 const maxObjection = 1024
 
-// A Trial says what to try, what next, and what to say. Its zero value tries nothing.
+// A Trial lists the stages to run, the fallbacks, and the warnings to log. A way is one configuration to try. The zero Trial tries nothing.
 type Trial struct {
 	// Ranks pass or fail together. One communicator may have several such groups, as in a Split.
 	Ranks []int
 	// Stages run in order. Each begins once all of Ranks have passed the one before.
 	Stages []Stage
 
-	// Fallbacks is how many other ways this rank has, if the first fails. The stages begin again while any of Ranks has one left.
+	// Fallbacks is how many more ways this rank can try if the first fails. The stages restart while any of Ranks has a way left.
 	Fallbacks int
 	// Undo, if set, releases what the stages of a failed way have made.
 	Undo func()
@@ -35,7 +35,7 @@ type Trial struct {
 	// Next is the warning that another way will be tried. Otherwise is the warning that all have failed.
 	Next      func(last Objection) phrase.Phrase
 	Otherwise func(all []Objection) phrase.Phrase
-	// IsRequired makes an error of that warning.
+	// IsRequired makes Run return Otherwise as an error.
 	IsRequired bool
 	// The first of Ranks writes the warnings to Log.
 	Log    *zap.Logger
@@ -44,7 +44,7 @@ type Trial struct {
 
 // A Stage is one part of a Trial.
 type Stage struct {
-	// Do returns this rank's objection, or nil. See also Fatal.
+	// Do runs the stage, and returns why it failed on this rank (an objection), or nil. See also Fatal.
 	Do func(*Attempt) error
 	// Retries is how often the stage is repeated before an objection counts.
 	Retries int
@@ -79,7 +79,7 @@ type Objection struct {
 
 type fatalError struct{ error }
 
-// Fatal marks an error that no other way can mend. It fails the call. Nil stays nil.
+// Fatal marks an error that no fallback can fix, so that it fails the whole call. Fatal(nil) is nil.
 func Fatal(err error) error {
 	if err == nil {
 		return nil
@@ -128,7 +128,7 @@ func (t *Trial) Run(c step.Call) (objections []Objection, hasPassed bool, err er
 	}
 }
 
-// abandonWay undoes a way that has failed at some stage, and says so.
+// abandonWay undoes a way that failed at the given stage, and logs a warning. It returns an error if a required trial has no way left.
 func (t *Trial) abandonWay(c step.Call, at Stage, objections []Objection, hasFallback bool) error {
 	if t.Undo != nil {
 		t.Undo()
@@ -149,7 +149,7 @@ func (t *Trial) abandonWay(c step.Call, at Stage, objections []Objection, hasFal
 	return nil
 }
 
-// A status is what every rank tells after each turn. A report follows only if some rank has one.
+// A status is what every rank contributes after each turn. Reports are gathered too only if some rank has an objection or a note.
 type status struct{ IsLast, HasFallback, Objects, HasNote bool }
 
 type report struct {
@@ -158,7 +158,7 @@ type report struct {
 	Note      json.RawMessage
 }
 
-// A turnResult is what a turn has shown of the trial's Ranks.
+// A turnResult sums up one turn over the trial's Ranks.
 type turnResult struct {
 	objection   *Objection
 	notes       []json.RawMessage

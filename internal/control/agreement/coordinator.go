@@ -5,13 +5,13 @@ import (
 	"slices"
 )
 
-// A report is what a rank has brought, and whom it has given up on.
+// A report is what a rank tells the coordinator: its note, and the ranks that it considers Silent.
 type report struct {
 	note   string
 	silent []int
 }
 
-// collect takes a message of this rank's own ballot as a report, or as a confirmation.
+// collect records a message of the ballot that this rank coordinates, as a report or as a confirmation.
 func (s *State) collect(from int, m Message) {
 	if s.reports == nil {
 		s.reports, s.confirmed = map[int]report{}, map[int]bool{}
@@ -49,8 +49,8 @@ func (s *State) propose() {
 	s.hearOf(&p)
 }
 
-// chooseVoters keeps ranks that all reach each other. While one has given up on another,
-// it drops the rank that most have given up on, or the later of two.
+// chooseVoters picks a set of ranks that can all reach each other. While any voter considers another Silent,
+// it drops the rank that the most voters consider Silent. On a tie it drops the higher rank.
 func (s *State) chooseVoters() Fates {
 	voters, accusers := slices.Clone(s.own.Fates), make([]int, len(s.own.Fates))
 	accuse := func(accuser, change int) {

@@ -7,20 +7,20 @@
 //	report    each rank tells the coordinator that it is present, and the latest proposal that it has heard of
 //	propose   once every rank has reported or has another Fate, the coordinator repeats the latest
 //	          proposal, since that may have been decided; if there is none, it proposes those who reported
-//	confirm   they tell it that they have heard, and are still in its ballot
+//	confirm   each voter tells the coordinator that it has the proposal, and is still in that ballot
 //	decide    once every one of them has confirmed or has another Fate, the proposal is final
 //
-// A rank that gives up on the coordinator moves to the next ballot. Whoever hears of a later ballot follows it.
+// A rank that gives up on the coordinator moves to the next ballot. A rank that hears of a later ballot moves to that ballot.
 //
 // The coordinator proposes and decides only with a quorum: a majority of the ranks that are not Dead.
-// Two such majorities could be disjoint, if one side of a partition went on and then lost most of its ranks
-// before the other side's turn. So each rank passes a new proposal on to all before it confirms that, and
-// a rank is Dead only if the news comes the same way, behind all that it had passed on.
+// Two such majorities could be disjoint, if one side of a partition decided and then lost most of its ranks before the other side voted.
+// So each rank forwards a new proposal on all its links before it confirms the proposal. And a rank counts as Dead only if
+// its end is seen on those same links, after everything that it had forwarded.
 //
-// Other news of an end, such as the launcher's, can overtake a proposal. Such a rank is only Ended. Nobody waits for
-// it, but it counts against the majority unless no rank at all is Silent, when there is no other side. A decision that
-// it had sent may still arrive. So a rank takes none from a rank that it knows to have ended, and a confirmation
-// counts only from a rank that knows of every end that the coordinator does.
+// Other reports of a rank's end, such as the launcher's, can overtake a proposal, so they make the rank only Ended. No rank waits for an
+// Ended rank, but it counts against the majority, unless no rank is Silent and so there is no partition. A decision that an Ended rank
+// sent may still arrive. So a rank ignores the Decided flag from a rank that it knows to have ended, and the coordinator counts
+// a confirmation only from a rank that knows of every end that the coordinator knows of.
 //
 // Then no two live ranks decide differently, whatever the order of deaths, delays and partitions.
 package agreement

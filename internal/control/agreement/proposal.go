@@ -2,21 +2,21 @@ package agreement
 
 import "slices"
 
-// A Fate is what has become of a rank, as far as another knows. A later one overrides an earlier.
+// A Fate is what one rank knows of another's state. A higher value overrides a lower.
 type Fate uint8
 
 // The fates.
 const (
 	Present Fate = iota // or not known to be otherwise
-	Silent              // it was given up on, and may be alive
-	Ended               // a witness says that it has ended, but what it last sent may not have come
-	Dead                // it has ended or closed the communicator, and all that it had sent came before that news
+	Silent              // it did not answer in time, and may be alive
+	Ended               // a third party says that it has ended, but its last messages may still be in flight
+	Dead                // it has ended or closed the communicator, and all its messages have arrived
 )
 
-// Fates has one for each rank.
+// Fates holds a Fate for each rank.
 type Fates []Fate
 
-// Ranks lists the ranks that have one of some fates.
+// Ranks lists the ranks that have any of the given fates.
 func (f Fates) Ranks(fates ...Fate) (ranks []int) {
 	for rank, fate := range f {
 		if slices.Contains(fates, fate) {
@@ -33,18 +33,18 @@ func (f Fates) count() (counts [Dead + 1]int) {
 	return counts
 }
 
-// knowsEndsOf reports whether f has the end of each rank that other has.
+// knowsEndsOf reports whether every rank that is Ended or Dead in other is also Ended or Dead in f.
 func (f Fates) knowsEndsOf(other Fates) bool {
 	return !slices.ContainsFunc(other.Ranks(Ended, Dead), func(rank int) bool { return f[rank] < Ended })
 }
 
-// isQuorum reports whether the ranks that are present may decide. If none is silent, there is no other side.
+// isQuorum reports whether the Present ranks may decide. If no rank is Silent there is no partition, so they need no majority.
 func (f Fates) isQuorum() bool {
 	n := f.count()
 	return n[Present] > 0 && n[Silent] == 0 || n[Present] > n[Silent]+n[Ended]
 }
 
-// A Note is what a rank brought to the agreement. This package does not read it.
+// A Note is a rank's input to the agreement. This package does not interpret the text.
 type Note struct {
 	Rank int
 	Text string
@@ -52,10 +52,10 @@ type Note struct {
 
 // A Proposal names the next communicator's ranks: those that are Present. It never changes once it is made.
 type Proposal struct {
-	Ballot  int // the latest that has repeated it
+	Ballot  int // the latest ballot that has proposed it
 	Decided bool
 	Fates   Fates
-	// Notes has each text once, with the first rank that brought it.
+	// Notes has each distinct text once, with the lowest rank that gave it.
 	Notes []Note
 }
 
@@ -66,6 +66,6 @@ type Message struct {
 	Note    string
 	Fates   Fates
 	Latest  *Proposal
-	// NoQuorum is what the coordinator of Ballot has counted, if that was too few.
+	// NoQuorum holds the fates that the coordinator of Ballot counted, if they were no quorum.
 	NoQuorum Fates
 }

@@ -2,7 +2,7 @@ package agreement
 
 import "slices"
 
-// maxTurns bounds how often a rank passes each other over as the coordinator. Several cut links can pass the ballot round for ever.
+// maxTurns bounds how often a rank skips each coordinator. With several links cut, the ballots could otherwise rotate for ever.
 const maxTurns = 4
 
 // A State is one rank's part in an agreement. Until Start it only keeps the proposals that it hears of.
@@ -14,22 +14,22 @@ type State struct {
 	noQuorum   Fates // why this rank has failed, if it has
 	version    int
 
-	// What the coordinator has of its present ballot.
+	// The coordinator's records of its current ballot.
 	reports   map[int]report
 	voters    Fates // set with its proposal
 	confirmed map[int]bool
 }
 
-// Start says that this is a rank among so many.
+// Start sets this rank's number and the communicator's size.
 func (s *State) Start(rank, size int) { s.rank, s.own.Fates = rank, make(Fates, size) }
 
-// Message is what this rank has to tell. Version changes whenever that does.
+// Message returns the message to send to other ranks, and a version that changes whenever the message does.
 func (s *State) Message() (m Message, version int) { return s.own, s.version }
 
-// Latest is the latest proposal that this rank has heard of. When it changes, the caller must pass it on before anything else.
+// Latest is the latest proposal that this rank knows. When it changes, the caller must forward it before sending anything else.
 func (s *State) Latest() *Proposal { return s.own.Latest }
 
-// Outcome returns the decision, or else the count that has shown that there can be none. Both are nil while it is open.
+// Outcome returns the decision, or else the fates that showed there is no quorum. Both are nil while the agreement is open.
 func (s *State) Outcome() (decision *Proposal, noQuorum Fates) {
 	if s.isDecided() {
 		return s.own.Latest, nil
@@ -41,8 +41,8 @@ func (s *State) isDecided() bool  { return s.own.Latest != nil && s.own.Latest.D
 func (s *State) isOpen() bool     { return s.own.Present && s.noQuorum == nil && !s.isDecided() }
 func (s *State) coordinator() int { return s.own.Ballot % len(s.own.Fates) }
 
-// Enter makes this rank take part. If it has done so before, all that it gave up on get another chance.
-// The fates are those that it knows already.
+// Enter makes this rank take part, with the fates that it already knows.
+// If the rank has entered before, it moves to the next ballot and forgets which ranks it had found Silent.
 func (s *State) Enter(note string, fates Fates) {
 	if s.hasEntered {
 		s.follow(s.own.Ballot + 1)
@@ -75,12 +75,12 @@ func (s *State) learn(fate Fate, ranks ...int) {
 	if !slices.ContainsFunc(ranks, isNew) {
 		return
 	}
-	s.own.Fates = slices.Clone(s.own.Fates) // messages share the old one
+	s.own.Fates = slices.Clone(s.own.Fates) // earlier messages share the old slice
 	for _, rank := range ranks {
 		if !isNew(rank) {
 			continue
 		}
-		if fate >= Ended && s.own.Fates[rank] < Ended { // the voters must confirm that they know
+		if fate >= Ended && s.own.Fates[rank] < Ended { // the voters must confirm again, knowing of this end
 			clear(s.confirmed)
 		}
 		s.own.Fates[rank] = fate
@@ -94,7 +94,7 @@ func (s *State) HearOf(from int, p *Proposal) {
 	s.advance()
 }
 
-// hearFrom takes no decision from a rank that is known to have ended: the others may be deciding anew without it.
+// hearFrom treats a decision from an ended rank as only a proposal, because the other ranks may be deciding again without that rank.
 func (s *State) hearFrom(from int, p *Proposal) {
 	if p != nil && p.Decided && from < len(s.own.Fates) && s.own.Fates[from] >= Ended {
 		undecided := *p
@@ -121,10 +121,10 @@ func (s *State) Hear(from int, m Message) {
 	case m.Ballot < s.own.Ballot:
 	case m.NoQuorum != nil && m.NoQuorum[s.rank] == Present && s.isOpen():
 		s.noQuorum = m.NoQuorum
-	case m.NoQuorum != nil: // it failed without this rank, so the next may not
+	case m.NoQuorum != nil: // the coordinator's count left this rank out, so the next ballot may succeed
 		s.passedOver++
 		s.follow(s.own.Ballot + 1)
-	case s.coordinator() == s.rank && s.isOpen(): // what it hears while it is absent may be out of date when it enters
+	case s.coordinator() == s.rank && s.isOpen(): // reports from before Enter could be stale by then
 		s.collect(from, m)
 	}
 	s.advance()
@@ -138,7 +138,7 @@ func (s *State) follow(ballot int) {
 	}
 }
 
-// Awaited lists the ranks with which this one must exchange messages, until they answer as it needs or have another fate.
+// Awaited lists the ranks that this rank must keep querying, until they give the answer that it needs or are no longer Present.
 func (s *State) Awaited() (ranks []int) {
 	if !s.isOpen() {
 		return nil
@@ -146,7 +146,7 @@ func (s *State) Awaited() (ranks []int) {
 	if s.coordinator() == s.rank {
 		return s.unheard()
 	}
-	// Where one coordinator was silent the next may be too, and asking them in turn would take long.
+	// If one coordinator was silent, the next may be too. Query one more rank for each Silent one, so that their timeouts overlap.
 	fates, wanted := s.own.Fates, 1+s.own.Fates.count()[Silent]
 	for rank := s.coordinator(); rank != s.rank && len(ranks) < wanted; rank = (rank + 1) % len(fates) {
 		if fates[rank] == Present {

@@ -13,8 +13,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// inquire finds who holds an operation up, while that goes on waiting. It
-// gives report the fault for a timeout, or nil if an outage excuses the wait, and the part of the text that says why.
+// inquire finds, in the background, which rank holds an operation up. It then calls report with the timeout fault and the
+// reason for the wait. The fault is nil if a network outage explains the wait.
 func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fault.Fault, why phrase.Phrase)) {
 	own, subject, ownFault := d.byID(Waiting{For: op.Awaited, Idle: idle, Round: op.Round}), op.Call.Phrase(), op.OwnFault
 	timeout := cmp.Or(op.Timeout, d.Timeout())
@@ -45,7 +45,7 @@ func (d *Detector) inquire(idle time.Duration, op *Operation, report func(f *fau
 	})
 }
 
-// isExcused reports whether a wait may go on for an outage. It gives up on a silent host that has had its time.
+// isExcused reports whether an outage lets a wait go on past its timeout. It gives up on a host that is silent beyond the host timeout.
 func (d *Detector) isExcused(found *findings, idle, timeout time.Duration) bool {
 	if found.loss == nil {
 		return found.first() > stopped && (found.sawOutage || d.waits.sawOutage())
@@ -58,7 +58,7 @@ func (d *Detector) isExcused(found *findings, idle, timeout time.Duration) bool 
 	return true
 }
 
-// findCut looks for a cut link between two other hosts, whose ranks both answer this one and so seem only to be slow.
+// findCut looks for a cut link between two other hosts. The ranks at both ends still answer this rank, so they would only seem slow.
 func (d *Detector) findCut(found *findings) {
 	if found.first() <= stopped {
 		return
@@ -149,7 +149,7 @@ func (d *Detector) blame(found *findings, awaited []int, ownFault string) blame 
 	return b
 }
 
-// blameOutsider names the member through which a rank of another communicator holds this one up.
+// blameOutsider handles a culprit outside this communicator. It names the member whose wait leads to that outsider.
 func (d *Detector) blameOutsider(found *findings, outsider int, text string) blame {
 	culprit, isMember := 0, false
 	for id := outsider; !isMember; id = found.from[id] {

@@ -14,21 +14,21 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// Grace is how long a rank waits for news that should be on its way: why a
-// peer has gone, or which cause was decided. News takes another route than data.
+// Grace is how long a rank waits for a notice that should be in flight: why a peer has gone, or which cause
+// was decided. Notices use the control plane, so they can arrive after a data link has broken.
 const Grace = 500 * time.Millisecond
 
 // A Network is the control plane of one communicator. It names ranks by their IDs.
 type Network interface {
 	// Tell sends a notice to the members that this rank has links to. It does not block.
 	Tell(n Notice)
-	// Link makes sure that this rank hears of a rank's end, and then reports whether that has come already.
+	// Link connects to a rank, so that this rank will learn of its end. It reports whether the rank has gone already.
 	Link(ctx context.Context, rank int) (gone bool)
-	// Ask takes a few seconds at most.
+	// Ask asks a rank what it is waiting for. It takes a few seconds at most.
 	Ask(ctx context.Context, rank int) Report
-	// IsCutOffFrom has one rank try the host of another, and reports whether it says that it cannot reach that.
+	// IsCutOffFrom asks rank to probe the host of other. It returns true if rank answers that the probe failed.
 	IsCutOffFrom(ctx context.Context, rank, other int) bool
-	// GiveUp tells all members of a loss of the network.
+	// GiveUp tells all members that a host or a link is lost.
 	GiveUp(l Loss)
 	NodeOf(rank int) int
 	Name(rank int) string
@@ -37,7 +37,7 @@ type Network interface {
 
 // An Owner is the communicator that a Detector serves. Its methods are called from any goroutine, and never after Stop.
 type Owner interface {
-	// Wake ends the owner's sleeps.
+	// Wake wakes the communicator's sleeping calls.
 	Wake()
 	// Completed is the last round that a rank has finished, if shared memory shows that.
 	Completed(rank int) (round uint64, known bool)
@@ -52,7 +52,7 @@ type Setup struct {
 	Members []int // their IDs
 	Log     *zap.Logger
 	Labels  *phrase.Labels // for the log
-	// HostTimeout is the value of that setting.
+	// HostTimeout is the value of HIER_HOST_TIMEOUT.
 	HostTimeout time.Duration
 }
 
@@ -81,7 +81,7 @@ type Detector struct {
 	state     State
 	running   bool
 	early     []Notice     // heard before Start
-	proposed  *fault.Fault // by this rank, with the Go error behind it
+	proposed  *fault.Fault // this rank's own proposal, which still wraps the original Go error
 	changed   chan struct{}
 	stopGrace func()
 	watched   map[int]bool
@@ -95,7 +95,7 @@ func NewDetector(network Network, waits *Waits) *Detector {
 	return d
 }
 
-// Start names the communicator's ranks.
+// Start sets the communicator's ranks, and handles the notices that arrived earlier.
 func (d *Detector) Start(setup Setup) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -119,7 +119,7 @@ func (d *Detector) HostLimit() time.Duration { return config.HostLimit(d.HostTim
 // SetTimeout changes Timeout on this rank, for the waits in progress too.
 func (d *Detector) SetTimeout(timeout time.Duration) { d.timeout.Store(int64(timeout)) }
 
-// Stop ends the Detector's goroutines. What it knows stays as it is.
+// Stop ends the Detector's goroutines. Its state can still be read.
 func (d *Detector) Stop() {
 	d.mu.Lock()
 	d.running = false
@@ -141,7 +141,7 @@ func (d *Detector) update(change func(*State) []Notice) {
 }
 
 func (d *Detector) publish(tell []Notice) {
-	for _, n := range tell { // the neighbours hear first: once the owner knows, the process may exit
+	for _, n := range tell { // notify the neighbours first: once the owner sees the failure, the process may exit
 		d.network.Tell(n)
 	}
 	if d.state.Revoked() && d.state.Cause() == nil && d.stopGrace == nil {
@@ -173,7 +173,7 @@ func (d *Detector) await(ctx context.Context, holds func(*State) bool) bool {
 	}
 }
 
-// Wake wakes the owner, unless it has stopped.
+// Wake wakes the owner, unless the Detector has been stopped.
 func (d *Detector) Wake() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -214,8 +214,8 @@ func (d *Detector) Lose(l Loss) {
 	})
 }
 
-// withRound gives a rank's end its first spoilt round. The rank may have finished its
-// part of the current one, but it cannot have finished one that this rank has not begun.
+// withRound sets the first round that a departed rank cannot finish. The rank may have finished its
+// part of the current round, but it cannot have finished a round that this rank has not begun.
 func (d *Detector) withRound(f *fault.Fault) *fault.Fault {
 	round := min(f.Round, d.Started.Load()+1)
 	if completed, known := d.Owner.Completed(f.Rank); known {
@@ -230,7 +230,7 @@ func (d *Detector) Limit() *fault.Fault { return d.limit.Load() }
 // Revoked is State.Revoked. It costs one load.
 func (d *Detector) Revoked() bool { return d.revoked.Load() }
 
-// IsFinishing reports whether this rank is in a collective that can finish though a later one cannot.
+// IsFinishing reports whether this rank is in a collective that can still finish, although a failure dooms a later round.
 func (d *Detector) IsFinishing() (is bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -254,20 +254,20 @@ func (d *Detector) hasDeparted() bool {
 	return d.state.Gone(d.state.Rank) != nil
 }
 
-// Gone is State.Gone. It is sure to learn of a rank's end only after Watch.
+// Gone is State.Gone. It may miss a rank's end unless Watch has been called for that rank.
 func (d *Detector) Gone(rank int) *fault.Fault {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.state.Gone(rank)
 }
 
-// Depart tells the others that this rank closes the communicator. That breaks nothing by itself.
+// Depart tells the other ranks that this rank is closing the communicator. Only the calls that still need this rank will fail.
 func (d *Detector) Depart(f *fault.Fault) {
 	d.update(func(s *State) []Notice { return s.Hear(Notice{Departed, f.At(d.Started.Load() + 1)}) })
 }
 
-// Revoke breaks the communicator on all ranks, which may still finish the rounds that this one has
-// finished. When it returns the notice is with the kernel, so this process may exit.
+// Revoke breaks the communicator on all ranks. They may still finish the rounds that this rank has finished.
+// When Revoke returns, the notice has been written to the sockets, so this process may exit.
 func (d *Detector) Revoke(f *fault.Fault) {
 	d.update(func(*State) []Notice { return d.propose(f) })
 }
@@ -291,7 +291,7 @@ func (d *Detector) Fail(f *fault.Fault) *fault.Fault {
 	return cause.Beside(f, d.Rank)
 }
 
-// Cause waits for the decision on a revoked communicator.
+// Cause waits until the ranks have decided why the communicator was revoked, and returns that fault.
 func (d *Detector) Cause() *fault.Fault {
 	d.await(context.Background(), func(s *State) bool { return s.Cause() != nil })
 	d.mu.Lock()
@@ -304,7 +304,7 @@ func (d *Detector) Cause() *fault.Fault {
 	return cause
 }
 
-// FirstDeath returns the first death that this rank has heard of in place of a later one, which may be its effect.
+// FirstDeath replaces a fault about a rank's end with the first death that this rank heard of, which may have caused the later end.
 func (d *Detector) FirstDeath(f *fault.Fault) *fault.Fault {
 	d.mu.Lock()
 	defer d.mu.Unlock()

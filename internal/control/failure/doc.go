@@ -14,8 +14,8 @@
 //	┌─────────┐ ◀──────────────────────────────────────────┘
 //	│ revoked │  Waits end, except in the rounds that the failed rank had finished.
 //	└─────────┘
-//	     │      the lowest rank that is left decides for the first cause that it hears;
-//	     │      if it is silent for the Grace period, each takes the best that it has heard
+//	     │      the lowest remaining rank picks the first cause that it hears of;
+//	     │      if it is silent for the Grace period, each rank takes the best proposal that it has
 //	     ▼
 //	┌─────────┐
 //	│ decided │  Failed calls return this cause, and so do all later ones.
@@ -25,18 +25,17 @@
 // network splits them, or if the deciding rank dies, or continues after a stop,
 // at the very moment of the decision.
 //
-// A timeout finds its culprit in three steps. An operation that makes no progress reports
-// that to its [Wait] (wait.go). When the timeout has passed, the Wait asks the awaited ranks
-// whom they are waiting for, and so on, until it comes to one that waits for nobody or does
-// not answer (search.go, blame.go). Why a rank does not answer shows in how it fails to (loss.go):
+// A timeout finds its culprit in three steps. A stalled operation reports to its [Wait] (wait.go). After the timeout,
+// the Wait asks the awaited ranks whom they are waiting for, and follows the chain to a rank that waits for nobody
+// or does not answer (search.go, blame.go). If a rank does not answer, the symptom gives the reason (loss.go):
 //
 //	its link has closed in order               the process has ended
 //	its host accepts, and the process is mute  it is stopped; only HIER_TIMEOUT gives up on it
 //	no answer, but a third host reaches it     the link between the two hosts is cut
 //	no answer to a third host either           its host is down or cut off
 //
-// The last two are outages, and only HIER_HOST_TIMEOUT gives up on those. A refusal or
-// a reset counts as no answer, since a firewall can send it in the host's name.
+// The last two cases are outages, which end a call only after HIER_HOST_TIMEOUT. A refusal or
+// a reset counts as no answer, since a firewall can send either on the host's behalf.
 //
 // State, search and Classify are pure: they do no I/O and read no clock. A [Detector]
 // connects them to the control plane's links.

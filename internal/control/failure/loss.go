@@ -20,8 +20,8 @@ const (
 	Tampered                    // what Observer got from Rank over TLS had been changed
 )
 
-// A Loss is a failure of the machines. It names ranks by their IDs. A death concerns every
-// communicator, but each gives up on a silent host by itself, since their timeouts may differ.
+// A Loss is the failure of a process, a host or a link. It names ranks by their IDs. A death applies to all of the rank's communicators
+// at once. Each communicator gives up on a silent host separately, since their timeouts may differ.
 type Loss struct {
 	Kind           LossKind
 	Rank, Observer int
@@ -29,14 +29,14 @@ type Loss struct {
 	Error phrase.Phrase
 }
 
-// A Testimony is what came of asking a rank of a third host to try the host that does not answer.
+// A Testimony is the result of asking a witness, a rank on a third host, to probe a silent host.
 type Testimony struct {
-	// Witness is how far the question got, and Reached is the answer.
+	// Witness says whether the witness answered. Reached says whether it could reach the silent host.
 	Witness Reach
 	Reached bool
 }
 
-// Classify says what a host's silence means. With no third host to ask, it cannot be told from a cut link.
+// Classify says why a host is silent. With no witness, a cut link cannot be told from a dead host, and counts as HostDown.
 func Classify(testimonies []Testimony) LossKind {
 	unreachable := 0
 	for _, t := range testimonies {
@@ -52,13 +52,13 @@ func Classify(testimonies []Testimony) LossKind {
 	return HostDown
 }
 
-// unknownRound marks a rank's end whose first spoilt round each rank must work out for itself.
+// unknownRound is the round of a rank's end until withRound sets the first round that the rank cannot finish.
 const unknownRound = math.MaxUint64
 
 const checkNetwork = "check the network and its firewalls, choose another with HIER_IFACE, or raise HIER_HOST_TIMEOUT"
 
-// faultOf words a loss for this communicator, or returns nil if it does not concern it. Whoever
-// saw it, the culprit is the same: the first rank of the host, and of a cut link the later of the two.
+// faultOf turns a loss into this communicator's fault, or nil if no member is affected. Every observer names the same
+// culprit: the lowest rank on the lost host. For a cut link, it is the higher of the two hosts' lowest ranks.
 func (d *Detector) faultOf(l Loss) *fault.Fault {
 	there, here := d.ranksOnHostOf(l.Rank), d.ranksOnHostOf(l.Observer)
 	if l.Kind == HostDown && d.network.NodeOf(l.Rank) == d.network.NodeOf(d.Members[d.Rank]) {
@@ -105,7 +105,7 @@ func (d *Detector) describeHost(ranks []int) phrase.Phrase {
 	return phrase.Of("%s, %s", phrase.Ranks(ranks), d.Describe(ranks[0]))
 }
 
-// ended is the fault of a rank that is found to have gone, and whose reason this rank has not heard.
+// ended returns the fault for a rank that has gone without this rank learning why.
 func (d *Detector) ended(rank int) *fault.Fault {
 	return fault.New(fault.Left, rank, "its process (%s) ended, or closed the communicator, before this call was done; "+
 		"see its output, or if it still runs, check the firewall", d.Describe(rank)).At(unknownRound)

@@ -16,10 +16,10 @@ type Waits struct {
 	mu  sync.Mutex
 	all map[*Wait]publishedWait
 
-	// The first collective after a wait is published notes its time. So most read no clock.
+	// Publishing a wait sets isWatching, and the next collective clears it and records the time. So most collectives read no clock.
 	isWatching     atomic.Bool
 	lastCollective time.Duration
-	// wantsCall is set until the rank begins a call of any kind, which then adds to calls. See CallCount.
+	// CallCount sets wantsCall. The rank's next call of any kind clears it and increments calls.
 	wantsCall atomic.Bool
 	calls     atomic.Uint64
 
@@ -30,11 +30,11 @@ type Waits struct {
 type publishedWait struct {
 	detector *Detector
 	waits    []Waiting
-	// It was first published at since, and last at at.
+	// When the wait was first published, and last published.
 	since, at time.Duration
 }
 
-// longestStep is how long after its last collective a rank counts as going on.
+// longestStep is how long after its last collective a rank still counts as making collectives: see Stalled.
 const longestStep = 30 * time.Second
 
 // maxReported bounds the size of a Report, in waits and the ranks that they name.
@@ -51,7 +51,7 @@ func (r *Waits) set(w *Wait, waits []Waiting) {
 	r.isWatching.Store(true)
 }
 
-// NoteCollective says that this rank begins one.
+// NoteCollective records that this rank begins a collective.
 func (d *Detector) NoteCollective() {
 	if d.waits.isWatching.Load() {
 		d.waits.noteCollective()
@@ -66,14 +66,14 @@ func (d *Detector) NoteCall() {
 	}
 }
 
-// CallCount differs from its last result if the rank has begun a call since, on any communicator.
+// CallCount returns a number that differs from the previous result if the rank has since begun a call, on any communicator.
 func (d *Detector) CallCount() uint64 {
 	d.waits.wantsCall.Store(true)
 	return d.waits.calls.Load()
 }
 
-// NoteOutage says that a host has been silent for some time. TCP doubles its pauses up to two minutes, so after an
-// outage data can take as long again to move. No wait times out meanwhile, unless it is for a rank that has stopped.
+// NoteOutage records that a host has been silent for the given time. TCP's retransmission backoff doubles up to two minutes, so data can stall
+// as long again after the outage. Until then, a wait times out only if it is for a rank that has stopped or ended.
 func (r *Waits) NoteOutage(length time.Duration) {
 	const longestBackoff, nextLook = 2 * time.Minute, 10 * time.Second
 	r.mu.Lock()
@@ -100,8 +100,8 @@ func (r *Waits) remove(w *Wait) {
 	delete(r.all, w)
 }
 
-// Stalled lists the communicator's operations that wait for other ranks, with their times brought up to date. It leaves out
-// the listeners: messages that are awaited while the rank goes on with its collectives, so that they hold up no step.
+// Stalled lists the communicator's operations that wait for other ranks, with current idle times. It leaves out listeners:
+// messages that stay pending while the rank keeps making collectives, and so do not delay the program.
 func (d *Detector) Stalled() (waits []Waiting, hasListener bool) {
 	d.waits.mu.Lock()
 	defer d.waits.mu.Unlock()
@@ -120,7 +120,7 @@ func (d *Detector) Stalled() (waits []Waiting, hasListener bool) {
 	return waits, hasListener
 }
 
-// Report answers a question about the communicator of a Detector, which is nil if this rank has closed that.
+// Report answers another rank's inquiry about d's communicator. d is nil if this rank has closed that communicator.
 func (r *Waits) Report(d *Detector) Report {
 	report := Report{Closed: d == nil, SawOutage: r.sawOutage()}
 	if d != nil {

@@ -14,7 +14,7 @@ import (
 // maxDetour bounds the ranks that a search asks only in case one of them is stopped.
 const maxDetour = 64
 
-// A Reach is how far a question to a rank got.
+// A Reach says whether a rank answered a query, and if not, why.
 type Reach uint8
 
 // The reaches.
@@ -22,7 +22,7 @@ const (
 	Answered    Reach = iota
 	Mute              // its host answers, and the process does not
 	Ended             // the process has ended; see control.Plane.hasEnded for what shows that
-	Unreachable       // its host does not answer, or something refuses in its name
+	Unreachable       // its host does not answer, or a firewall refuses on its behalf
 )
 
 // A Report is a rank's answer to "what are you waiting for?", asked about one communicator.
@@ -30,10 +30,10 @@ type Report struct {
 	Reach Reach
 	// Loss says what has become of an Unreachable rank.
 	Loss *Loss `json:"-"`
-	// Closed says that the rank has closed the communicator, or called Shrink. Otherwise Started is the last round that it began there.
+	// Closed says that the rank has closed the communicator, or called Shrink. Otherwise Started is the last round that it began on it.
 	Closed  bool
 	Started uint64
-	// InCall says that it is in a collective there, perhaps in the program's own function between two rounds.
+	// InCall says that the rank is in a collective on the communicator, perhaps running a callback of the program between two rounds.
 	InCall bool
 	Waits  []Waiting
 	// Shrinks are the communicators that the rank is shrinking after a failure.
@@ -42,7 +42,7 @@ type Report struct {
 	SawOutage bool `json:",omitempty"`
 }
 
-// Lasting is the Idle of a wait whose length is not known, and that always counts.
+// Lasting is the Idle of a wait of unknown length. A search always treats such a wait as long.
 const Lasting = time.Duration(math.MaxInt64)
 
 // A Waiting is one operation that makes no progress.
@@ -54,7 +54,7 @@ type Waiting struct {
 	Call  call.Signature
 }
 
-// A holdup is a way in which a rank can hold an operation up. An earlier one explains more.
+// A holdup is a way in which a rank can delay an operation. A search blames the lowest value that it finds.
 type holdup uint8
 
 const (
@@ -72,8 +72,8 @@ type findings struct {
 	ranks     [numHoldups][]int
 	loss      *Loss       // of the first unreachable rank
 	from      map[int]int // who waits for each rank that was asked
-	edges     []edge      // the lasting waits
-	sawOutage bool        // one of the ranks did
+	edges     []edge      // the long waits
+	sawOutage bool        // some rank's report had SawOutage
 }
 
 // An edge is one rank's wait for another.
@@ -82,12 +82,12 @@ type edge struct {
 	round    uint64 // 0 unless it is a collective of the communicator in question
 }
 
-// search follows who waits for whom, from this rank's operation outwards, until it comes to ranks
-// that wait for nobody or do not answer. So it names the culprit, and not the leader who waits for it.
+// search follows the chain of waits from this rank's operation, until it reaches ranks that wait for nobody
+// or do not answer. So it names the real culprit, and not a leader that only waits for the culprit.
 //
-// A wait that began lately, such as that of a goroutine that receives heartbeats, does not excuse
-// a rank that is absent. It is followed only afterwards, in case it leads to a stopped rank. So are
-// this rank's other waits, since the operation may be held up by way of those.
+// A short wait, such as a goroutine's receive of heartbeats, does not excuse a rank that has not made the call.
+// The search follows short waits last, and only to look for ranks that do not answer. It treats this rank's
+// other waits in the same way, since they may delay the operation indirectly.
 func search(self int, own Waiting, others []Waiting, ask func(ranks []int) []Report) findings {
 	s := searcher{ask: ask, lasting: own.Idle / 4, findings: findings{from: map[int]int{self: self}}}
 	for _, w := range others {
@@ -108,8 +108,8 @@ func search(self int, own Waiting, others []Waiting, ask func(ranks []int) []Rep
 type searcher struct {
 	findings
 	ask     func(ranks []int) []Report
-	lasting time.Duration // a wait counts from this length on
-	recent  []edge        // of the shorter waits
+	lasting time.Duration // the least idle time of a long wait
+	recent  []edge        // the short waits, which are followed last
 }
 
 func edgesOf(rank int, w Waiting) (edges []edge) {
@@ -119,7 +119,7 @@ func edgesOf(rank int, w Waiting) (edges []edge) {
 	return edges
 }
 
-// first is the holdup that explains most, or numHoldups if none was found.
+// first returns the lowest holdup that was found, or numHoldups if there is none.
 func (f *findings) first() (found holdup) {
 	for found < numHoldups && len(f.ranks[found]) == 0 {
 		found++
@@ -127,7 +127,7 @@ func (f *findings) first() (found holdup) {
 	return found
 }
 
-// visit asks the ranks at the ends of some edges, and returns the lasting waits of those.
+// visit queries the ranks that the edges point to, and returns those ranks' long waits.
 // Unless mayBlame is set, it looks only for ranks that do not answer.
 func (s *searcher) visit(edges []edge, mayBlame bool) (next []edge) {
 	var ranks []int
@@ -144,7 +144,7 @@ func (s *searcher) visit(edges []edge, mayBlame bool) (next []edge) {
 			hasBegun = hasBegun || round > 0 && w.Round > 0
 			if mayBlame && (w.Round > 0 || w.Idle >= s.lasting) {
 				isHeldUp, next = true, append(next, edgesOf(rank, w)...)
-				waitsForItself = waitsForItself || slices.Contains(w.For, rank) // as for its GPU
+				waitsForItself = waitsForItself || slices.Contains(w.For, rank) // as when it waits for its GPU
 			} else {
 				s.recent = append(s.recent, edgesOf(rank, w)...)
 			}

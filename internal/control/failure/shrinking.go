@@ -9,21 +9,21 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// After a failure, one rank may be in Shrink while another waits for it on a second communicator, and so never comes.
-// This file finds such calls, and ends them.
+// After a failure, rank A may be in Shrink while rank B waits for A on a second communicator, so that B never calls Shrink.
+// This file finds such deadlocks, and fails B's call.
 
 // heldAfter is how long a call must have waited, before the ranks that it waits for are asked.
 const heldAfter = 100 * time.Millisecond
 
-// A Shrink is a rank's call of that, after a failure.
+// A Shrink describes a call of Shrink that a rank makes after a failure.
 type Shrink struct {
 	Group string // the communicator's key
-	// Culprit is the failure's, by ID, or fault.NoRank. Cause is its text.
+	// Culprit is the ID of the rank that caused the failure, or fault.NoRank. Cause is the failure's text.
 	Culprit int
 	Cause   string
 }
 
-// NoteShrink shows a Shrink to the ranks that ask this one, until end is called.
+// NoteShrink adds s to this rank's Reports, until end is called.
 func (r *Waits) NoteShrink(s Shrink) (end func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -38,7 +38,7 @@ func (r *Waits) NoteShrink(s Shrink) (end func()) {
 	}
 }
 
-// Awaiting lists the Detectors that have an operation stalled on certain ranks.
+// Awaiting lists the Detectors that have an operation stalled on a rank for which isOne is true.
 func (r *Waits) Awaiting(isOne func(id int) bool) (detectors []*Detector) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -50,8 +50,8 @@ func (r *Waits) Awaiting(isOne func(id int) bool) (detectors []*Detector) {
 	return detectors
 }
 
-// RevokeIfHeldBy fails the communicator if a call waits for a rank that is not in it, but in Shrink of a group that this rank has too.
-// Otherwise it returns the IDs of the ranks that have been awaited for long, and that wait themselves.
+// RevokeIfHeldBy revokes the communicator if a call waits for a rank that has not made the call because it is shrinking the given group.
+// Otherwise it returns the IDs of the ranks that have been awaited for heldAfter and are themselves waiting.
 func (d *Detector) RevokeIfHeldBy(ctx context.Context, group string) (awaited []int) {
 	waits, _ := d.Stalled()
 	for _, w := range waits {

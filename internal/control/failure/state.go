@@ -17,7 +17,7 @@ const (
 	Decided              // this is the cause
 )
 
-// A Notice is what a rank tells the members that it has links to. Each passes on what is news to it.
+// A Notice is what a rank tells the members that it has links to. A receiver forwards the notice if it learns something from it.
 type Notice struct {
 	Step  Step
 	Fault *fault.Fault
@@ -26,14 +26,14 @@ type Notice struct {
 // A State is what one rank knows of a communicator's failures. Each method
 // that changes it returns the notices to send. Hearing a notice twice does no harm.
 type State struct {
-	// Rank is this rank, among Size.
+	// Rank is this rank, and Size is the communicator's size.
 	Rank, Size int
 
 	gone       map[int]*fault.Fault // by rank
 	firstDeath *fault.Fault
 	departure  *fault.Fault // the earliest
-	proposal   *fault.Fault // the best, with the earliest round of any
-	choice     *fault.Fault // what this rank has announced as the cause, if it is the one to choose
+	proposal   *fault.Fault // the first in the order of precedes, with the earliest round of any proposal
+	choice     *fault.Fault // the cause that this rank has announced, if it is the deciding rank
 	cause      *fault.Fault
 	limit      *fault.Fault
 }
@@ -60,7 +60,7 @@ func (s *State) Propose(f *fault.Fault) []Notice {
 	return s.merge(&own)
 }
 
-// Remove records the end of a rank, or of all in f.Ranks. The control plane spreads that news itself.
+// Remove records the end of f.Rank and of all f.Ranks. It sends no notice of the end, because the control plane spreads that.
 func (s *State) Remove(f *fault.Fault) []Notice {
 	s.remove(f)
 	return s.arbitrate(nil)
@@ -76,7 +76,7 @@ func (s *State) Hear(n Notice) (tell []Notice) {
 		return append(s.merge(f), n)
 	case n.Step == Departed:
 		s.remove(f)
-		// Only the earliest departure travels on, or closing would cost the square of the ranks. None matters once a failure is decided.
+		// Forward only the earliest departure, or Close would take O(ranks²) messages. After a decided failure, later departures do not matter.
 		isEarliest := s.departure == nil || cmp.Or(cmp.Compare(f.Round, s.departure.Round), cmp.Compare(f.Rank, s.departure.Rank)) < 0
 		if isEarliest {
 			s.departure = f
@@ -88,7 +88,7 @@ func (s *State) Hear(n Notice) (tell []Notice) {
 	return s.arbitrate(tell)
 }
 
-// Settle decides for the best proposal, once the deciding rank has had its time.
+// Settle decides the cause without the deciding rank, by taking the best proposal. It is called when the Grace period is over.
 func (s *State) Settle() []Notice {
 	if s.proposal == nil || s.cause != nil {
 		return nil
@@ -97,7 +97,7 @@ func (s *State) Settle() []Notice {
 	return []Notice{{Decided, s.cause}}
 }
 
-// News is all that the other end of a new link should hear.
+// News returns the notices that bring the peer of a new link up to date.
 func (s *State) News() []Notice {
 	all := []Notice{{Proposed, s.proposal}, {Decided, cmp.Or(s.cause, s.choice)}, {Departed, s.departure}, {Departed, s.gone[s.Rank]}}
 	return slices.DeleteFunc(all, func(n Notice) bool { return n.Fault == nil || n.Step == Departed && n.Fault.Kind != fault.Left })
@@ -142,8 +142,8 @@ func (s *State) merge(f *fault.Fault) (tell []Notice) {
 	return s.arbitrate([]Notice{{Proposed, merged}})
 }
 
-// arbitrate chooses the cause, if that is up to this rank. It takes its choice as decided only when another rank
-// passes it back: if this rank was stopped, the others have settled without it, and their notice comes first.
+// arbitrate chooses the cause, if this is the lowest remaining rank. The choice is final only when another rank echoes it: if this
+// rank was stopped, the others have settled on a cause without it, and their notice arrives before the echo.
 func (s *State) arbitrate(tell []Notice) []Notice {
 	switch {
 	case s.proposal == nil || s.cause != nil || s.gone[s.Rank] != nil:
@@ -162,7 +162,7 @@ func (s *State) arbitrate(tell []Notice) []Notice {
 	return append(tell, Notice{Decided, s.choice})
 }
 
-// precedes orders proposals. One that is likely a cause comes before one that may be its effect.
+// precedes orders proposals, so that a likely cause comes before a fault that may be its effect.
 func precedes(a, b *fault.Fault) bool {
 	order := map[fault.Kind]int{fault.Died: 1, fault.Cut: 2, fault.Lost: 3, fault.Timeout: 4, fault.Left: 5}
 	return cmp.Or(cmp.Compare(order[a.Kind], order[b.Kind]), cmp.Compare(a.Origin, b.Origin)) < 0

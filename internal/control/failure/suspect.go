@@ -13,15 +13,15 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// This file checks up on single ranks, before anyone is blamed.
+// This file checks what has happened to a single rank, before the rank is blamed.
 
 const (
-	// watchAfter is how long a rank waits for another before it links to it. So every link that
-	// holds up data is watched, and healthy ones cost no descriptor.
+	// watchAfter is how long a rank waits for a peer before it opens a control link to the peer. So every peer
+	// that delays data is watched, and healthy peers cost no descriptor.
 	watchAfter = time.Second
-	// watchLocalAfter is that for a rank of this node, whose link only matters if all its neighbours are stopped.
+	// watchLocalAfter is watchAfter for a peer on this node. A link to that peer matters only if all its neighbours are stopped.
 	watchLocalAfter = 5 * time.Second
-	// voteTimeout is how long a mismatch waits for other ranks to make their call too.
+	// voteTimeout is how long OutVote waits for the voters to make their call.
 	voteTimeout = 200 * time.Millisecond
 	maxVoters   = 3
 	// proofTime is how long the proof of a death may take to come, once the rank's data link has broken.
@@ -38,8 +38,8 @@ func (d *Detector) once(started map[int]bool, rank int, work func()) {
 	}
 }
 
-// Watch makes sure that this rank hears what becomes of one that it has awaited for so long.
-// It does so sooner where news may not get through.
+// Watch opens a control link to a rank that has been awaited for long, so that this rank learns if that rank ends.
+// It opens the link sooner if notices may not reach this rank through its neighbours.
 func (d *Detector) Watch(rank int, idle time.Duration) {
 	if idle < wait.FirstSleep || (idle < watchAfter || idle < watchLocalAfter && d.isLocal(rank)) && !d.mayMissNews() {
 		return
@@ -51,7 +51,7 @@ func (d *Detector) Watch(rank int, idle time.Duration) {
 	})
 }
 
-// mayMissNews reports whether ranks have gone, and so pass no news on. News finds a way round a single death.
+// mayMissNews reports whether departed ranks, which forward no notices, may cut this rank off. The links route around a single death.
 func (d *Detector) mayMissNews() bool {
 	if d.Limit() == nil {
 		return false
@@ -65,22 +65,22 @@ func (d *Detector) isLocal(rank int) bool {
 	return d.network.NodeOf(d.Members[rank]) == d.network.NodeOf(d.Members[d.Rank])
 }
 
-// NoteEnd records that a rank was found gone, unless its own reason comes within the Grace period. It waits for that.
+// NoteEnd records that a rank was found gone. It first waits up to the Grace period for a notice with the real reason.
 func (d *Detector) NoteEnd(rank int) {
 	if !d.awaitNews(rank, Grace) {
 		d.update(func(s *State) []Notice { return s.Remove(d.withRound(d.ended(rank))) })
 	}
 }
 
-// awaitNews reports whether it becomes known, within some time, that a rank has gone.
+// awaitNews waits up to limit to learn that a rank has gone, and reports whether it did.
 func (d *Detector) awaitNews(rank int, limit time.Duration) bool {
 	ctx, cancel := wait.WithTimeout(d.lifetime, limit)
 	defer cancel()
 	return d.await(ctx, func(s *State) bool { return s.Gone(rank) != nil })
 }
 
-// Suspect finds out, in the background, why the link to the rank that suspicion names has broken. Either that rank
-// turns out to be gone, or the communicator is revoked: for a lost host or a cut link, or else with suspicion itself.
+// Suspect finds out, in the background, why the link to suspicion.Rank has broken. Either that rank turns out to be gone,
+// or the communicator is revoked. The cause is then a lost host, a cut link, a timeout, or suspicion itself.
 func (d *Detector) Suspect(suspicion *fault.Fault) {
 	rank := suspicion.Rank
 	d.once(d.suspected, rank, func() {
@@ -92,7 +92,7 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 			case report.Closed || report.Reach == Ended && !errors.Is(suspicion, syscall.ECONNREFUSED):
 				d.NoteEnd(rank)
 				return
-			case report.Reach == Unreachable && report.Loss != nil: // what the link has lost would not come back with the host
+			case report.Reach == Unreachable && report.Loss != nil: // do not wait for the host: the broken link's data is lost anyway
 				if !d.awaitNews(rank, proofTime) {
 					report.Loss.Error = suspicion.Text
 					d.Lose(*report.Loss)
@@ -102,7 +102,7 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 				return
 			case report.Reach != Mute:
 				d.Revoke(suspicion)
-			case d.Timeout() > 0 && clock.Elapsed() > d.Timeout(): // until then, it may continue and say that it had closed
+			case d.Timeout() > 0 && clock.Elapsed() > d.Timeout(): // until then, the stopped rank may resume and report a Close
 				d.Revoke(fault.New(fault.Timeout, rank, "after %v, rank %d (%s) %s (or raise %s), and its link has broken: %s",
 					d.Timeout(), phrase.Rank(rank), d.Describe(rank), holdupTexts[stopped], phrase.Timeout, suspicion.Text))
 			}
@@ -110,7 +110,7 @@ func (d *Detector) Suspect(suspicion *fault.Fault) {
 	})
 }
 
-// Confirm is Suspect for a call that cannot go on. It returns the fault for the call to Fail with.
+// Confirm calls Suspect and waits for the result. It returns the fault that the call should pass to Fail.
 func (d *Detector) Confirm(ctx context.Context, suspicion *fault.Fault) *fault.Fault {
 	if suspicion.Rank == d.Rank || suspicion.Rank == fault.NoRank {
 		return suspicion
@@ -125,14 +125,14 @@ func (d *Detector) Confirm(ctx context.Context, suspicion *fault.Fault) *fault.F
 	return found
 }
 
-// AnySilent reports whether one of some ranks is stopped, or out of reach.
+// AnySilent reports whether any of the ranks is stopped or unreachable.
 func (d *Detector) AnySilent(ctx context.Context, ranks []int) bool {
 	reports := d.askAll(ctx, d.byID(Waiting{For: ranks}).For)
 	return slices.ContainsFunc(reports, func(r Report) bool { return r.Reach == Mute || r.Reach == Unreachable })
 }
 
-// OutVote gives a mismatch between two ranks' calls the right culprit: the
-// one whose call differs from that of a few other ranks in the same round.
+// OutVote picks the culprit of a mismatch between two ranks' calls. It asks a few other ranks what they called
+// in the same round, and blames the rank whose call gets fewer votes.
 func (w *Wait) OutVote(f *fault.Fault, round uint64) *fault.Fault {
 	d, calls := w.Detector, f.Calls
 	own := slices.IndexFunc(calls, func(c fault.RankCall) bool { return c.Rank == d.Rank })

@@ -14,14 +14,14 @@ import (
 )
 
 const (
-	// publishAfter spares short waits the cost of being shown to other ranks.
+	// publishAfter is how long a wait must last before other ranks can see it. Shorter waits skip that cost.
 	publishAfter = 4 * time.Millisecond
-	// inquireEvery is how often a wait that an outage has excused is looked into again.
+	// inquireEvery is how often the inquiry is repeated for a wait that an outage has extended.
 	inquireEvery = 5 * time.Second
 	// maxAsking bounds the connections that a search has open.
 	maxAsking = 32
-	// LateData is how long data may still come from a dead rank on another host, since lost
-	// packets are sent again. Its sockets do not say: they stay open if it left a forked child behind.
+	// LateData is how long retransmitted data may still arrive from a dead rank on another host.
+	// End of file is no reliable signal: the rank's sockets stay open if it left a forked child behind.
 	LateData = 15 * time.Second
 )
 
@@ -32,17 +32,17 @@ type Operation struct {
 	// Round and Call are set for a collective.
 	Round uint64
 	Call  call.Signature
-	// Timeout, if not zero, takes the place of the Detector's.
+	// Timeout, if not zero, overrides the Detector's timeout.
 	Timeout time.Duration
-	// Subject words any other operation, as in "rank 0 had 8 int32 to send to rank 1".
+	// Subject describes an operation that is not a collective, as in "rank 0 had 8 int32 to send to rank 1".
 	Subject phrase.Phraser
-	// OwnFault, if set, blames this rank in these words, unless some rank does not answer.
+	// OwnFault, if set, is the text with which a timeout blames this rank, unless some other rank does not answer.
 	OwnFault string
 	// Beside are this rank's other waits on the communicator. They only guide other ranks' searches.
 	Beside []Waiting
 }
 
-// A Wait follows one goroutine's waiting, one operation after another. Its zero value needs only the Detector.
+// A Wait tracks the waits of one goroutine, one operation at a time. Only Detector must be set before use.
 type Wait struct {
 	Detector *Detector
 
@@ -50,11 +50,11 @@ type Wait struct {
 	lastIdle  time.Duration
 	warned    bool
 	timedOut  chan *fault.Fault // non-nil during the inquiry that follows the timeout
-	excused   time.Duration     // the idle time before which there is no other
+	excused   time.Duration     // after an outage, the idle time at which the next inquiry starts
 }
 
-// Stalled is told, before each sleep, for how long an operation has not moved. Time for which this process
-// was suspended must not count. It warns of a long wait, and returns the fault that ends one that lasts too long.
+// Stalled is called before each sleep, with the time for which op has made no progress. That time must exclude any suspension
+// of this process. Stalled warns of a long wait, and returns a fault once the wait must end.
 func (w *Wait) Stalled(idle time.Duration, op *Operation) *fault.Fault {
 	if idle < w.lastIdle { // the operation has moved since
 		w.End()
@@ -128,8 +128,8 @@ func (op *Operation) logField(labels *phrase.Labels) zap.Field {
 	return zap.String("call", labels.Text(op.Call))
 }
 
-// silentForGood returns the death of a rank that has been awaited for longer than its last data can take.
-// One that has only left still sends that data, however long an outage delays it.
+// silentForGood returns the fault of a dead rank once its last data can no longer arrive. It returns nil for a rank
+// that has only closed the communicator: that rank still delivers its data, however long an outage delays it.
 func (d *Detector) silentForGood(rank int, idle time.Duration) *fault.Fault {
 	if d.Limit() == nil || idle < Grace {
 		return nil

@@ -1,4 +1,4 @@
-// Package keyfile keeps the secret of a user's jobs, for those that get none from the user or the launcher.
+// Package keyfile keeps a per-user secret in a file, for jobs that get no secret from HIER_TOKEN or from the launcher.
 package keyfile
 
 import (
@@ -16,7 +16,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
-// Name is the file's, for people.
+// Name is the key file's path, as messages show it.
 const Name = "~/.hiercoll/key"
 
 // Advice is for a job whose ranks do not share the file.
@@ -60,7 +60,7 @@ func load() (string, error) {
 	return text, err
 }
 
-// create links a whole file into place. Unlike a rename, that fails for all but the first of several ranks, on NFS too.
+// create writes a temporary file and hard-links it to path. Unlike rename, link lets only the first of several ranks win, on NFS too.
 func create(path string) error {
 	if err := os.Mkdir(filepath.Dir(path), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err

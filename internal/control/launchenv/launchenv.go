@@ -18,18 +18,18 @@ import (
 type Launch struct {
 	Launcher   string
 	Rank, Size int
-	// Rank 0 listens at Addr, or else wherever it says through Store.
+	// Rank 0 listens at Addr. If Addr is empty, rank 0 publishes its address through Store.
 	Addr string
-	// Elsewhere are other addresses at which it may be, where the launcher does not say which node has it.
+	// Elsewhere are other addresses to try for rank 0, if the launcher does not say which node it is on.
 	Elsewhere []string
 	Store     config.Store
 	// Job tells this job from others that use the same address. It is not secret.
 	Job string
 	// IsRestart says that the launcher has run this job before.
 	IsRestart bool
-	// HostsAreUp says that all hosts ran when the first rank started, so one that cannot be found will not come later.
+	// HostsAreUp says that all hosts were up before any rank started, so a host name that does not resolve is not worth waiting for.
 	HostsAreUp bool
-	// Near is a host that the user has named for the job to meet at, and Interface a variable in which they have named its network.
+	// Near is the host that the user has named for the rendezvous. Interface is the environment variable that may name the network to use.
 	Near, Interface string
 	Warnings        []string
 }
@@ -59,7 +59,7 @@ func (e *environment) number(name string) int {
 	return n
 }
 
-// A Process is where Detect looks.
+// A Process holds the environments that Detect reads.
 type Process struct {
 	Environ []string
 	// Ancestors is sys.Ancestors.

@@ -14,21 +14,21 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 
-// A launcher is known by the variables in which it gives a process its rank, and the job's size if it gives that.
+// A launcher is recognised by its environment variables: one for the rank, and usually one for the job's size.
 type launcher struct {
 	name, rank, size string
-	needs            []string // beside rank
+	needs            []string // other variables that must be set too
 	read             func(context.Context, *config.Config, *environment) Launch
 }
 
-// launchers lists first those that say most, since one launcher may set the variables of several.
+// launchers lists the most informative first, since one launcher may also set the variables of others.
 var launchers = []launcher{
 	{config.Rank, config.Rank, config.Size, nil, byHand},
 	{"torchrun", "RANK", "WORLD_SIZE", []string{"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}, torchrun},
 	{"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", nil, openMPI},
 	{"PMI", "PMI_RANK", "PMI_SIZE", []string{"PMI_FD"}, pmiLaunch},
 	{"PMI", "PMI_ID", "", []string{"PMI_PORT"}, pmiLaunch},
-	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []string{"SLURM_STEP_NUM_TASKS"}, slurm}, // a batch script has only the first, and is no rank
+	{"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []string{"SLURM_STEP_NUM_TASKS"}, slurm}, // a batch script has only SLURM_PROCID
 	numbering("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 	numbering("PMI", "PMI_RANK", "PMI_SIZE"),
 	numbering("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
@@ -38,7 +38,7 @@ var launchers = []launcher{
 	numbering("PMIX_RANK", "PMIX_RANK", ""),
 }
 
-// numbering is a launcher that only numbers its ranks. HIER_ADDR must say where they meet, and HIER_SIZE how many there are, if it does not.
+// numbering describes a launcher that only numbers its ranks. The user must set HIER_ADDR, and HIER_SIZE if the launcher gives no size.
 func numbering(name, rank, size string, needs ...string) launcher {
 	return launcher{name, rank, size, needs, func(_ context.Context, settings *config.Config, e *environment) Launch {
 		l := Launch{Launcher: name, Rank: e.number(rank), Size: settings.Size}
@@ -104,7 +104,7 @@ func slurm(ctx context.Context, settings *config.Config, e *environment) Launch 
 	case len(hosts) > maxSearchedNodes:
 		err = fmt.Errorf("with -m arbitrary, Slurm does not say which of over %d nodes has rank 0", maxSearchedNodes)
 	}
-	// The other ranks find this out when they dial. Rank 0 would only wait for them.
+	// Check that rank 0's node name resolves. The other ranks would fail when they dial, but rank 0 would just keep waiting for them.
 	if own, _ := os.Hostname(); err == nil && l.Rank == 0 && e.has("SLURMD_NODENAME") && e.get("SLURMD_NODENAME") != own {
 		if _, err = net.DefaultResolver.LookupHost(ctx, e.get("SLURMD_NODENAME")); err != nil {
 			err = fmt.Errorf("the name that Slurm has for rank 0's host, %s, is not a host name: %w", own, err)

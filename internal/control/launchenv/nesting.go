@@ -23,7 +23,7 @@ func present(e *environment) (found []*launcher) {
 	return found
 }
 
-// innermost returns the launcher that started this process, or nil. Going up through the process's ancestors, its variables are the first to change.
+// innermost returns the launcher that started this process, or nil: the one whose variables differ first on the way up the process tree.
 func innermost(e *environment, process Process) (*launcher, error) {
 	candidates := present(e)
 	if len(candidates) == 0 {
@@ -44,7 +44,7 @@ func innermost(e *environment, process Process) (*launcher, error) {
 	})
 	first := candidates[0]
 	for _, other := range candidates[1:] {
-		if first.rank != config.Rank && other.contradicts(first, e) { // whoever sets HIER_RANK beside a launcher means it
+		if first.rank != config.Rank && other.contradicts(first, e) { // HIER_RANK deliberately overrides a launcher
 			return nil, fmt.Errorf("two launchers disagree, and it is not clear which started this process: %s, and %s; "+
 				"unset the variables of the outer one, or set %s, %s and %s", first.describe(e), other.describe(e), config.Rank, config.Size, config.Addr)
 		}
@@ -52,16 +52,16 @@ func innermost(e *environment, process Process) (*launcher, error) {
 	return first, nil
 }
 
-// repeats reports whether l's variables are only a wrapper's copy of another launcher's, under names that say less.
-// That must not depend on the rank, or the ranks of one job could choose differently.
+// repeats reports whether l's variables are only a wrapper script's copy of other's, as RANK and WORLD_SIZE.
+// It compares only the sizes: comparing ranks could make the ranks of one job choose different launchers.
 func (l *launcher) repeats(other *launcher, e *environment) bool {
 	return l != other && l.name == "RANK" && e.get(l.size) == e.get(other.size)
 }
 
-// contradicts reports whether l's variables show that the job has ranks which other's lack, or that this process is another of them.
+// contradicts reports whether l's variables give a larger job than other's do, or a different rank in a job of the same or unknown size.
 func (l *launcher) contradicts(other *launcher, e *environment) bool {
 	number := func(name string) int {
-		n, _ := strconv.Atoi(strings.TrimSpace(e.get(name))) // the launcher that is chosen reports a bad one
+		n, _ := strconv.Atoi(strings.TrimSpace(e.get(name))) // only the chosen launcher's bad numbers are reported
 		return n
 	}
 	size, otherSize := number(l.size), number(other.size)
@@ -80,8 +80,8 @@ func (l *launcher) describe(e *environment) string {
 
 var rankLike = regexp.MustCompile(`(^|_)(RANK|RANKID|PROCID)$|^JOB_COMPLETION_INDEX$|^AWS_BATCH_JOB_NODE_INDEX$`)
 
-// strayRanks warns a process that is about to run alone of a variable that numbers it. It may come from a
-// launcher that is unknown here, or be meant for many separate jobs, so it is no error.
+// strayRanks returns a warning if a process that is about to run alone has a variable that looks like a rank. The variable may come
+// from an unknown launcher, or may number many separate jobs, so this is not an error.
 func strayRanks(e *environment) []string {
 	for _, name := range slices.Sorted(maps.Keys(e.values)) {
 		if n, _ := strconv.Atoi(e.get(name)); n > 0 && rankLike.MatchString(name) {

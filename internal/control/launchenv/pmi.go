@@ -20,7 +20,7 @@ import (
 const (
 	// maxPMILine is well above the protocol's own limit of 1024.
 	maxPMILine = 8 << 10
-	// maxShared bounds what a store passes on.
+	// maxShared bounds the bytes of a value that is read from a launcher's store.
 	maxShared = 64 << 10
 )
 
@@ -29,13 +29,13 @@ var errNoReply = errors.New("the connection has ended")
 // A pmi speaks PMI-1 to MPICH's, Intel MPI's, MVAPICH's or Slurm's launcher.
 //
 // The session must be finalized, or the launcher kills the job when a rank exits.
-// Go has no hook at exit, so that is done at once, and a later Init reuses the value.
+// Go has no exit hook, so the session is finalized right after the exchange, and a later Init reuses the shared value.
 type pmi struct {
 	conn       io.ReadWriteCloser
 	replies    *bufio.Scanner
 	rank, size int
 	shared     string
-	// dialled says that the launcher counts the session as open from the start.
+	// dialled says that this process connected to PMI_PORT. The launcher then expects a finalize even if the session is never used.
 	dialled bool
 }
 
@@ -100,8 +100,8 @@ func openPMI(ctx context.Context, e *environment) (*pmi, error) {
 	return p, nil
 }
 
-// inherited keeps the garbage collector from closing a descriptor that is not this
-// package's: the launcher would take that for a death, and a stale PMI_FD may name anything.
+// inherited keeps the garbage collector from closing PMI_FD, which this package does not own. The launcher
+// would treat the close as the rank's death, and a stale PMI_FD may be any of the program's descriptors.
 var inherited []*os.File
 
 func inheritedConn(fd int) (net.Conn, error) {
@@ -110,7 +110,7 @@ func inheritedConn(fd int) (net.Conn, error) {
 	return net.FileConn(file)
 }
 
-// identify learns the rank and size, in the mode where the launcher is dialled.
+// identify gets the rank and size from a launcher that was reached through PMI_PORT.
 func (p *pmi) identify(id int) error {
 	if _, err := p.ask("initack", "cmd=initack pmiid=%d", id); err != nil {
 		return err
@@ -165,7 +165,7 @@ func (p *pmi) Share(ctx context.Context, value string) (string, error) {
 	return p.shared, pmiError(err)
 }
 
-// forgo finalizes a session that is not needed, since a launcher that was dialled counts it as open.
+// forgo finalizes an unused session if it was opened through PMI_PORT, since the launcher counts such a session as open.
 func (p *pmi) forgo(ctx context.Context) error {
 	if !p.dialled {
 		return nil

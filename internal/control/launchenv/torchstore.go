@@ -20,8 +20,8 @@ const (
 	storeMagic    = 0x3C85F7CE
 )
 
-// A torchStore is a client of the store that torchrun's agent keeps. That
-// outlives both restarts and Close, so Share may return an old value for a while.
+// A torchStore is a client of the TCPStore of torchrun's agent. The store outlives
+// restarts and Close, so Share may return a stale value until rank 0 overwrites it.
 type torchStore struct {
 	address, job string
 	publishes    bool

@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 )
 
-// launchersInterface returns the interface that the user has named for the launcher's own library, if any. That may be a list.
+// launchersInterface returns the first usable interface in the launcher's own variable, such as GLOO_SOCKET_IFNAME, or nil.
 func (p *participant) launchersInterface() *Interface {
 	names := strings.TrimSpace(os.Getenv(p.Interface))
 	hasLoopback := false
@@ -22,7 +22,7 @@ func (p *participant) launchersInterface() *Interface {
 		if iface != nil && !iface.IP.IsLoopback() {
 			return iface
 		}
-		hasLoopback = hasLoopback || iface != nil // a job on one host finds that by itself
+		hasLoopback = hasLoopback || iface != nil // a job on one host uses loopback anyway
 	}
 	if names != "" && !hasLoopback {
 		p.log.Warn(fmt.Sprintf("%s=%.64q matches no interface of this host, and is ignored; name one in %s", p.Interface, names, config.Iface))
@@ -30,11 +30,11 @@ func (p *participant) launchersInterface() *Interface {
 	return nil
 }
 
-// chooseIP returns the address to listen at, given the one by which this rank meets the others.
+// chooseIP returns the address to listen at. meetingIP is the local address that this rank used for the rendezvous.
 func (p *participant) chooseIP(ctx context.Context, iface *Interface, meetingIP string) (string, error) {
 	isOnOneHost := net.ParseIP(meetingIP).IsLoopback()
 	switch {
-	case iface == nil && isOnOneHost: // but ranks of other hosts may join it
+	case iface == nil && isOnOneHost: // prefer a HIER_JOIN address, since ranks of other hosts may join later
 		return cmp.Or(ownIPAmong(ctx, p.config.Join), meetingIP), nil
 	case iface == nil:
 		return meetingIP, nil
@@ -89,7 +89,7 @@ func ownIPAmong(ctx context.Context, addresses []string) string {
 		if err != nil || address[0] == '@' {
 			continue
 		}
-		ips, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // the name may be that of a host that is yet to come
+		ips, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // the host may not exist yet
 		for _, iface := range interfaces() {
 			if !iface.IP.IsLoopback() && slices.ContainsFunc(ips, func(ip netip.Addr) bool { return ip.Unmap() == iface.IP }) {
 				return iface.IP.String()
@@ -117,9 +117,8 @@ type rootInfo struct {
 	Secret string
 }
 
-// addresses lists where to look for rank 0. An address that this host has too,
-// as every host has docker0's, leads there only if this is rank 0's host. Those on the network
-// of preferred, which is an address of this host, come first.
+// addresses lists where to look for rank 0. It drops the addresses that this host has too, such as docker0's, unless none would remain,
+// as on rank 0's own host. An address that is routed from the local address preferred comes first.
 func (r rootInfo) addresses(ctx context.Context, preferred netip.Addr) []string {
 	own := interfaces()
 	ips := slices.DeleteFunc(slices.Clone(r.IPs), func(ip string) bool {

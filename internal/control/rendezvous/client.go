@@ -30,7 +30,7 @@ const (
 	// Rank 0's next address is tried when the last has failed, or has not answered for stagger.
 	stagger      = 250 * time.Millisecond
 	maxRetryWait = 250 * time.Millisecond
-	// A host that is known to run may go so long without its name resolving.
+	// unknownNameTime is how long to retry a host name that does not resolve, if the host is known to be up.
 	unknownNameTime = 5 * time.Second
 )
 
@@ -40,8 +40,8 @@ type client struct {
 	conn net.Conn
 }
 
-// chooseSecret finds what keeps strangers out: the token, or else a secret from the launcher's store, or else the user's key file.
-// On a Unix socket the kernel names the other end's user, so none is needed.
+// chooseSecret picks the secret that authenticates start-up: the token, else a secret from the launcher's store, else the user's key file.
+// A Unix socket needs no secret, because the kernel identifies the peer's user.
 func (p *participant) chooseSecret() (err error) {
 	p.credential = wire.Credential{Key: wire.Key(p.config.Token), Encrypt: p.config.Encrypt}
 	switch {
@@ -54,7 +54,7 @@ func (p *participant) chooseSecret() (err error) {
 	return err
 }
 
-// startupKey authenticates the connection to rank 0. Secret is the store's, if there is one.
+// startupKey returns the credential for connections to rank 0. The secret comes from the launcher's store, and is empty without a store.
 func (p *participant) startupKey(secret string) wire.Credential {
 	return p.credential.For("start-up", p.Job, secret)
 }
@@ -67,8 +67,8 @@ func (p *participant) keyAdvice() string {
 	return "if the ranks' hosts or users do not share " + keyfile.Name + ", " + keyfile.Advice
 }
 
-// checkUser refuses another user's process when there is no token to keep it out. Only a Unix
-// socket can tell: passing descriptors over it checks the peer's user, even with none to pass.
+// checkUser rejects another user's process on a Unix socket, if there is no token to keep it out.
+// It passes an empty list of descriptors each way, because passing descriptors checks the peer's user.
 func (p *participant) checkUser(conn net.Conn) error {
 	local, isLocal := conn.(*net.UnixConn)
 	if !isLocal || p.config.Token != "" {
@@ -100,7 +100,7 @@ func (p *participant) share(ctx context.Context, mine rootInfo) (roots rootInfo,
 }
 
 // findRoot dials until rank 0 answers: it may start late, and its host's name may resolve late.
-// A store is read again each time, since it may still hold what an earlier Init left.
+// It rereads the launcher's store on each try, since the store may still hold the address from an earlier Init.
 func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, error) {
 	var status atomic.Value
 	status.Store("it has not answered yet")
@@ -164,7 +164,7 @@ func (p *participant) preferredIP(ctx context.Context, iface *Interface) netip.A
 	return RouteTo(ctx, p.Near)
 }
 
-// A reachability tells a rank 0 that is only late from a host that cannot be reached.
+// A reachability distinguishes a rank 0 that starts late from a host that cannot be reached.
 type reachability struct {
 	since     time.Duration // when the host last answered, or the search began
 	limit     time.Duration // HIER_HOST_TIMEOUT
@@ -248,7 +248,7 @@ func (c *client) exchangeCards(ctx context.Context, own card) (t table, err erro
 	return t, err
 }
 
-// roundTrip sends a message to rank 0 and reads the reply, whose Fault field refusal points to.
+// roundTrip sends a message to rank 0 and reads the reply. The argument refusal must point to the reply's Fault field.
 func (c *client) roundTrip(ctx context.Context, message, reply any, refusal **fault.Fault) error {
 	err := exchange(ctx, c.conn, message, reply)
 	switch {

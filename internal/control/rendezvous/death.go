@@ -12,8 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// ReportDeath is for a launcher that lets a job go on without one of its ranks. The job may still be in start-up, which
-// would wait for that rank in vain. It reports the death on that rank's behalf, and returns whether any rank was there to hear.
+// ReportDeath lets a launcher report a rank's death to rank 0, on the dead rank's behalf. The other ranks may still be in Init,
+// where they would wait for the dead rank until the timeout. It returns whether any rank in Init got the report.
 func ReportDeath(ctx context.Context, launch launchenv.Launch, token, how string) (wasHeard bool) {
 	p := &participant{Launch: launch, config: config.Defaults(), log: zap.NewNop(), clock: wait.StartClock()}
 	defer p.clock.Stop()
@@ -28,7 +28,7 @@ func ReportDeath(ctx context.Context, launch launchenv.Launch, token, how string
 	return p.reportToRoot(ctx, h)
 }
 
-// reportAsRoot listens in the place of rank 0 until some rank has come.
+// reportAsRoot listens in place of the dead rank 0 until a rank connects, and then reports the death to the ranks that arrive.
 func (p *participant) reportAsRoot(ctx context.Context, h hello) (wasHeard bool) {
 	side, err := p.becomeRoot(ctx, nil)
 	if err != nil {
@@ -39,7 +39,7 @@ func (p *participant) reportAsRoot(ctx context.Context, h hello) (wasHeard bool)
 	for len(r.waiting) == 0 {
 		select {
 		case e := <-r.events:
-			if e.session != nil && e.hello.IsFromLauncher { // that says nothing of whether any rank is in start-up
+			if e.session != nil && e.hello.IsFromLauncher { // another death report does not show that any rank is in Init
 				_ = e.conn.Close()
 			} else if e.session != nil {
 				r.addWaiting(e.session)
@@ -52,8 +52,8 @@ func (p *participant) reportAsRoot(ctx context.Context, h hello) (wasHeard bool)
 	return true
 }
 
-// reportToRoot waits for rank 0's answer a little longer than ctx lasts. The ranks exit on
-// that same answer, so the launcher may end ctx before it has been read here.
+// reportToRoot keeps waiting for rank 0's answer for failureGrace after ctx ends. The same answer makes
+// the ranks exit, so the launcher may cancel ctx before this function has read it.
 func (p *participant) reportToRoot(ctx context.Context, h hello) (wasHeard bool) {
 	side, err := p.findRoot(ctx, nil)
 	if err != nil {

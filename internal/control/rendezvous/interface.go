@@ -22,7 +22,7 @@ type Interface struct {
 
 func (i Interface) String() string { return fmt.Sprintf("%s (%s)", i.Name, i.IP) }
 
-// Interfaces lists this host's addresses, and checks that a choice of one is good.
+// Interfaces lists this host's addresses. It also returns an error if choice, a value of HIER_IFACE, matches no interface.
 func Interfaces(choice string) ([]Interface, error) {
 	_, err := chooseInterface(choice)
 	return interfaces(), err
@@ -32,7 +32,7 @@ func Interfaces(choice string) ([]Interface, error) {
 // Link-local IPv6 addresses are left out: they mean nothing without a zone.
 func interfaces() []Interface {
 	var found []Interface
-	all, _ := net.Interfaces() // with none known, callers say that none fits
+	all, _ := net.Interfaces() // on failure, callers report that no interface matches
 	for _, iface := range all {
 		addresses, _ := iface.Addrs()
 		for _, address := range addresses {
@@ -47,7 +47,7 @@ func interfaces() []Interface {
 }
 
 // chooseInterface returns the address that a name, subnet or address selects, or nil if
-// choice is empty or names RDMA ports: sockets then go by the route.
+// choice is empty or names RDMA ports. Sockets then follow the routing table.
 func chooseInterface(choice string) (*Interface, error) {
 	if choice == "" {
 		return nil, nil
@@ -76,10 +76,10 @@ func chooseInterface(choice string) (*Interface, error) {
 		config.Iface, choice, strings.Join(real, ", "))
 }
 
-// fitOf returns how well an address fits a choice, where 0 is not at all. Of an interface's
-// addresses, one that other hosts can reach fits best: routed hosts keep theirs on lo.
+// fitOf returns a function that scores how well an address matches choice; 0 is no match. Among an interface's addresses, a global
+// one scores best, because routed hosts keep their reachable address on lo, next to 127.0.0.1.
 func fitOf(choice string) func(Interface) int {
-	ip, _ := netip.ParseAddr(strings.Trim(choice, "[]")) // one that is invalid equals nothing, and contains nothing
+	ip, _ := netip.ParseAddr(strings.Trim(choice, "[]")) // an invalid address or subnet matches nothing
 	subnet, _ := netip.ParsePrefix(choice)
 	index, labelled := sys.LookUpInterface(choice)
 	return func(iface Interface) int {

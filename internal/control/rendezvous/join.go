@@ -8,8 +8,8 @@
 //
 // A failure in either round trip is passed to every rank that has arrived.
 //
-// A new rank joins a running job in the same two round trips, with one of the members in rank 0's
-// place. That gives its welcome only once the program calls Grow. See listener.go and newrank.go.
+// A new rank joins a running job in the same two round trips, with one of the members in rank 0's role.
+// That member sends its welcome only when the program calls Grow. See listener.go and newrank.go.
 package rendezvous
 
 import (
@@ -38,7 +38,7 @@ import (
 const (
 	// failureGrace is how long a rank that knows that start-up has failed stays to tell the others.
 	failureGrace = 2 * time.Second
-	// spareFiles is the descriptors that a rank needs. Rank 0 needs one more for each rank.
+	// spareFiles is the number of descriptors that any rank needs. Rank 0 needs one more for each rank.
 	spareFiles = 32
 )
 
@@ -58,7 +58,7 @@ type welcome struct {
 	Settings  config.Given
 	Secret    string
 	IsRestart bool // any rank's launcher says so
-	// MustEncrypt is all that a rank hears over a connection in the clear, if the job encrypts. It must then connect again.
+	// MustEncrypt tells a rank that connected without TLS to reconnect with it. No other field is then set.
 	MustEncrypt bool
 	// RootIP is the address at which ranks on other hosts reached rank 0, or loopback.
 	RootIP string
@@ -72,7 +72,7 @@ type card struct {
 
 type table struct {
 	Peers []*control.Peer // for a new rank, only the new ones
-	// A new rank gets these of the world that it joins.
+	// Settings and Epoch are sent only to a new rank, and describe the world that it joins.
 	Settings config.Given
 	Epoch    int
 	Fault    *fault.Fault
@@ -84,7 +84,7 @@ type invitation struct {
 	Seed      string
 	IsRestart bool
 	World     control.ID
-	// The rest is for a new rank: its ID, the ranks that it joins, and the ID and address of the one that sends this.
+	// The rest is only for a new rank: its ID, the inviting member's ID, the current members, and the inviting member's address.
 	ID, Inviter int
 	Members     []*control.Peer
 	IP          string
@@ -94,7 +94,7 @@ type invitation struct {
 // A role is one rank's side of the two round trips: rank 0 is the root, and the others are clients.
 type role interface {
 	exchangeHello(ctx context.Context, h hello) (welcome, error)
-	// ownIP is the address that reaches rank 0, or "" if rank 0 is on this host.
+	// ownIP is the local address of the connection to rank 0, or "" if rank 0 is on this host.
 	ownIP() string
 	exchangeCards(ctx context.Context, c card) (table, error)
 	close()
@@ -102,11 +102,11 @@ type role interface {
 
 // A World is what start-up yields.
 type World struct {
-	// Rank is this rank's ID, and Members are all ranks' in order.
+	// Rank is this rank's ID. Members are the IDs of all ranks, in rank order.
 	Rank     int
 	Members  []int
 	Launcher string
-	// Config is the job's settings at its start. Current is those of its world now, which Shrink and Grow may have changed.
+	// Config is the settings that the job started with. Current is the settings of the world that this rank joins, after any Shrink or Grow.
 	Config, Current *config.Config
 	Plane           *control.Plane
 	// ID is the same on all ranks, and differs between jobs.
@@ -150,7 +150,7 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 		setupErr = fmt.Errorf("%s is set but %s is not, so anyone could join the job: give every rank the same secret", config.Join, config.Token)
 	}
 	if p.log = log; c.IsNew {
-		_ = p.chooseSecret() // it has a token, or a setupErr
+		_ = p.chooseSecret() // it can fail only without a token, and setupErr reports a missing token
 		return p.joinRunningJob(ctx, iface, setupErr)
 	}
 	limited, cancel := p.limit(ctx, setupErr != nil)
@@ -211,7 +211,7 @@ func (p *participant) checkFiles() *fault.Fault {
 	return nil
 }
 
-// limit bounds start-up. Rank 0 gives up first, and tells the others who is missing.
+// limit puts a deadline on start-up. It adds some slack, so that rank 0's own timeout comes first and tells the others who is missing.
 func (p *participant) limit(ctx context.Context, failed bool) (context.Context, context.CancelFunc) {
 	switch {
 	case failed:
@@ -290,10 +290,10 @@ func (p *participant) settle(ctx context.Context, in *invitation, iface *Interfa
 	return world, nil
 }
 
-// listenForPeers starts listening and finds this rank's node. leave must be called once all ranks have done so.
+// listenForPeers starts listening and finds this rank's node. Call leave only after every rank has found its node.
 func (p *participant) listenForPeers(ctx context.Context, world *World, in *invitation, iface *Interface, meetingIP string) (c card, leave func(), err error) {
 	leave = func() {}
-	if world.Config, err = p.config.With(in.Settings.JobWide()); err != nil { // so no answer turns encryption off
+	if world.Config, err = p.config.With(in.Settings.JobWide()); err != nil { // merge, so that a reply cannot turn encryption off
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%w", err)
 	}
 	ip, err := p.chooseIP(ctx, iface, meetingIP)
@@ -312,16 +312,16 @@ func (p *participant) listenForPeers(ctx context.Context, world *World, in *invi
 		return c, leave, fmt.Errorf("cannot listen for other ranks: %w; check %s and %s", err, config.Iface, config.SocketDir)
 	}
 	c.Peer.Node, leave, err = p.findNode(ctx, job, world.Plane, in.Members)
-	if err == nil && in.Members != nil { // from its card on, the members count on this rank, and need the proof if it dies
+	if err == nil && in.Members != nil { // once they have its card, the members need a link to prove this rank's death
 		world.Plane.AddPeers(append(slices.Clip(in.Members), c.Peer))
 		limited, cancel := wait.WithTimeout(ctx, answerTime)
 		defer cancel()
-		_ = world.Plane.Link(limited, in.Inviter) // if that has gone, so has the invitation
+		_ = world.Plane.Link(limited, in.Inviter) // if the inviter has gone, exchangeCards fails
 	}
 	return c, leave, err
 }
 
-// silenceLimit is how long a link may go unanswered before that counts as an outage, which must show well before any timeout.
+// silenceLimit is how long a link may go unanswered before it counts as an outage. Outages must be detected well before any timeout.
 func silenceLimit(c *config.Config) time.Duration {
 	const least = 2 * time.Second // keepalives are timed in seconds
 	return max(least, min(wire.SilentAfter, config.WarnAfter(c.Timeout), config.WarnAfter(config.HostLimit(c.HostTimeout, c.Timeout))))

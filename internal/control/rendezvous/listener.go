@@ -21,12 +21,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// answerTime is how long the members wait for a new rank's card, if their timeout allows. One that is later tries again.
+// answerTime is how long a member waits for a new rank's card, if its timeout allows. A new rank that answers later must try again.
 const answerTime = 3 * time.Second
 
 // A Listener keeps the new ranks that wait for Grow at this member. A nil Listener has none.
 //
-// One rank of each host has the port. The others keep trying for it, so they take over when that rank ends.
+// One rank on each host holds the port. The others keep trying to bind it, so one of them takes over when that rank ends.
 type Listener struct {
 	world   *World
 	log     *zap.Logger
@@ -43,7 +43,7 @@ type NewRank struct {
 	card chan *control.Peer // closed when the connection ends
 }
 
-// Listen starts taking in new ranks, if the settings say where.
+// Listen starts accepting new ranks, if HIER_JOIN is set.
 func (w *World) Listen(log *zap.Logger) (*Listener, error) {
 	if w.Config.Join == nil {
 		return nil, nil
@@ -108,11 +108,11 @@ func (l *Listener) change(change func()) {
 }
 
 func (l *Listener) ownIP() string {
-	ip, _, _ := net.SplitHostPort(l.world.Plane.Peer(l.world.Rank).Addr) // it is a listener's
+	ip, _, _ := net.SplitHostPort(l.world.Plane.Peer(l.world.Rank).Addr) // a listener's address always parses
 	return ip
 }
 
-// check refuses a new rank that could only break the job.
+// check refuses a new rank that could not reach the job's ranks, or whose job-wide settings differ from the job's.
 func (l *Listener) check(conn net.Conn, h hello) *fault.Fault {
 	if localIP(conn) != "" && net.ParseIP(l.ownIP()).IsLoopback() {
 		return fault.New(fault.Invalid, fault.NoRank, "the job began on one host and listens only on loopback, so no other host can join: "+
@@ -136,8 +136,8 @@ func (l *Listener) Waiting() (n int) {
 	return n
 }
 
-// Invite gives up to count new ranks their IDs, from first on, and returns those that have answered, with their cards.
-// They have started the group next. The caller must Admit or Drop each.
+// Invite assigns IDs, from first on, to at most count waiting ranks. It returns those that answered, and their cards.
+// Each of them has registered the group with the ID next. The caller must Admit or Drop each.
 func (l *Listener) Invite(ctx context.Context, first, count int, members []int, next control.ID, timeout time.Duration) (invited []*NewRank, cards []*control.Peer) {
 	if count == 0 {
 		return nil, nil
@@ -173,7 +173,7 @@ func (l *Listener) Invite(ctx context.Context, first, count int, members []int, 
 	return slices.DeleteFunc(invited, func(n *NewRank) bool { return n == nil }), slices.DeleteFunc(cards, func(p *control.Peer) bool { return p == nil })
 }
 
-// Admit tells a new rank that it is in, with which other new ranks. If it does not hear, the new world's set-up fails.
+// Admit tells a new rank that it has joined, and lists all the new ranks. If the message is lost, the new world's set-up fails.
 func (n *NewRank) Admit(ctx context.Context, added []*control.Peer, settings *config.Config, epoch int) {
 	ctx, cancel := wait.WithTimeout(ctx, answerTime)
 	defer cancel()

@@ -104,7 +104,7 @@ func (p *participant) joinThrough(ctx context.Context, conn net.Conn, iface *Int
 		return nil, in.Fault
 	}
 	p.Rank, p.Launcher = in.ID, config.Join
-	if _, isGiven := in.Settings[config.Timeout]; !isGiven { // this rank's own was only for its wait
+	if _, isGiven := in.Settings[config.Timeout]; !isGiven { // this rank's own timeout applied only to its wait for Grow
 		in.Settings[config.Timeout] = config.Entry{Text: config.Find(config.Timeout).Default, Source: "the job"}
 	}
 	return p.settle(ctx, &in, iface, cmp.Or(localIP(conn), in.IP), func(ctx context.Context, c card) (t table, err error) {

@@ -20,9 +20,9 @@ import (
 // maxSocketPath is Linux's limit on the path of a Unix socket.
 const maxSocketPath = 107
 
-// findNode returns a number that the ranks of this node share. If none of a running job's members is there,
-// they race to listen on one Unix socket. The winner's ID is that number, for every rank to which it can really
-// pass a descriptor. Host names play no part. leave closes the socket.
+// findNode returns a number that the ranks of this node share. A new rank takes the number of a member to which it can pass descriptors.
+// Otherwise the ranks race to listen on one Unix socket, and each rank that receives a descriptor from the winner takes the winner's ID.
+// Host names play no part. The function leave closes the socket.
 func (p *participant) findNode(ctx context.Context, job control.Job, plane *control.Plane, members []*control.Peer) (node int, leave func(), err error) {
 	machine := host.BootID()
 	for _, member := range members {
@@ -38,7 +38,7 @@ func (p *participant) findNode(ctx context.Context, job control.Job, plane *cont
 			defer conn.Close()
 			if proof, err := sys.NewEvent(); err == nil {
 				defer proof.Close()
-				_ = errors.Join(sys.SendFDs(conn.(*net.UnixConn), proof), wire.Write(conn, p.Rank)) // the caller reports it
+				_ = errors.Join(sys.SendFDs(conn.(*net.UnixConn), proof), wire.Write(conn, p.Rank)) // the dialling rank reports a failure
 			}
 		}, func(error) {})
 		return p.Rank, server.Close, nil

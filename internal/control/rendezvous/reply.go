@@ -27,8 +27,8 @@ func (r *root) replyAll(ctx context.Context, message any) {
 	writers.Wait()
 }
 
-// refuseAll stays a moment for the ranks that are still on their way, and only
-// then tells all: a rank that calls Init again at once must not find this listener.
+// refuseAll sends a failure to all ranks. It first waits briefly for the ranks that have not connected yet, and stops listening
+// before it replies: a rank that calls Init again at once must not reach this listener.
 func (r *root) refuseAll(ctx context.Context, failure *fault.Fault) {
 	refusal := welcome{Fault: failure.Remote()}
 	ctx, cancel := context.WithTimeout(ctx, failureGrace)

@@ -29,7 +29,7 @@ type session struct {
 }
 
 // An event is the next thing read from a session: its hello, its card, or an error.
-// One with no session is an error of the listener.
+// An event with no session is an error of the listener.
 type event struct {
 	*session
 	card *card
@@ -42,7 +42,7 @@ type root struct {
 	server   *wire.Server
 	events   chan event
 	sessions []*session // by rank; rank 0 has no conn
-	// waiting is all who have sent a hello, valid or not, and await an answer.
+	// waiting holds every session that has sent a hello, valid or not, and awaits an answer.
 	waiting []*session
 	// expected is the largest size that any rank has claimed.
 	expected int
@@ -62,7 +62,7 @@ func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, e
 	wire.Serve(r.server, key, r.receive, func(err error) {
 		select {
 		case r.events <- event{err: err}:
-		default: // it will fail again
+		default: // the next Accept reports the error again
 		}
 	})
 	return r, nil
@@ -106,7 +106,7 @@ func (r *root) receive(ctx context.Context, conn net.Conn, _ struct{}) {
 			return err
 		}
 		if err := wire.Read(conn, wire.MaxFrame, &s.hello); err != nil {
-			return err // it reached this rank at another address too
+			return err // probably a spare connection from dialAny, which tries several addresses
 		}
 		for e := (event{session: s}); ; {
 			select {
@@ -145,14 +145,14 @@ func (r *root) exchangeHello(ctx context.Context, h hello) (w welcome, err error
 	return w, nil
 }
 
-// dismissSessionsInTheClear has the ranks that did not know of another's wish for TLS connect again, and counts them.
+// dismissSessionsInTheClear tells the ranks that connected without TLS to reconnect, if any rank requires TLS. It returns their number.
 func (r *root) dismissSessionsInTheClear() (dismissed int) {
 	if !slices.ContainsFunc(r.sessions, func(s *session) bool { return s.hello.Settings[config.Encrypt].Text == config.On }) {
 		return 0
 	}
 	for rank, s := range r.sessions {
 		if wire.IsInTheClear(s.conn) {
-			_ = wire.Write(s.conn, welcome{MustEncrypt: true}) // if it has gone, it is missed
+			_ = wire.Write(s.conn, welcome{MustEncrypt: true}) // a rank that has gone is reported as missing
 			s.isDismissed, r.sessions[rank] = true, nil
 			dismissed++
 		}
@@ -242,7 +242,7 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 	return nil
 }
 
-// refusals tells of the callers with another key, who may be the missing ranks.
+// refusals returns a hint if a connection was refused for a wrong key, since it may have come from a missing rank.
 func (r *root) refusals() string {
 	if r.server.Refused() == 0 {
 		return ""

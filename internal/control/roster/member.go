@@ -1,7 +1,7 @@
 // Package roster keeps `hiercoll run --min-ranks` and its ranks informed of each other, over a Unix socket on each host.
 //
 // An exit status cannot say whether a rank has finished the job or left it. So each rank tells the launcher which world it is in.
-// In turn the launcher tells the ranks in Shrink which others have ended, since their hosts' refusals are no proof of that.
+// In return the launcher tells the ranks in Shrink which ranks have ended, since a refused TCP connection does not prove that.
 package roster
 
 import (
@@ -22,19 +22,19 @@ import (
 // Variable gives a rank the socket's address and, after a space, the number by which the Server knows its process.
 const Variable = "HIERCOLL_ROSTER"
 
-// joinTime is how long a rank waits for a launcher that is stopped. It then does without.
+// joinTime is how long a rank waits for a stopped launcher, before it goes on without the roster.
 const joinTime = 10 * time.Second
 
-// A State is where a rank stands.
+// A State is what a rank tells the launcher about itself.
 type State struct {
 	// Job differs with each Init.
 	Job string
 	ID  int
-	// Epoch counts the Shrinks and Grows behind its world, which has Size ranks. Until Init is done, Size is 0.
+	// Epoch counts the Shrinks and Grows that led to the rank's world, which has Size ranks. Until Init is done, Size is 0.
 	Epoch, Size int
 	// IsShrinking says that it has called Shrink on that world.
 	IsShrinking bool
-	// Blames is the ID of the rank that has caused its last failed call there, or fault.NoRank.
+	// Blames is the ID of the culprit of the rank's last failed call in that world, or fault.NoRank.
 	Blames int
 	// HasEnded says that it has closed its world, or died. The Server sets it.
 	HasEnded bool
@@ -42,7 +42,7 @@ type State struct {
 
 func keyOf(token string) wire.Credential { return wire.Credential{Key: wire.Key(token)}.For("roster") }
 
-// A Member is a rank's end. A nil Member does nothing.
+// A Member is a rank's connection to the launcher. A nil Member does nothing.
 type Member struct {
 	conn    net.Conn
 	reading sync.WaitGroup
@@ -52,7 +52,7 @@ type Member struct {
 }
 
 // Join returns nil if no launcher keeps a roster, or if it cannot be reached, as from another network namespace.
-// Otherwise ended is told of the ranks that have, from any goroutine.
+// Otherwise the Member calls ended, on a goroutine of its own, with the IDs of ranks that the launcher knows have ended.
 func Join(ctx context.Context, job string, id int, ended func(ids []int)) *Member {
 	address, number, _ := strings.Cut(os.Getenv(Variable), " ")
 	process, err := strconv.Atoi(number)
@@ -83,7 +83,7 @@ func (m *Member) update(change func(*State)) {
 	defer m.mu.Unlock()
 	before := m.state
 	if change(&m.state); m.state != before {
-		_ = wire.Write(m.conn, m.state) // a launcher that has gone takes its ranks with it
+		_ = wire.Write(m.conn, m.state) // if the launcher has died, its ranks are killed too
 	}
 }
 
@@ -92,13 +92,13 @@ func (m *Member) Enter(epoch, size int) {
 	m.update(func(s *State) { s.Epoch, s.Size, s.IsShrinking, s.Blames = epoch, size, false, fault.NoRank })
 }
 
-// BeginShrink says that it has called Shrink on its world.
+// BeginShrink tells the launcher that the rank has called Shrink on its world.
 func (m *Member) BeginShrink() { m.update(func(s *State) { s.IsShrinking = true }) }
 
-// Blame says that a call has failed.
+// Blame tells the launcher the culprit of a failed call.
 func (m *Member) Blame(id int) { m.update(func(s *State) { s.Blames = id }) }
 
-// Close says that it has closed its world.
+// Close disconnects, which tells the launcher that the rank has closed its world.
 func (m *Member) Close() {
 	if m != nil {
 		_ = m.conn.Close()

@@ -15,10 +15,10 @@ import (
 // lastStateTime is how long Forget waits for a connection that a forked child holds open.
 const lastStateTime = 500 * time.Millisecond
 
-// Ends are the launcher's word that some ranks have ended.
+// Ends is the launcher's report that some ranks have ended.
 type Ends struct {
 	Job string
-	// Epoch is that of the job's latest world. A rank of an earlier one was left out, and must not conclude that it is the last one left.
+	// Epoch is that of the job's latest world. A rank of an earlier world was left out, and is not told: it might go on as the sole survivor.
 	Epoch int
 	IDs   []int
 }
@@ -34,7 +34,7 @@ type Server struct {
 	ends      Ends
 }
 
-// A Process is one that the launcher has started. A nil Process does nothing.
+// A Process is a process that the launcher has started. A nil Process does nothing.
 type Process struct {
 	server *Server
 	number int
@@ -43,11 +43,11 @@ type Process struct {
 	// Under the server's lock.
 	open      int // connections
 	hasJoined bool
-	// unreported are the states that wait for report, which blocks while nobody reads the launcher's output.
+	// unreported queues the states for report, which can block if nothing reads the launcher's output.
 	unreported []State
 }
 
-// Listen starts a Server for the ranks that have a token.
+// Listen starts a Server for the ranks that know the token.
 func Listen(token string) (*Server, error) {
 	server, err := wire.Listen("@hiercoll-" + rand.Text())
 	if err != nil {
@@ -55,7 +55,7 @@ func Listen(token string) (*Server, error) {
 	}
 	s := &Server{server: server, processes: map[int]*Process{}}
 	s.changed = sync.NewCond(&s.mu)
-	wire.Serve(server, keyOf(token), s.serve, func(error) {}) // the rank then does without
+	wire.Serve(server, keyOf(token), s.serve, func(error) {}) // the rank then goes on without the roster
 	return s, nil
 }
 
@@ -73,7 +73,7 @@ func (s *Server) update(change func()) {
 	s.changed.Broadcast()
 }
 
-// Expect returns a Process that is about to start, and its Variable. Report is called with each of its states, in order.
+// Expect registers a process that is about to start, and returns its environment entry. The Server calls report with each state, in order.
 func (s *Server) Expect(report func(State)) (p *Process, variable string) {
 	if s == nil {
 		return nil, Variable + "="
@@ -86,7 +86,7 @@ func (s *Server) Expect(report func(State)) (p *Process, variable string) {
 	return p, fmt.Sprintf("%s=%v %d", Variable, s.server.Addr(), p.number)
 }
 
-// Forget is called when the process has exited. Once its last state has been reported, it returns whether it had met the other ranks.
+// Forget is called after the process exits. It waits until its last state is reported, and returns whether it ever joined the roster.
 func (p *Process) Forget() (hasJoined bool) {
 	if p == nil {
 		return false
@@ -103,7 +103,7 @@ func (p *Process) Forget() (hasJoined bool) {
 	return hasJoined
 }
 
-// Tell passes the launcher's word on to the ranks that are in Shrink, now or later.
+// Tell forwards ends to the ranks that are in Shrink now, and to those that call it later.
 func (s *Server) Tell(ends Ends) {
 	if s == nil {
 		return
@@ -132,7 +132,7 @@ func (s *Server) serve(ctx context.Context, conn net.Conn, number int) {
 		return
 	}
 	telling.Go(func() { s.tellEnds(conn, &state) })
-	_ = wire.Within(ctx, conn, func() error { // any error is the rank's end
+	_ = wire.Within(ctx, conn, func() error { // any error means that the rank has ended
 		for {
 			var next State
 			if err := wire.Read(conn, wire.MaxFrame, &next); err != nil {

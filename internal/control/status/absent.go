@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// This file finds whom each rank waits for now, and where those waits end.
+// This file finds which ranks each rank is waiting for now, and the rank at the end of those chains.
 
-// lasting is the shortest wait for which a rank is blamed at once. Shorter ones count only if they keep coming.
+// lasting is the shortest single wait for which the awaited rank is blamed. Shorter waits count only if they recur: see slow.go.
 const lasting = 500 * time.Millisecond
 
 // A lastingWait is the longest wait of one rank.
@@ -19,7 +19,7 @@ type lastingWait struct {
 	isForArrival bool
 }
 
-// findWaits fills in each rank's call and whom that waits for.
+// findWaits fills in each rank's current call and the ranks that the call waits for. It returns the lasting waits.
 func (j *diagnosis) findWaits() (waits []lastingWait) {
 	for rank := range j.Ranks {
 		row := &j.Ranks[rank]
@@ -53,7 +53,7 @@ func (j *diagnosis) findWaits() (waits []lastingWait) {
 	return waits
 }
 
-// waitOfCall names the ranks that have not made a collective call, rather than the leader through which it waits for them.
+// waitOfCall names the ranks that have not yet made the collective call c, rather than the leader that c directly waits for.
 func (j *diagnosis) waitOfCall(c *CommReport) (w lastingWait) {
 	for _, stalled := range c.Waits {
 		w.awaited, w.idle = append(w.awaited, j.ranksOf(stalled.For)...), max(w.idle, stalled.Idle)
@@ -87,7 +87,7 @@ func (j *diagnosis) ranksOf(ids []int) (ranks []int) {
 	return ranks
 }
 
-// blameAbsent names the rank that most others wait for. One that waits for nobody comes before one that is held up itself.
+// blameAbsent names the rank that the most ranks wait for. It prefers a rank that is not itself waiting.
 func (j *diagnosis) blameAbsent(waits []lastingWait) bool {
 	waiters, isHeldUp := make([]int, len(j.Ranks)), map[int]bool{}
 	for _, w := range waits {

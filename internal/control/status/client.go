@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	// If a rank has not greeted within stagger, twice as many more are tried. After greetTime all count as stopped.
+	// Every stagger, twice as many ranks are tried, until one greets. After greetTime, the ranks that have not greeted count as stopped.
 	stagger   = 100 * time.Millisecond
 	greetTime = 1500 * time.Millisecond
 )
@@ -32,7 +32,7 @@ type localRank struct {
 	id, pid int
 }
 
-// Ask finds this user's jobs that have a rank on this host, and asks each how it does.
+// Ask finds this user's jobs that have a rank on this host, and returns the status of each.
 func Ask(ctx context.Context) ([]*Job, error) {
 	sockets, err := os.ReadFile("/proc/net/unix")
 	if err != nil {
@@ -40,7 +40,7 @@ func Ask(ctx context.Context) ([]*Job, error) {
 	}
 	byJob, seen := map[string][]localRank{}, map[string]bool{}
 	for _, match := range regexp.MustCompile(`(?m) (`+socketPrefix()+`(\w+)-(\d+)-(\d+))$`).FindAllStringSubmatch(string(sockets), -1) {
-		if !seen[match[1]] { // a connection has its listener's name
+		if !seen[match[1]] { // accepted connections are listed under their listener's name too
 			id, _ := strconv.Atoi(match[3]) // it is only shown
 			pid, _ := strconv.Atoi(match[4])
 			seen[match[1]], byJob[match[2]] = true, append(byJob[match[2]], localRank{match[1], id, pid})
@@ -103,7 +103,7 @@ func firstToGreet(ctx context.Context, ranks []localRank) (winner net.Conn, stat
 			if errs[i] = wire.Sleep(ctx, time.Duration(bits.Len(uint(i)))*stagger); errs[i] == nil {
 				conns[i], errs[i] = greet(ctx, r.address)
 			}
-			for wire.HungUp(errs[i]) && wire.Sleep(ctx, stagger) == nil { // it has other askers
+			for wire.HungUp(errs[i]) && wire.Sleep(ctx, stagger) == nil { // the rank already has maxAskers clients
 				conns[i], errs[i] = greet(ctx, r.address)
 			}
 			if errs[i] == nil {

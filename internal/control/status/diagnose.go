@@ -8,8 +8,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// Diagnose completes a Job whose ranks have their names, and either a Report or the State that says why there is none.
-// A rank that does not answer explains most, then one that is awaited now, and then one that keeps coming last.
+// Diagnose completes a Job in which each rank has its identity, and either a Report or a State that says why it has none. It blames
+// a rank that does not answer, or else a rank that others wait for now, or else a rank that keeps arriving last.
 func Diagnose(job *Job) {
 	j := &diagnosis{Job: job, rankOf: map[int]int{}, comms: map[string][]member{}}
 	for rank := range job.Ranks {
@@ -46,7 +46,7 @@ func (j *diagnosis) blame(rank int, cause Cause, format string, args ...any) boo
 	return true
 }
 
-// likewise words the other ranks that are as much to blame.
+// likewise returns a clause that lists the other ranks that are equally to blame.
 func (j *diagnosis) likewise(ranks []int) string {
 	if len(ranks) == 0 {
 		return ""
@@ -71,7 +71,7 @@ func (j *diagnosis) ranksWhere(holds func(rank int) bool) (ranks []int) {
 	return ranks
 }
 
-// blameSilent names a rank that does not answer. One that has ended may only have finished first, so it must be awaited.
+// blameSilent names a rank that does not answer. An ended rank may just have finished first, so it is blamed only if a rank waits for it.
 func (j *diagnosis) blameSilent(waits []lastingWait) bool {
 	texts := map[State]string{
 		Unreachable: "its host does not answer", Stopped: "it is stopped or overloaded, and does not answer", Ended: "it has ended",

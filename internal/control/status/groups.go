@@ -5,8 +5,8 @@ import (
 	"slices"
 )
 
-// followGroups looks past a rank that is absent from one of PyTorch's process groups only because it waits in another.
-// The groups of one program share their processes, and number them alike.
+// followGroups finds the real straggler when a rank is absent from one PyTorch process group only because it waits in another.
+// The groups of one program share their processes, and all use PyTorch's global ranks.
 func followGroups(jobs []*Job) {
 	type process struct {
 		host string

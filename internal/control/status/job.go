@@ -57,13 +57,13 @@ type Rank struct {
 	Calls          int64   `json:"calls"`
 	WaitingSeconds float64 `json:"waiting_seconds"`
 	WaitingShare   float64 `json:"waiting_share"`
-	// Of the recent rounds in which ranks had to wait for another, it came last in CameLast.
+	// DelayedRounds counts the recent rounds in which most ranks had to wait. This rank arrived last in CameLast of them.
 	CameLast      int `json:"came_last"`
 	DelayedRounds int `json:"delayed_rounds"`
 	// CostShare is the part of the others' recent time that they spent waiting for it.
 	CostShare float64 `json:"cost_share"`
 
-	// IsSlow says that it stands out by that.
+	// IsSlow says that the rank passes the thresholds in slow.go.
 	IsSlow bool `json:"-"`
 	// Report is nil unless the rank has answered.
 	Report *Report `json:"-"`

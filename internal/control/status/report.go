@@ -1,7 +1,7 @@
 // Package status finds out who holds a running job up.
 //
-// Each rank writes a [Report] of its own calls and waits. One rank gathers them, and [Diagnose] makes a [Job] of them. That
-// is pure. `hiercoll status` gets the Job from any rank of its host, through a socket that only the job's user can use.
+// Each rank writes a [Report] of its own calls and waits. One rank gathers the reports, and the pure function [Diagnose] turns them into
+// a [Job]. `hiercoll status` gets the Job from any rank of its host, through a socket that only the job's user can use.
 package status
 
 import (
@@ -15,13 +15,13 @@ import (
 type Report struct {
 	Calls  int64
 	Waited time.Duration
-	Share  float64 // of the recent time, spent waiting
+	Share  float64 // the fraction of recent time spent waiting
 	Comms  []CommReport
 }
 
 // A CommReport is about one of a rank's communicators.
 type CommReport struct {
-	// Key is the same on all its ranks, and on no others.
+	// Key identifies the communicator, and is the same on all its ranks.
 	Key, Name string
 	Size      int
 	// Started is the last round that the rank has begun.
@@ -43,22 +43,22 @@ type Wait struct {
 
 // A History has a rank's recent long waits for the others to arrive.
 type History struct {
-	// It is complete from the round From on, which is for the time Span.
+	// The history is complete from round From on, which covers the last Span of time.
 	From   uint64
 	Span   time.Duration
 	Rounds []uint64 `json:",omitempty"`
 	Micros []int64  `json:",omitempty"` // the wait in each
-	// Hidden is the part of that in which the program went on with its work.
+	// Hidden is the part of each wait, in microseconds, that overlapped with the program's own work.
 	Hidden []int64 `json:",omitempty"`
 }
 
 const (
-	// LongWait is the shortest that a History keeps. Below it, waits show the network and the scheduler more than the program.
+	// LongWait is the shortest wait that a History keeps. Shorter waits reflect the network and the scheduler more than the program.
 	LongWait = time.Millisecond
-	// A History goes back so many waits, and so much time at most.
+	// A History keeps at most historyLength waits, and drops those older than historySpan.
 	historyLength = 256
 	historySpan   = 30 * time.Second
-	// It keeps leastHistory waits however old they are, for a program whose steps are long.
+	// But it keeps the last leastHistory waits until they reach the age oldest, for programs with long steps.
 	leastHistory = 2 * leastRounds
 	oldest       = time.Hour
 )

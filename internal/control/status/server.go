@@ -13,14 +13,14 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// An asker sends nothing. The rank greets it with one byte at once, to show that it runs, and then sends the Job as a frame.
+// A client sends nothing. The rank sends one byte at once, to show that it is running, and then the Job as a frame.
 
 const (
-	// maxAskers bounds what askers can hold of a rank. One more is hung up on, and tries another rank.
+	// maxAskers bounds the clients that a rank serves at once. The rank hangs up on any more, and they try again.
 	maxAskers = 8
-	// askerTime is how long one may take, gathering included.
+	// askerTime is how long the rank may spend on one client, including the gathering of reports.
 	askerTime = 3 * time.Second
-	// freshFor is how long an answer is given again, so that many askers cost the job no more than one.
+	// freshFor is how long an answer is cached, so that many clients cost the job no more than one.
 	freshFor = 200 * time.Millisecond
 )
 

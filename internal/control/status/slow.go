@@ -12,8 +12,8 @@ import (
 // round, the one that came last is the one that waited least, and no clocks need be compared.
 
 const (
-	// A rank is slow if it came last in leastRounds, costs the others leastCost of their time, and accounts
-	// for leastPart of all the delay. Where the ranks only take turns at being late, none does.
+	// A rank is slow if it arrived last in at least leastRounds rounds, costs the others leastCost of their time, and
+	// causes leastPart of all the delay. So if the ranks take turns at being late, no rank is slow.
 	leastRounds = 3
 	leastCost   = 0.04
 	leastPart   = 0.45
@@ -29,7 +29,7 @@ func (j *diagnosis) findLateness() {
 		rounds, span := lineUp(members)
 		delayed, delay, late := latenessOf(rounds, len(members))
 		for i, m := range members {
-			// Its longest delay does not count: a single one, as at the start, shows no habit.
+			// Leave out the rank's longest delay: a single delay, as at start-up, does not make a rank slow.
 			part := func(whole time.Duration) float64 {
 				return min(1, max(0, float64(late[i].total-late[i].longest)/float64(max(1, whole-late[i].longest))))
 			}
@@ -41,8 +41,8 @@ func (j *diagnosis) findLateness() {
 	}
 }
 
-// lineUp returns each member's wait in each of the rounds for which all have a history, and how much time those cover.
-// No wait counts for longer than some member's program was blocked in that round.
+// lineUp returns every member's wait in each round that all their histories cover, and the time that those rounds span.
+// It caps each wait at the longest time that any member's program was blocked in that round.
 func lineUp(members []member) (rounds map[uint64][]time.Duration, span time.Duration) {
 	from, to, span := uint64(0), uint64(math.MaxUint64), time.Duration(math.MaxInt64)
 	for _, m := range members {
@@ -68,13 +68,13 @@ func lineUp(members []member) (rounds map[uint64][]time.Duration, span time.Dura
 	return rounds, span
 }
 
-// A lateness is how much later than most of the others a rank has come. Coming earlier counts against that.
+// A lateness sums how much later a rank arrived than the median of the others. Early arrivals reduce the total.
 type lateness struct {
 	total, longest time.Duration
 	cameLast       int
 }
 
-// latenessOf also counts the rounds in which most ranks waited long for the last, and adds up those waits.
+// latenessOf returns each rank's lateness. It also counts the rounds in which most ranks waited long for the last rank, and sums the delays.
 func latenessOf(rounds map[uint64][]time.Duration, size int) (delayed int, delay time.Duration, late []lateness) {
 	late = make([]lateness, size)
 	for _, waits := range rounds {

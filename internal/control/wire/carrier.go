@@ -16,8 +16,8 @@ import (
 //	1, 2  version, which is always 0x0303
 //	3, 4  length of the body
 //
-// TLS checks a header only once the whole body has come, so a length that was raised on the way would stall the link.
-// After the handshake, the sender therefore mixes a keyed check of the length into the version, and the receiver takes it out again.
+// TLS checks a header only after the whole body has arrived, so a length that was increased in transit would stall the link.
+// After the handshake, the sender therefore XORs a keyed check of the length into the version, and the receiver XORs it out again.
 const headerBytes = 5
 
 var errLength = errors.New("a record has a false length")
@@ -44,8 +44,8 @@ func (c *lengthCheck) toggle(header []byte) {
 
 func bodyBytes(header []byte) int { return int(binary.BigEndian.Uint16(header[3:])) }
 
-// A carrier is what TLS takes for its connection. A tls.Conn cannot take a write that is cut
-// short, so for writers that must not block, the carrier keeps the records and they send those.
+// A carrier is the connection under a tls.Conn. A tls.Conn cannot recover from a short write, so for writers that
+// must not block, the carrier buffers the records and the writer sends them itself: see Session.Seal.
 type carrier struct {
 	*net.TCPConn
 
@@ -61,7 +61,7 @@ type carrier struct {
 	records    []byte
 }
 
-// checkLengths is called when the handshake is done.
+// checkLengths turns the length checks on. Call it once the TLS handshake is done.
 func (c *carrier) checkLengths(state *tls.ConnectionState, isServer bool) error {
 	keys, err := state.ExportKeyingMaterial("EXPERIMENTAL hiercoll lengths", nil, 32)
 	if err != nil {

@@ -27,12 +27,12 @@ func (k Key) Derive(parts ...string) Key {
 	return mac.Sum(nil)
 }
 
-// A Credential is a Key, and the terms on which its holder uses TLS.
+// A Credential is a Key, and the settings that say when to use TLS.
 type Credential struct {
 	Key Key
 	// Encrypt is the value of HIER_ENCRYPT.
 	Encrypt string
-	// TLSSecret is set where the network has carried Key. It returns a secret that TLS then needs too.
+	// TLSSecret is set if Key may have crossed the network in the clear. It returns a second secret, which TLS connections must prove too.
 	TLSSecret func() (Key, error)
 }
 
@@ -64,7 +64,7 @@ func IsPublic(local, remote netip.Addr) bool {
 	return (!isPrivate(local) || !isPrivate(remote)) && !shareSubnet(local, remote)
 }
 
-// unrouted has the ranges that the internet does not route, beside those that netip knows: carriers' and clouds' (RFC 6598), and test labs' (RFC 2544).
+// unrouted lists the private ranges that netip.Addr.IsPrivate omits: carrier-grade NAT (RFC 6598) and benchmarking (RFC 2544).
 var unrouted = []netip.Prefix{netip.MustParsePrefix("100.64.0.0/10"), netip.MustParsePrefix("198.18.0.0/15")}
 
 func isPrivate(ip netip.Addr) bool {
@@ -74,7 +74,7 @@ func isPrivate(ip netip.Addr) bool {
 func shareSubnet(local, remote netip.Addr) bool {
 	own, _ := net.InterfaceAddrs() // with none known, the link is encrypted
 	return slices.ContainsFunc(own, func(address net.Addr) bool {
-		subnet, _ := netip.ParsePrefix(address.String()) // one that is invalid contains nothing
+		subnet, _ := netip.ParsePrefix(address.String()) // an invalid prefix contains nothing
 		return subnet.Addr() == local && subnet.Contains(remote)
 	})
 }

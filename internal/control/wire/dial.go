@@ -17,15 +17,15 @@ import (
 
 const (
 	// SilentAfter is how long a watched host may leave a keepalive unanswered.
-	// It is the kernel that answers those, for a stopped process too.
+	// The host's kernel answers keepalives, even for a stopped process.
 	SilentAfter = 15 * time.Second
-	// Patient is the limit of a connection that is to outlast any outage. Left alone, the kernel gives up after 15 minutes.
+	// Patient is the WatchHost limit for a connection that must survive any outage. By default the kernel gives up after 15 minutes.
 	Patient = 7 * 24 * time.Hour
-	// connectTimeout allows for two lost packets. A new attempt then finds a host that has returned sooner than the kernel's backoff would.
+	// connectTimeout allows for two lost SYNs. After that, a fresh dial finds a recovered host sooner than the kernel's backoff would.
 	connectTimeout = 3500 * time.Millisecond
-	// Keepalives also find a Patient connection that only the other end knows to be reset. There may be thousands of those.
+	// Keepalives also reveal that the peer has reset a Patient connection. There may be thousands of those, so their interval is longer.
 	keepAliveInterval, patientInterval = 2 * time.Second, 5 * time.Second
-	// A server under a flood drops connections unanswered; Dial tries so often.
+	// maxAttempts is how many times Dial tries a server that hangs up, as a flooded server does.
 	maxAttempts = 40
 )
 
@@ -45,7 +45,7 @@ type Dialer struct {
 	Silence time.Duration
 }
 
-// Dial is that of the zero Dialer.
+// Dial dials with the zero Dialer.
 func Dial(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
 	return Dialer{}.Dial(ctx, address, key, request)
 }
@@ -54,7 +54,7 @@ func Dial(ctx context.Context, address string, key Credential, request any) (net
 func (d Dialer) Dial(ctx context.Context, address string, key Credential, request any) (net.Conn, error) {
 	for attempt := 1; ; attempt++ {
 		conn, err := d.dialOnce(ctx, address, key, request)
-		isQueueFull := errors.Is(err, syscall.EAGAIN) // as that of a stopped process may be, for as long as it is stopped
+		isQueueFull := errors.Is(err, syscall.EAGAIN) // a stopped process's listen queue stays full until it resumes
 		if !isQueueFull && (!HungUp(err) || attempt >= maxAttempts) {
 			return conn, err
 		}
@@ -86,7 +86,7 @@ func connectWith(ctx context.Context, dialer *net.Dialer, address string, limit 
 }
 
 // WatchHost makes a TCP connection fail once the other host has not answered for limit.
-// A reader that takes nothing looks the same, so a connection for bulk data must be Patient.
+// A peer that does not read triggers the same failure, so a connection for bulk data must use the limit Patient.
 func WatchHost(conn net.Conn, limit time.Duration) error {
 	tcp, isTCP := Socket(conn).(*net.TCPConn)
 	if !isTCP {
@@ -99,7 +99,7 @@ func WatchHost(conn net.Conn, limit time.Duration) error {
 	return errors.Join(sys.SetUserTimeout(tcp, limit), tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: 2 * interval, Interval: interval}))
 }
 
-// Reset closes a connection in a way that its peer cannot take for the end of this process.
+// Reset closes a connection with a TCP RST, because the peer would take a clean close for the end of this process.
 func Reset(conn net.Conn) {
 	if tcp, isTCP := Socket(conn).(*net.TCPConn); isTCP {
 		_ = tcp.SetLinger(0) // it fails only on a closed connection
@@ -130,7 +130,7 @@ func (d Dialer) dialOnce(ctx context.Context, address string, key Credential, re
 	return proven, nil
 }
 
-// Within runs talk, and closes conn under it if ctx ends first.
+// Within runs talk. If ctx ends first, it closes conn to interrupt talk, and returns the context's error.
 func Within(ctx context.Context, conn io.Closer, talk func() error) error {
 	closed := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {

@@ -10,10 +10,10 @@ import (
 	"io"
 )
 
-// Limits on the size of a frame. None is read before its sender has proved its key.
+// Limits on the size of a frame. No frame is read before its sender has proved the key.
 const (
 	MaxFrame = 128 << 10
-	// MaxTable holds a description of each of the most ranks that a job can have.
+	// MaxTable is large enough for the table of all ranks of the largest job.
 	MaxTable = 16 << 20
 )
 

@@ -20,10 +20,10 @@ import (
 //	server  HMAC(key, "server", both nonces), or zeros to refuse
 //
 // The server says nothing until it is greeted, and nothing that depends on the
-// key until the caller has proved it. Under TLS the proofs also cover a value that is
-// exported from the session. So nobody can sit between two sessions, and no certificate need be trusted.
+// key until the caller has proved it. Under TLS the proofs also cover a value exported from the session (channel binding).
+// That defeats a man in the middle, so no certificate needs to be trusted.
 
-// version changes with anything that ranks exchange, in shared memory too.
+// version must change whenever the format of anything that ranks exchange does, including shared memory.
 const version = 4
 
 var magic = [8]byte{'h', 'i', 'e', 'r', 'c', 'o', 'l', 'l'}
@@ -42,7 +42,7 @@ var (
 	ErrRefused  = errors.New("the rank there has another key")
 )
 
-// A handshake is one end's view of one.
+// A handshake is one end's state during the handshake.
 type handshake struct {
 	net.Conn       // replaced by secure
 	credential     Credential
@@ -84,7 +84,7 @@ func (h *handshake) readGreeting() error {
 	return err
 }
 
-// secure starts TLS if either end asks for it. An end that asks does so whatever it has heard.
+// secure starts TLS if either end asks for it. So a forged greeting cannot make an end that wants TLS go without.
 func (h *handshake) secure() error {
 	tcp, isTCP := h.Conn.(*net.TCPConn)
 	if !isTCP || h.own.Encrypts == 0 && h.theirs.Encrypts == 0 {
@@ -123,7 +123,7 @@ func introduce(conn net.Conn, c Credential, request any) (net.Conn, error) {
 	return h.Conn, err
 }
 
-// challenge is the server's side. It calls proven just before it tells the caller that it is in.
+// challenge is the server's side. It calls proven once the caller has proved the key, just before it sends the server's proof.
 func challenge(conn net.Conn, c Credential, request any, proven func()) (net.Conn, error) {
 	h := newHandshake(conn, c, true)
 	err := h.readGreeting()
@@ -140,7 +140,7 @@ func challenge(conn net.Conn, c Credential, request any, proven func()) (net.Con
 		err = h.expectProof("caller")
 	}
 	if errors.Is(err, ErrRefused) || errors.Is(err, ErrNoKey) {
-		_, _ = h.Write(make([]byte, sha256.Size)) // a courtesy
+		_, _ = h.Write(make([]byte, sha256.Size)) // tells the caller that its key is wrong
 	}
 	if err == nil {
 		err = Read(h, MaxFrame, request)

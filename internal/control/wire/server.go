@@ -18,14 +18,14 @@ import (
 const (
 	// A connection has handshakeTimeout to prove its key. A rank that was stopped meanwhile dials again.
 	handshakeTimeout = 10 * time.Second
-	// maxUnproven bounds the connections that have not. One more drops the oldest.
+	// maxUnproven bounds the connections that have not yet proved the key. A further connection evicts the oldest.
 	maxUnproven = 256
-	// Accept fails for lack of a descriptor even if nobody calls. The caller who
-	// took the last one has provingGrace before it is dropped as a stranger.
+	// When the process is out of descriptors, Accept fails even with no connection pending. The connection that
+	// took the last descriptor may be a rank's, so it gets provingGrace to prove the key before it is evicted.
 	provingGrace = 200 * time.Millisecond
 )
 
-// A Server hands on the connections that prove a key. The others cost it a
+// A Server passes the connections that prove a key to a handler. Other connections cost it a
 // bounded number of descriptors for a bounded time, and hold up nothing.
 type Server struct {
 	listener net.Listener

@@ -49,7 +49,7 @@ func startSession(conn *net.TCPConn, isServer bool) (s *Session, binding []byte,
 	return s, binding, errors.Join(err, s.carrier.checkLengths(&state, isServer))
 }
 
-// nameTampering tells TLS's own errors from the connection's.
+// nameTampering wraps errors of the TLS protocol in ErrTampered, and returns errors of the socket unchanged.
 func nameTampering(err error) error {
 	_, isErrno := errors.AsType[syscall.Errno](err)
 	if err == nil || isErrno || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, net.ErrClosed) {
@@ -63,7 +63,7 @@ func (s *Session) Read(b []byte) (int, error) {
 	return n, nameTampering(err)
 }
 
-// Close sends no alert, which could block. Every message has a known length, so one that is cut short shows.
+// Close sends no close_notify alert, which could block. Every message has a known length, so the reader still detects truncation.
 func (s *Session) Close() error { return s.carrier.Close() }
 
 // Seal returns the records that carry data, for the caller to send in order. They are valid until it is called again.
@@ -78,7 +78,7 @@ func (s *Session) Seal(data []byte) ([]byte, error) {
 	return c.records, err
 }
 
-// Detach has the session take its records from read, which returns syscall.EAGAIN while it has none. It writes only through Seal.
+// Detach makes the session get its records from read, which returns syscall.EAGAIN when it has none. After Detach, write only with Seal.
 func (s *Session) Detach(read func([]byte) (int, error)) {
 	s.carrier.read, s.carrier.keeps = read, true
 }
