@@ -11,26 +11,35 @@ type Algorithm struct {
 
 // The algorithms. One value serves every collective that Algorithms lists it for.
 var (
-	Linear            = &Algorithm{"linear", linear}
-	ReduceBcast       = &Algorithm{"reduce-bcast", reduceBcast}
-	RecursiveDoubling = &Algorithm{"recursive-doubling", recursiveDoubling}
-	Rabenseifner      = &Algorithm{"rabenseifner", rabenseifner}
-	Ring              = &Algorithm{"ring", ring}
-	Pairwise          = &Algorithm{"pairwise", pairwise}
-	Binomial          = &Algorithm{"binomial", rooted(binomialTree)}
-	Chain             = &Algorithm{"chain", rooted(chain)}
-	ScatterAllgather  = &Algorithm{"scatter-allgather", scatterAllgather}
+	Linear            = define("linear", linear)
+	ReduceBcast       = define("reduce-bcast", reduceBcast)
+	RecursiveDoubling = define("recursive-doubling", recursiveDoubling)
+	Rabenseifner      = define("rabenseifner", rabenseifner)
+	Ring              = define("ring", ring)
+	Pairwise          = define("pairwise", pairwise)
+	Binomial          = define("binomial", rooted(binomialTree))
+	Chain             = define("chain", rooted(chain))
+	ScatterAllgather  = define("scatter-allgather", scatterAllgather)
 )
 
-// Algorithms lists the algorithms that can carry out a collective.
-func Algorithms(kind call.Kind) []*Algorithm {
-	return [call.NumKinds][]*Algorithm{
-		call.Allreduce:     {Linear, ReduceBcast, RecursiveDoubling, Rabenseifner, Ring, Pairwise},
-		call.Reduce:        {Linear, Binomial, Chain, Pairwise},
-		call.Bcast:         {Linear, Binomial, Chain, ScatterAllgather},
-		call.Allgather:     {Linear, RecursiveDoubling, Ring},
-		call.ReduceScatter: {Linear, Ring, Pairwise},
-	}[kind]
+var byName = map[string]*Algorithm{}
+
+func define(name string, steps func(Steps, Problem) Steps) *Algorithm {
+	byName[name] = &Algorithm{name, steps}
+	return byName[name]
+}
+
+// Find returns the algorithm of a name, or nil.
+func Find(name string) *Algorithm { return byName[name] }
+
+// Algorithms returns those that kind.Algorithms names. Multicast has no steps, and is left out.
+func Algorithms(kind call.Kind) (list []*Algorithm) {
+	for _, name := range kind.Algorithms() {
+		if a := Find(name); a != nil {
+			list = append(list, a)
+		}
+	}
+	return list
 }
 
 // rooted makes a broadcast serve Reduce too.

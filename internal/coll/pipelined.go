@@ -2,7 +2,6 @@ package coll
 
 import (
 	"math/bits"
-	"slices"
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
@@ -108,10 +107,7 @@ func (in *Inputs) forced(kind call.Kind, bytes int) *inter.Algorithm {
 	if name == byMulticast.Name {
 		return byMulticast
 	}
-	if i := slices.Index(kind.Algorithms(), name); i >= 0 {
-		return inter.Algorithms(kind)[i]
-	}
-	return nil
+	return inter.Find(name)
 }
 
 func (r *round) chooseOnOneNode(in *Inputs, bytes, smallLimit int, isForced bool) {

@@ -65,8 +65,10 @@ func trials(e *hier.Explanation, settings *config.Config) []trial {
 	all = append(all, trial{setting: config.Leaders, candidates: withAuto(powers(1, 2, config.MaxLeaders), strconv.Itoa), sizes: []int{8 << 20}})
 	for _, kind := range call.Kinds(call.Pipelined) {
 		t := trial{config.AlgorithmSettings[kind], kind, []string{auto}, powers(32<<10, 4, 8<<20), true}
-		for _, a := range inter.Algorithms(kind)[1:] { // the first is linear
-			t.candidates = append(t.candidates, a.Name)
+		for _, a := range inter.Algorithms(kind) {
+			if a != inter.Linear {
+				t.candidates = append(t.candidates, a.Name)
+			}
 		}
 		if kind == call.Bcast && settings.UsesMulticast() { // some switches flood it, so it must be asked for
 			t.candidates = append(t.candidates, "multicast")
