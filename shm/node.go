@@ -25,8 +25,8 @@ type Node struct {
 	everyone []int // 0, 1, 2, ...
 	group    int   // which of Groups this rank is in
 	index    int   // where in that group
-	// isOneGroup is the layout's. isPair says that the whole communicator is two ranks of one node.
-	isOneGroup, isPair bool
+
+	isOneGroup bool // the layout's
 
 	reserved need // the first whose pages are not reserved yet
 	hasPeers bool // AwaitPeers has succeeded
@@ -53,9 +53,8 @@ type Node struct {
 // each rank of the node that may sleep on sockets, the eventfd that wakes it. The
 // waiter is given its bell.
 func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *wait.Waiter, meter *kernel.Meter) *Node {
-	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], waiter: w, meter: meter}
+	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], isOneGroup: l.IsOneGroup(), waiter: w, meter: meter}
 	n.Node, n.me = locate(l, rank)
-	n.isOneGroup, n.isPair = l.IsOneGroup(), l.Size() == 2 && !l.Distributed()
 	n.segment = carve(memory, n.Node, n.me, l.Distributed())
 	for i, member := range n.Ranks {
 		n.everyone = append(n.everyone, i)

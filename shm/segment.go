@@ -111,6 +111,7 @@ type segment struct {
 	groupSums      [][]byte
 	release        *envelope
 	results        [][]byte // by lane
+	isPair         bool     // the whole communicator is two ranks of one node
 
 	// pages[i] to pages[i+1] are rank i's to reserve.
 	pages []int
@@ -158,17 +159,16 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 		flags:     raw.As[rankFlags](take(ranks*raw.SizeOf[rankFlags](), tinyCalls)),
 		envelopes: make([][2]*envelope, ranks), stages: make([][]byte, ranks),
 		groupEnvelopes: make([]*envelope, len(node.Groups)), groupSums: make([][]byte, len(node.Groups)),
-		results: make([][]byte, len(node.Leaders)),
+		results: make([][]byte, len(node.Leaders)), isPair: ranks == 2 && !distributed,
 	}
-	isPair := ranks == 2 && !distributed
-	if isPair {
+	if s.isPair {
 		s.envelopes[0][0], s.envelopes[1][0] = takeEnvelope(), takeEnvelope()
 	}
 	used = roundUp(used, pageBytes)
 	s.pages = []int{used}
 	for rank := range ranks {
 		owner = rank
-		if ranks > 1 && !isPair {
+		if ranks > 1 && !s.isPair {
 			s.envelopes[rank] = [2]*envelope{takeEnvelope(), takeEnvelope()}
 		}
 		if ranks > 1 {
