@@ -10,9 +10,9 @@ import (
 	"fmt"
 	"log"
 	"runtime"
-	"slices"
 	"time"
 
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 	"github.com/hiercoll/hiercoll/hier"
 )
 
@@ -117,9 +117,7 @@ func run(ctx context.Context) error {
 				return err
 			}
 		}
-		slices.Sort(times[0][:])
-		slices.Sort(times[1][:])
-		if small, large := times[0][repeats/2], times[1][repeats/2]; c.Rank() == 0 {
+		if small, large := stats.Median(times[0][:]), stats.Median(times[1][:]); c.Rank() == 0 {
 			fmt.Printf("%-38s %7d: %8.1f ms   %7d: %8.1f ms   ratio %.1f\n",
 				job.name, job.small, small.Seconds()*1e3, 10*job.small, large.Seconds()*1e3, float64(large)/float64(small))
 		}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 )
@@ -53,8 +54,7 @@ func main() {
 				})
 				ratios = append(ratios, ours/timed(func() { gccLoop(which, dst, src, v.t.Count(bytes), repeats) }))
 			}
-			slices.Sort(ratios)
-			fmt.Printf(" %.2f |", ratios[rounds/2])
+			fmt.Printf(" %.2f |", stats.Median(ratios))
 		}
 		fmt.Println()
 	}

@@ -10,9 +10,9 @@ import (
 	"fmt"
 	"log"
 	"runtime"
-	"slices"
 	"time"
 
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 	"github.com/hiercoll/hiercoll/ddp"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/cli/bench"
@@ -38,11 +38,6 @@ func compute(grad []float32, updates int) {
 		value = value*0.5 + 1
 		grad[i%width] = value
 	}
-}
-
-func median(figures [rounds]float64) float64 {
-	slices.Sort(figures[:])
-	return figures[rounds/2]
 }
 
 func run(ctx context.Context) error {
@@ -86,7 +81,7 @@ func run(ctx context.Context) error {
 	}
 	if errors.Join(errs...) == nil && c.Rank() == 0 {
 		fmt.Printf("GOMAXPROCS=%d: communication %.0f ms, backward pass %.0f ms, one after the other %.0f ms, overlapped %.0f ms: %.0f%% hidden\n",
-			runtime.GOMAXPROCS(0), median(communication), median(backward), median(inTurn), median(overlapped), 100*median(hidden))
+			runtime.GOMAXPROCS(0), stats.Median(communication[:]), stats.Median(backward[:]), stats.Median(inTurn[:]), stats.Median(overlapped[:]), 100*stats.Median(hidden[:]))
 	}
 	return errors.Join(append(errs, m.Close())...)
 }

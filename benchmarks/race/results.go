@@ -10,6 +10,7 @@ import (
 
 	"gonum.org/v1/plot/plotter"
 
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 	"github.com/hiercoll/hiercoll/internal/cli/bench"
 	"github.com/hiercoll/hiercoll/internal/config"
 )
@@ -39,13 +40,6 @@ func (rs *results) add(name string, role role, times []float64) {
 	s.rounds = append(s.rounds, times)
 }
 
-func median(figures []float64) float64 {
-	if len(figures) == 0 {
-		return math.NaN()
-	}
-	return slices.Sorted(slices.Values(figures))[len(figures)/2]
-}
-
 // medians returns, for each size, the median over the rounds of a figure.
 func (s *series) medians(sizes int, figure func(round, size int) float64) []float64 {
 	medians := make([]float64, sizes)
@@ -56,7 +50,10 @@ func (s *series) medians(sizes int, figure func(round, size int) float64) []floa
 				figures = append(figures, figure(round, size))
 			}
 		}
-		medians[size] = median(figures)
+		medians[size] = math.NaN()
+		if figures != nil {
+			medians[size] = stats.Median(figures)
+		}
 	}
 	return medians
 }
@@ -151,7 +148,7 @@ func medianOfRuns(runs [][]summary) (medians []summary) {
 				worst, means = append(worst, s.worst), append(means, s.mean)
 			}
 		}
-		medians = append(medians, summary{first.name, median(worst), median(means)})
+		medians = append(medians, summary{first.name, stats.Median(worst), stats.Median(means)})
 	}
 	return medians
 }

@@ -16,7 +16,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
+
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 )
 
 var (
@@ -71,13 +72,9 @@ func measure() error {
 		}
 	}
 	for _, name := range names {
-		fmt.Printf("%-62s median %7.2f, from %.2f to %.2f\n", name, median(figures[name]), slices.Min(figures[name]), slices.Max(figures[name]))
+		fmt.Printf("%-62s median %7.2f, from %.2f to %.2f\n", name, stats.Median(figures[name]), slices.Min(figures[name]), slices.Max(figures[name]))
 	}
 	return nil
 }
 
 const figureMark = " = "
-
-func median[T float64 | time.Duration](values []T) T {
-	return slices.Sorted(slices.Values(values))[len(values)/2]
-}

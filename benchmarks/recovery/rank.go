@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/hiercoll/hiercoll/benchmarks/internal/stats"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/config"
 )
@@ -88,7 +89,7 @@ func compare(ctx context.Context, shrunk *hier.Comm) error {
 			}
 			times[turn%2] = append(times[turn%2], time.Since(began))
 		}
-		report(shrunk, fmt.Sprintf("time of an Allreduce of %s after Shrink, over a fresh job's", config.FormatSize(bytes)), float64(median(times[0]))/float64(median(times[1])))
+		report(shrunk, fmt.Sprintf("time of an Allreduce of %s after Shrink, over a fresh job's", config.FormatSize(bytes)), float64(stats.Median(times[0]))/float64(stats.Median(times[1])))
 	}
 	return nil
 }
