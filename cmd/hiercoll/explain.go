@@ -22,6 +22,7 @@ func explainCommand() *cobra.Command {
 		Example: "  hiercoll explain allreduce --layout 6x4 --count 40000000",
 	}
 	var what hier.Call
+	var device deviceFlag
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	layout := flags.String("layout", "2x4", "the nodes and their ranks: 4, 2x4, 3,1,2 or 2x4:cyclic")
@@ -31,7 +32,7 @@ func explainCommand() *cobra.Command {
 	op := flags.StringP("op", "o", "sum", "the operation")
 	flags.IntVarP(&what.Root, "root", "r", 0, "the root, where the call has one")
 	flags.BoolVar(&what.Alloc, "alloc", false, "the buffers come from Alloc")
-	device := addDeviceFlag(flags)
+	flags.Var(&device, "device", deviceUsage)
 	machine := flags.String("machine", "", "bind each node's ranks as on the machine whose sysfs is under this folder; / is this one")
 	asJSON := flags.Bool("json", false, "print JSON")
 	settings := addSettingFlags(flags)

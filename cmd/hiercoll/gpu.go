@@ -6,8 +6,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/spf13/pflag"
-
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/sys/cpulist"
@@ -19,12 +17,6 @@ import (
 type deviceFlag bool
 
 const deviceUsage = "where the buffers lie: cpu or cuda"
-
-func addDeviceFlag(flags *pflag.FlagSet) *deviceFlag {
-	device := new(deviceFlag)
-	flags.Var(device, "device", deviceUsage)
-	return device
-}
 
 func (d *deviceFlag) Type() string { return "string" }
 

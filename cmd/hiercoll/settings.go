@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -39,11 +40,7 @@ func (f settingFlags) given() config.Given {
 func (f settingFlags) load() (*config.Config, error) { return config.Load(f.given(), os.Environ()) }
 
 func (f settingFlags) option() hier.Option {
-	return func(o *config.Options) {
-		for name, entry := range f.given() {
-			o.Given[name] = entry
-		}
-	}
+	return func(o *config.Options) { maps.Copy(o.Given, f.given()) }
 }
 
 // oneCollective checks the arguments of a command that takes a collective's name.

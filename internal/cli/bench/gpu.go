@@ -165,18 +165,8 @@ func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []b
 	if err != nil {
 		return nil, err
 	}
-	result := newResult(k.Signature, k.Size, typical)
-	if g.Rank() == 0 {
-		explanation, err := g.Explain(hier.Call{
-			Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root), Alloc: m.Alloc,
-		})
-		if err != nil {
-			return nil, err
-		}
-		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
-	}
 	if err := gpuipc.Download(ctx, g.Comm, dst, gpuDst, g.stream); err != nil {
 		return nil, err
 	}
-	return m.checked(ctx, m.comm, k, dst, result)
+	return m.complete(ctx, m.comm, g.Explain, k, dst, newResult(k.Signature, k.Size, typical))
 }

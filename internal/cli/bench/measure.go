@@ -134,19 +134,20 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 	}
 	result := newResult(s, c.Size(), mean)
 	result.Slowest = slowest
+	return m.complete(ctx, c, c.Explain, k, dst, result)
+}
+
+// complete adds the call's plan to a result, and the number of wrong elements on all ranks.
+func (m *measurer) complete(ctx context.Context, c *hier.Comm, explain func(hier.Call) (*hier.Explanation, error), k oracle.Case, dst []byte, result *Result) (*Result, error) {
 	if c.Rank() == 0 {
-		explanation, err := c.Explain(hier.Call{
-			Collective: s.Kind.String(), Count: int(s.Count), Type: s.Type.String(), Op: hier.Op(s.Op), Root: int(s.Root), Alloc: m.Alloc,
+		explanation, err := explain(hier.Call{
+			Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root), Alloc: m.Alloc,
 		})
 		if err != nil {
 			return nil, err
 		}
 		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
 	}
-	return m.checked(ctx, c, k, dst, result)
-}
-
-func (m *measurer) checked(ctx context.Context, c *hier.Comm, k oracle.Case, dst []byte, result *Result) (*Result, error) {
 	if m.Check == 0 {
 		return result, nil
 	}
