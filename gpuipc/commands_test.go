@@ -40,11 +40,7 @@ func TestCommandsWithNoDriver(t *testing.T) {
 }
 
 func checkWithNoDriver(t *testing.T, hiercoll, why string) {
-	output, status := testkit.Run(t, nil, hiercoll, "bench", "--device", "cuda", "--json", filepath.Join(t.TempDir(), "none.json"))
-	testkit.Contains(t, output, cuda.Library)
-	if status != 1 {
-		t.Errorf("bench exited with %d", status)
-	}
+	testkit.Start(t, nil, hiercoll, "bench", "--device", "cuda", "--json", filepath.Join(t.TempDir(), "none.json")).Ends(1, cuda.Library)
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "topo"), why)
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "doctor"), why)
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "explain", "--device", "cuda"), "overlaps kernel, copies and network")

@@ -206,11 +206,7 @@ func TestEveryFlushAndWaitOfGPUDirectIsNeeded(t *testing.T) {
 		t.Fatal(lines)
 	}
 	for _, line := range lines {
-		output := ""
-		for _, p := range testkit.StartRanks(t, "2x2", append(standin.Env(t), withNIC("sound", "REMOVE_WAIT="+line)...), append(directCalls, "25")...) {
-			p.Wait()
-			output += p.Output()
-		}
+		output := testkit.StartRanks(t, "2x2", append(standin.Env(t), withNIC("sound", "REMOVE_WAIT="+line)...), append(directCalls, "25")...).Ends(testkit.AnyStatus)
 		if !strings.Contains(output, "wrong elements") && !strings.Contains(output, "a pattern was changed") {
 			t.Errorf("the results are right without %s:\n%s", line, output)
 		}
@@ -252,9 +248,7 @@ var stuckKernel = testkit.Register("stuck-kernel", func(ctx context.Context, arg
 		b, allocErr := gpuipc.Alloc[float32](ctx, c, 100_000)
 		err = cmp.Or(allocErr, gpuipc.Allreduce(ctx, c, b, b, hier.Sum, 0))
 	}
-	fmt.Println("outcome:", expect(err, hier.ErrTimeout, 2, "gpuipc: "+args[0]))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(err, hier.ErrTimeout, 2, "gpuipc: "+args[0]))
 })
 
 func TestAStuckKernelUnderGPUDirectNamesItsRank(t *testing.T) {
@@ -262,10 +256,7 @@ func TestAStuckKernelUnderGPUDirectNamesItsRank(t *testing.T) {
 	for _, call := range []string{"New", "Allreduce"} {
 		t.Run(call, func(t *testing.T) {
 			t.Parallel()
-			for _, p := range testkit.StartRanks(t, "3x1", append(standin.Env(t), withNIC("sound", "HIER_TIMEOUT=4s")...), append(stuckKernel, call)...) {
-				p.Await("outcome:")
-				testkit.Contains(t, p.Output(), "outcome: <nil>")
-			}
+			awaitReports(t, testkit.StartRanks(t, "3x1", append(standin.Env(t), withNIC("sound", "HIER_TIMEOUT=4s")...), append(stuckKernel, call)...))
 		})
 	}
 }
@@ -275,16 +266,12 @@ var stoppedLeader = register("stopped-leader", func(ctx context.Context, r *rank
 	// Rank 1 leads no lane, and waits only for rank 0. The delay has it time out first.
 	delay := sync.OnceFunc(func() { time.Sleep(time.Second) })
 	onArrival = map[int]func(){0: delay, 2: func() { _ = syscall.Kill(os.Getpid(), syscall.SIGSTOP) }}[r.Rank()] // it is this process
-	fmt.Println("outcome:", expect(cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0)), hier.ErrTimeout, 2))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0)), hier.ErrTimeout, 2))
 })
 
 func TestAStoppedLeaderIsNamedByRanksOutsideItsLane(t *testing.T) {
 	t.Parallel()
-	p := testkit.StartRanks(t, "2x2", append(standin.Env(t), withNIC("sound", "HIER_TIMEOUT=4s", "HIER_LEADERS=1")...), stoppedLeader...)[1]
-	p.Await("outcome:")
-	testkit.Contains(t, p.Output(), "outcome: <nil>")
+	awaitReports(t, testkit.StartRanks(t, "2x2", append(standin.Env(t), withNIC("sound", "HIER_TIMEOUT=4s", "HIER_LEADERS=1")...), stoppedLeader...)[1:2])
 }
 
 // Soft-RoCE takes no dma-buf, and registers the stand-in's memory only if that plays nvidia-peermem.

@@ -20,12 +20,15 @@ import (
 
 type floats = gpuipc.Buffer[float32]
 
-// mistakes are what the last rank does while the others call Allreduce on b, which has 8 elements.
-var mistakes = []struct {
+// A mistake is a call that must fail on every rank, with a kind of error that says something.
+type mistake struct {
 	kind error
 	says string
 	make func(ctx context.Context, c *gpuipc.Comm, b floats) error
-}{
+}
+
+// mistakes are what the last rank does while the others call Allreduce on b, which has 8 elements.
+var mistakes = []mistake{
 	{hier.ErrMismatch, "rank 2 called Allreduce(8 float32, Sum), but rank 3 called Allreduce(7 float32, Sum)", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
 		return gpuipc.Allreduce(ctx, c, b.Slice(0, 7), b.Slice(0, 7), hier.Sum, 0)
 	}},
@@ -108,10 +111,7 @@ var dieInACall = register("die-in-a-call", func(ctx context.Context, r *rank) er
 		err = cmp.Or(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.Wait(ctx, r.stream))
 	}
 	_ = r.Close() // it must return, whatever is stuck
-	// Nobody leaves before the others have seen the first death.
-	fmt.Println("outcome:", expect(err, hier.ErrPeerFailed, 2))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(err, hier.ErrPeerFailed, 2))
 })
 
 func TestADeathIsNamed(t *testing.T) {
@@ -131,10 +131,7 @@ func TestADeathIsNamed(t *testing.T) {
 			ranks[2].Await("running")
 			time.Sleep(50 * time.Millisecond)
 			ranks[2].Kill()
-			for _, p := range slices.Delete(ranks, 2, 3) {
-				p.Await("outcome:")
-				testkit.Contains(t, p.Output(), "outcome: <nil>")
-			}
+			awaitReports(t, slices.Delete(ranks, 2, 3))
 		})
 	}
 }
@@ -165,9 +162,7 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 		}
 	}
 	err = cmp.Or(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.Wait(ctx, r.stream))
-	fmt.Println("outcome:", expect(err, want, -1, says))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(err, want, -1, says))
 })
 
 func TestEveryWaitCanEnd(t *testing.T) {
@@ -177,9 +172,7 @@ func TestEveryWaitCanEnd(t *testing.T) {
 	} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			first := testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stall, how)...)[0]
-			first.Await("outcome:")
-			testkit.Contains(t, first.Output(), "outcome: <nil>")
+			awaitReports(t, testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stall, how)...)[:1])
 		})
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -110,11 +109,7 @@ var closeAlone = register("close-alone", func(ctx context.Context, r *rank) erro
 	} else {
 		err = cmp.Or(r.Wait(ctx, r.stream), expect(gpuipc.Bcast(ctx, r.Comm, memory, 0, r.stream), hier.ErrPeerFailed, 0, "closed"))
 	}
-	if err := cmp.Or(err, hier.Barrier(ctx, r.host)); err != nil {
-		return err
-	}
-	os.Exit(0) // rank 1 never closes
-	return nil
+	return exitWith(cmp.Or(err, hier.Barrier(ctx, r.host))) // rank 1 never closes
 })
 
 func TestCloseDoesNotNeedTheOthers(t *testing.T) {

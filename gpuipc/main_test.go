@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
@@ -76,24 +77,29 @@ func leaks() error {
 // run runs a command on the ranks of a layout, on a real GPU if there is one, and returns their output.
 func run(t *testing.T, layout string, env []string, command ...string) string {
 	t.Helper()
-	return succeed(t, testkit.StartRanks(t, layout, slices.Concat(standin.UnlessRealGPU(t), env), command...))
+	return testkit.StartRanks(t, layout, slices.Concat(standin.UnlessRealGPU(t), env), command...).Ends(0)
 }
 
 // runOnStandIn is run for a test that needs one of the stand-in's faults.
 func runOnStandIn(t *testing.T, layout string, env []string, command ...string) string {
 	t.Helper()
-	return succeed(t, testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env), command...))
+	return testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env), command...).Ends(0)
 }
 
-func succeed(t *testing.T, ranks []*testkit.Process) (output string) {
+// report prints a rank's outcome. The rank then stays, so that no other takes its end for the failure.
+func report(outcome error) error {
+	fmt.Println("outcome:", outcome)
+	time.Sleep(testkit.Patience)
+	return nil
+}
+
+// awaitReports checks that some ranks report no error.
+func awaitReports(t *testing.T, ranks testkit.Job) {
 	t.Helper()
-	for i, p := range ranks {
-		if status := p.Wait(); status != 0 {
-			t.Errorf("rank %d exited with %d:\n%s", i, status, p.Output())
-		}
-		output += p.Output()
+	for _, p := range ranks {
+		p.Await("outcome:")
+		testkit.Contains(t, p.Output(), "outcome: <nil>")
 	}
-	return output
 }
 
 // The kinds of memory that a program may bring.

@@ -20,11 +20,7 @@ import (
 )
 
 // senderMistakes are what rank 0 does while the others receive 8 elements from it with tag 7.
-var senderMistakes = []struct {
-	kind error
-	says string
-	make func(ctx context.Context, c *gpuipc.Comm, b floats) error
-}{
+var senderMistakes = []mistake{
 	{hier.ErrMismatch, "rank 0 sent 7 float32, but rank 1 had 8 float32 with tag 7 to receive from rank 0", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
 		return gpuipc.Send(ctx, c, b.Slice(0, 7), 1, 7, 0)
 	}},
@@ -133,9 +129,7 @@ var dieInAMessage = register("die-in-a-message", func(ctx context.Context, r *ra
 		}
 		err = cmp.Or(err, r.Wait(ctx, r.stream))
 	}
-	fmt.Println("outcome:", expect(err, hier.ErrPeerFailed, 1))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(err, hier.ErrPeerFailed, 1))
 })
 
 func TestADeathInAMessageIsNamed(t *testing.T) {
@@ -152,15 +146,10 @@ func TestADeathInAMessageIsNamed(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			ranks := testkit.StartRanks(t, setUp.layout, slices.Concat(setUp.driver(t), setUp.env, smallChunks), append(dieInAMessage, setUp.call)...)
-			for _, p := range ranks {
-				p.Await("running")
-			}
+			ranks.Await("running")
 			time.Sleep(50 * time.Millisecond)
 			ranks[1].Kill()
-			for _, p := range slices.Delete(ranks, 1, 2) {
-				p.Await("outcome:")
-				testkit.Contains(t, p.Output(), "outcome: <nil>")
-			}
+			awaitReports(t, slices.Delete(ranks, 1, 2))
 		})
 	}
 }
@@ -202,9 +191,7 @@ var stallMessage = register("stall-message", func(ctx context.Context, r *rank) 
 		time.AfterFunc(50*time.Millisecond, func() { _ = r.Close() })
 	}
 	err = cmp.Or(err, gpuipc.Send(ctx, r.Comm, b, 1, 7, r.stream), r.Wait(ctx, r.stream))
-	fmt.Println("outcome:", expect(err, want, culprit, says))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(expect(err, want, culprit, says))
 })
 
 func TestEveryWaitOfAMessageCanEnd(t *testing.T) {
@@ -215,9 +202,7 @@ func TestEveryWaitOfAMessageCanEnd(t *testing.T) {
 	} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			first := testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stallMessage, how)...)[0]
-			first.Await("outcome:")
-			testkit.Contains(t, first.Output(), "outcome: <nil>")
+			awaitReports(t, testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stallMessage, how)...)[:1])
 		})
 	}
 }
@@ -233,16 +218,12 @@ var bystanderLeaves = register("bystander-leaves", func(ctx context.Context, r *
 		gpuipc.SendRecv(ctx, r.Comm, b.Slice(0, 1), 1-r.Rank(), b.Slice(1, 2), 1-r.Rank(), 0, r.stream))
 	brief, cancel := context.WithTimeout(ctx, 2*failure.Grace)
 	defer cancel()
-	fmt.Println("outcome:", cmp.Or(err, expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank())))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(cmp.Or(err, expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank())))
 })
 
 func TestMessagesOutliveOtherRanks(t *testing.T) {
 	t.Parallel()
-	first := testkit.StartRanks(t, "3", append(standin.Env(t), "STANDIN_STALL=1"), bystanderLeaves...)[0]
-	first.Await("outcome:")
-	testkit.Contains(t, first.Output(), "outcome: <nil>")
+	awaitReports(t, testkit.StartRanks(t, "3", append(standin.Env(t), "STANDIN_STALL=1"), bystanderLeaves...)[:1])
 }
 
 // abortBehindMessages has rank 1 finish a Scatter and abort, while the others are receiving more messages from it than there are links.
@@ -278,17 +259,12 @@ var abortBehindMessages = register("abort-behind-messages", func(ctx context.Con
 	if copies := queuedCopies.Load() - copiesBefore; copies > 4 {
 		err = fmt.Errorf("%d copies are more than one for each link, so some were queued after the failure", copies)
 	}
-	fmt.Println("outcome:", cmp.Or(err, errors.Join(errs...)))
-	time.Sleep(testkit.Patience)
-	return nil
+	return report(cmp.Or(err, errors.Join(errs...)))
 })
 
 func TestMessagesCannotHoldUpACollective(t *testing.T) {
 	t.Parallel()
-	for _, p := range testkit.StartRanks(t, "1,1,1", append(standin.Env(t), "STANDIN_STALL=1"), abortBehindMessages...) {
-		p.Await("outcome:")
-		testkit.Contains(t, p.Output(), "outcome: <nil>")
-	}
+	awaitReports(t, testkit.StartRanks(t, "1,1,1", append(standin.Env(t), "STANDIN_STALL=1"), abortBehindMessages...))
 }
 
 // The driver may wait for the whole GPU before it allocates or frees, and so for a message's peer.

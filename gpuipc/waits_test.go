@@ -125,11 +125,8 @@ var onlyWhenWaitedFor = []string{"STANDIN_LATE_MS=1000000"}
 // linesOf lists the lines of a file of package gpucomm that match a pattern.
 func linesOf(t *testing.T, file, pattern string) (lines []string) {
 	testkit.NeedCheckout(t)
-	source, err := os.ReadFile(testkit.Path("internal", "gpu", "gpucomm", file))
-	if err != nil {
-		t.Fatal(err)
-	}
-	for i, line := range strings.Split(string(source), "\n") {
+	source := testkit.ReadFile(t, testkit.Path("internal", "gpu", "gpucomm", file))
+	for i, line := range strings.Split(source, "\n") {
 		if regexp.MustCompile(pattern).MatchString(line) {
 			lines = append(lines, fmt.Sprint(file, ":", i+1))
 		}
@@ -158,11 +155,7 @@ func removeEachWait(t *testing.T, lines []string, layout string, command []strin
 	runOnStandIn(t, layout, env, command...)
 	for _, line := range lines {
 		t.Run(line, func(t *testing.T) {
-			output := ""
-			for _, p := range testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"REMOVE_WAIT=" + line}), command...) {
-				p.Wait()
-				output += p.Output()
-			}
+			output := testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"REMOVE_WAIT=" + line}), command...).Ends(testkit.AnyStatus)
 			if !regexp.MustCompile("wrong elements|wrote outside|ILLEGAL_ADDRESS").MatchString(output) {
 				t.Errorf("the results are right without this wait:\n%s", output)
 			}
@@ -185,11 +178,7 @@ var returnsEarly = register("returns-early", func(ctx context.Context, r *rank) 
 	}
 	brief, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
 	defer cancel()
-	if err := cmp.Or(expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank()), hier.Barrier(ctx, r.host)); err != nil {
-		return err
-	}
-	os.Exit(0) // the kernel never ends
-	return nil
+	return exitWith(cmp.Or(expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank()), hier.Barrier(ctx, r.host))) // the kernel never ends
 })
 
 func TestACallOnOneNodeDoesNotWaitForTheGPU(t *testing.T) {

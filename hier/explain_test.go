@@ -2,7 +2,6 @@ package hier_test
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -177,19 +176,8 @@ func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
 			return errors.Join(err, sum(ctx, c, 1<<20))
 		}, hier.WithSetting("HIER_TRACE", path))
 	}
-	var trace struct {
-		TraceEvents []struct {
-			Name, Ph string
-			Pid      int
-			Dur      float64
-		}
-	}
-	text, _ := os.ReadFile(path)
-	if err := json.Unmarshal(text, &trace); err != nil {
-		t.Fatal(err)
-	}
 	counts := map[string][5]int{}
-	for _, event := range trace.TraceEvents {
+	for _, event := range testkit.Decode[testkit.Trace](t, testkit.ReadFile(t, path)).TraceEvents {
 		if byRank := counts[event.Name]; event.Ph == "X" && event.Dur >= 0 {
 			byRank[event.Pid]++
 			counts[event.Name] = byRank
@@ -203,10 +191,7 @@ func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
 }
 
 func TestTraceOverwritesNothingElse(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "thesis.txt")
-	if err := os.WriteFile(path, []byte("precious"), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	path := testkit.WriteFile(t, filepath.Join(t.TempDir(), "thesis.txt"), "precious")
 	errs, _ := hiertest.Errors(t.Context(), "2", hier.Barrier, hier.WithSetting("HIER_TRACE", path))
 	expect(t, errs, hier.ErrInvalid, anyRank, "is not a trace")
 	if text, _ := os.ReadFile(path); string(text) != "precious" {

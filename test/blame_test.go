@@ -21,12 +21,7 @@ import (
 // withTimeout registers a program that runs body on a copy of the world that has a
 // short timeout, since start-up may be slow. It prints the culprit of its error.
 func withTimeout(name string, timeout time.Duration, body func(ctx context.Context, c *hier.Comm) error) []string {
-	return testkit.Register(name, func(ctx context.Context, _ []string) error {
-		world, err := hier.Init(ctx)
-		if err != nil {
-			return err
-		}
-		defer world.Close()
+	return inWorld(name, func(ctx context.Context, world *hier.Comm, _ []string) error {
 		c, err := world.Dup(ctx, hier.WithTimeout(timeout))
 		if err != nil {
 			return err
@@ -44,26 +39,18 @@ func printCulprit(err error) error {
 }
 
 // allBlame checks that every rank but the culprit names that one, in some words.
-func allBlame(t *testing.T, ranks []*testkit.Process, culprit int, words ...string) {
+func allBlame(t *testing.T, ranks testkit.Job, culprit int, words ...string) {
 	t.Helper()
 	for rank, p := range ranks {
 		if rank != culprit {
-			p.Wait()
-			testkit.Contains(t, p.Output(), append(words, fmt.Sprintf("culprit: %d\n", culprit))...)
+			p.Ends(testkit.AnyStatus, append(words, fmt.Sprintf("culprit: %d\n", culprit))...)
 		}
-	}
-}
-
-func awaitAll(ranks []*testkit.Process, text string) {
-	for _, p := range ranks {
-		p.Await(text)
 	}
 }
 
 // stopSelf returns once the process has been continued. Sending the signal alone would let this thread run on a little.
 func stopSelf() {
-	continued := make(chan os.Signal, 1)
-	signal.Notify(continued, syscall.SIGCONT)
+	continued := testkit.Notify(syscall.SIGCONT)
 	defer signal.Stop(continued)
 	self, _ := os.FindProcess(os.Getpid()) // it cannot fail on Linux
 	_ = self.Signal(syscall.SIGSTOP)
@@ -138,8 +125,7 @@ func TestTheCulpritIsFoundAcrossCommunicators(t *testing.T) {
 	t.Parallel()
 	ranks := testkit.StartRanks(t, "3", nil, twoCommsRank...)
 	allBlame(t, ranks[:2], 0, "stopped")
-	ranks[2].Wait()
-	testkit.Contains(t, ranks[2].Output(), "waits on another communicator for world rank 0", "stopped")
+	ranks[2].Ends(testkit.AnyStatus, "waits on another communicator for world rank 0", "stopped")
 }
 
 var splitLoopRank = withTimeout("split loop", time.Minute, splitUntilFailure)
@@ -158,7 +144,7 @@ func splitUntilFailure(ctx context.Context, c *hier.Comm) error {
 func TestAKillDuringSplitIsBlamedOnTheKilledRank(t *testing.T) {
 	for range *chaosRuns {
 		ranks, victim := testkit.StartRanks(t, "3x2", nil, splitLoopRank...), rand.IntN(6)
-		awaitAll(ranks, "running")
+		ranks.Await("running")
 		time.Sleep(time.Duration(rand.IntN(10_000)) * time.Microsecond)
 		ranks[victim].Kill()
 		if allBlame(t, ranks, victim); t.Failed() {
@@ -338,11 +324,7 @@ func TestARankThatClosesAndIsThenStoppedBreaksNothing(t *testing.T) {
 	ranks[4].Await("stopping")
 	ranks[1].Await("exchanged")
 	ranks[4].Signal(syscall.SIGCONT)
-	for rank, p := range ranks {
-		if p.Wait() != 0 {
-			t.Errorf("rank %d: %s", rank, p.Output())
-		}
-	}
+	ranks.Ends(0)
 }
 
 var multicastBcastRank = withTimeout("multicast bcast", time.Second, func(ctx context.Context, c *hier.Comm) error {
@@ -358,7 +340,7 @@ func TestARankThatFailsInAMulticastBcastIsNamed(t *testing.T) {
 		t.Run(fmt.Sprint(k.victim), func(t *testing.T) {
 			t.Parallel()
 			ranks := testkit.StartRanks(t, "2,2,1", []string{"HIER_BCAST=multicast"}, multicastBcastRank...)
-			awaitAll(ranks, "running")
+			ranks.Await("running")
 			time.Sleep(50 * time.Millisecond)
 			ranks[k.victim].Signal(k.signal)
 			allBlame(t, ranks, k.victim, "Bcast")

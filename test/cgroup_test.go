@@ -56,11 +56,6 @@ func limitedCgroup(t *testing.T, bytes int) []string {
 func TestRunningOutOfACgroupsMemoryIsAnError(t *testing.T) {
 	limited := limitedCgroup(t, 200<<20)
 	for _, k := range [][2]string{{"2", "Dup"}, {"2", "Send"}, {"2x2", "Dup"}, {"2x2", "Alloc"}, {"4x1", "Alloc"}} {
-		for rank, p := range testkit.StartRanks(t, k[0], nil, slices.Concat(limited, greedyRank, k[1:])...) {
-			if p.Wait() != 1 {
-				t.Errorf("%v: rank %d ended with %v", k, rank, p.ProcessState)
-			}
-			testkit.Contains(t, p.Output(), "the cgroup's memory limit of 200 MiB")
-		}
+		testkit.StartRanks(t, k[0], nil, slices.Concat(limited, greedyRank, k[1:])...).Ends(1, "the cgroup's memory limit of 200 MiB")
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/signal"
 	"slices"
 	"strconv"
 	"syscall"
@@ -38,8 +37,7 @@ var chaosRank = testkit.Register("chaos", func(ctx context.Context, args []strin
 	if s.fault == "stop" || s.cuts() {
 		timeout = 1500 * time.Millisecond
 	}
-	told := make(chan os.Signal, 1)
-	signal.Notify(told, syscall.SIGUSR1)
+	told := testkit.Notify(syscall.SIGUSR1)
 	private := make([]byte, chaosBytes)
 	shared, err := hier.Alloc[byte](ctx, world, chaosBytes)
 	c, dupErr := world.Dup(ctx, hier.WithTimeout(timeout))
@@ -53,9 +51,7 @@ var chaosRank = testkit.Register("chaos", func(ctx context.Context, args []strin
 			fmt.Println("kind:", name)
 		}
 	}
-	if culprit, ok := errors.AsType[*hier.RankError](err); ok {
-		fmt.Println("culprit:", culprit.Rank)
-	}
+	err = printCulprit(err)
 	fmt.Println("ended at:", time.Now().UnixMicro())
 	return errors.Join(err, s.staysAsFilled([][]byte{private, shared}, told), world.Close(), hier.Free(shared), testkit.Leftovers())
 })

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -88,11 +87,9 @@ func (s scenario) culprit() int {
 }
 
 // strike does what the victim cannot do to itself, and returns when.
-func (s scenario) strike(ranks []*testkit.Process) time.Time {
-	for _, rank := range ranks {
-		if s.fault == "kill" || s.fault == "stop" || s.cuts() || s.pauses() {
-			rank.Await("running")
-		}
+func (s scenario) strike(ranks testkit.Job) time.Time {
+	if s.fault == "kill" || s.fault == "stop" || s.cuts() || s.pauses() {
+		ranks.Await("running")
 	}
 	time.Sleep(s.after)
 	if signal, ok := map[string]syscall.Signal{"kill": syscall.SIGKILL, "stop": syscall.SIGSTOP}[s.fault]; ok {
@@ -105,7 +102,7 @@ func (s scenario) strike(ranks []*testkit.Process) time.Time {
 }
 
 // pause stops the victim or its whole node for a while, and then lets the job finish.
-func (s scenario) pause(ranks []*testkit.Process) {
+func (s scenario) pause(ranks testkit.Job) {
 	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
 		for rank, p := range ranks {
 			if rank == s.victim || s.fault == "pause host" && s.nodeOf[rank] == s.nodeOf[s.victim] {
@@ -121,7 +118,7 @@ func (s scenario) pause(ranks []*testkit.Process) {
 }
 
 // release lets ranks that linger check their buffers, once no rank can still be in its call.
-func (s scenario) release(ranks []*testkit.Process) {
+func (s scenario) release(ranks testkit.Job) {
 	for rank, p := range ranks {
 		if rank != s.victim {
 			p.Await("refilled")
@@ -131,20 +128,16 @@ func (s scenario) release(ranks []*testkit.Process) {
 		victim.Signal(syscall.SIGCONT)
 		victim.Await("refilled")
 	}
-	for _, p := range ranks {
-		p.Signal(syscall.SIGUSR1)
-	}
+	ranks.Signal(syscall.SIGUSR1)
 }
 
+// field is the value of the first line that starts with a name, or "".
 func field(output, name string) string {
-	if match := regexp.MustCompile(`(?m)^` + name + `: (.*)$`).FindStringSubmatch(output); match != nil {
-		return match[1]
-	}
-	return ""
+	return append(testkit.Matches(`^`+name+`: (.*)$`, output), "")[0]
 }
 
 // check looks at how every rank ended, and returns the longest that one took to.
-func (s scenario) check(t *testing.T, ranks []*testkit.Process, struck time.Time) (slowest time.Duration) {
+func (s scenario) check(t *testing.T, ranks testkit.Job, struck time.Time) (slowest time.Duration) {
 	kind := map[string]string{"kill": "peer", "abort": "peer", "leave": "peer", "stop": "timeout"}[s.fault]
 	if s.lingers {
 		s.release(ranks)

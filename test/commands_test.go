@@ -1,8 +1,6 @@
 package test
 
 import (
-	"encoding/json"
-	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -19,13 +17,9 @@ func command(t *testing.T, words string) []string {
 	return append([]string{testkit.Build(t, "cmd/hiercoll")}, strings.Fields(words)...)
 }
 
-func decode[T any](t *testing.T, words string) (value T) {
+func decode[T any](t *testing.T, words string) T {
 	t.Helper()
-	output := testkit.MustRun(t, nil, command(t, words)...)
-	if err := json.Unmarshal([]byte(output), &value); err != nil {
-		t.Fatalf("%v in:\n%s", err, output)
-	}
-	return value
+	return testkit.Decode[T](t, testkit.MustRun(t, nil, command(t, words)...))
 }
 
 func TestBenchMeasuresAndChecksEachCollective(t *testing.T) {
@@ -112,8 +106,7 @@ func TestCommandsRefuseBadInput(t *testing.T) {
 		"explain --layout 2y4": "is not a layout", "explain --count -3": "a whole number of elements", "explain a b": "name one collective",
 		"explain --bcast ring": "has no algorithm", "topo --root /no/such": "no CPUs in", "env --leaders 9": "from 1 to 8",
 	} {
-		output, status := testkit.Run(t, nil, command(t, words)...)
-		testkit.Contains(t, fmt.Sprint(words, ": ", output, "status ", status), want, "status 1")
+		testkit.Start(t, nil, command(t, words)...).Ends(1, want)
 	}
 }
 

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/hiercoll/hiercoll/hier"
-	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // useUpDescriptors leaves this process only so many to open.
@@ -31,12 +30,7 @@ func useUpDescriptors(spare int) error {
 	return nil
 }
 
-var crampedRank = testkit.Register("cramped", func(ctx context.Context, args []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
+var crampedRank = inWorld("cramped", func(ctx context.Context, c *hier.Comm, args []string) (err error) {
 	if err = hier.Barrier(ctx, c); err == nil && c.Rank() == 1 {
 		spare, _ := strconv.Atoi(args[0])
 		err = useUpDescriptors(spare)

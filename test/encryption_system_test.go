@@ -9,8 +9,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
-	"os/signal"
 	"slices"
 	"strconv"
 	"strings"
@@ -54,8 +52,7 @@ var sniffer = testkit.Register("sniffer", func(context.Context, []string) error 
 })
 
 func awaitSignal(announcement string) {
-	told := make(chan os.Signal, 1)
-	signal.Notify(told, syscall.SIGUSR1)
+	told := testkit.Notify(syscall.SIGUSR1)
 	fmt.Println(announcement)
 	<-told
 }
@@ -99,27 +96,21 @@ func TestACaptureHoldsNoPattern(t *testing.T) {
 		return
 	}
 	for name, settings := range whoAsks {
-		var sniffers []*testkit.Process
+		var sniffers testkit.Job
 		for node := range 3 {
-			sniffers = append(sniffers, testkit.Start(t, nil, testkit.On(hostName(node), nil, sniffer...)...))
+			sniffers = append(sniffers, testkit.Start(t, nil, testkit.On(node, nil, sniffer...)...))
 		}
-		awaitAll(sniffers, "listening")
+		sniffers.Await("listening")
 		env := []string{"HIER_JOIN=node0:19999", "HIER_TOKEN=" + rand.Text()}
 		ranks := startOnHosts(t, []int{0, 1, 2}, env, slices.Concat(patternRank, settings)...)
-		awaitAll(ranks, "shrunk")
-		for _, p := range append(ranks, testkit.Start(t, append(env, "HIER_RANK=new"), testkit.On(hostName(1), nil, patternRank...)...)) {
-			if p.Wait() != 0 {
-				t.Errorf("%s: %s", name, p.Output())
-			}
-		}
-		var seen string
+		ranks.Await("shrunk")
+		append(ranks, testkit.Start(t, append(env, "HIER_RANK=new"), testkit.On(1, nil, patternRank...)...)).Ends(0)
+		sniffers.Signal(syscall.SIGUSR1)
+		seen := sniffers.Ends(testkit.AnyStatus)
 		for _, p := range sniffers {
-			p.Signal(syscall.SIGUSR1)
-			p.Wait()
 			if captured, _ := strconv.Atoi(field(p.Output(), "captured")); captured < 1<<20 {
 				t.Errorf("%s: the capture lacks most of the job: %s", name, p.Output())
 			}
-			seen += p.Output()
 		}
 		if settings == nil {
 			testkit.Contains(t, seen, telltales...)
@@ -130,12 +121,7 @@ func TestACaptureHoldsNoPattern(t *testing.T) {
 }
 
 // flippedRank opens its links and waits. Then rank 0 sends one packet to rank 1, on the kind of link that is named.
-var flippedRank = testkit.Register("flipped", func(ctx context.Context, args []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
+var flippedRank = inWorld("flipped", func(ctx context.Context, c *hier.Comm, args []string) error {
 	data, other := make([]byte, 1000), 1-c.Rank()
 	if err := errors.Join(hier.SendRecv(ctx, c, make([]byte, 1), other, data[:1], other, 0), hier.Barrier(ctx, c)); err != nil {
 		return err
@@ -159,20 +145,16 @@ func TestAFlippedBitNamesTheLink(t *testing.T) {
 	}
 	for link, witnesses := range map[string][]int{"collective": {0, 1}, "message": {1}, "control": {1}} {
 		ranks := startOnHosts(t, []int{0, 1}, []string{"HIER_ENCRYPT=on"}, slices.Concat(flippedRank, []string{link})...)
-		awaitAll(ranks, "running")
+		ranks.Await("running")
 		which := "numgen inc mod 1000000 0" // the first
 		if link == "control" {
 			which = "" // each rank may have opened one, and the news takes both
 		}
-		shellOn(t, 1, `nft 'add table ip chaos; add chain ip chaos in { type filter hook input priority 0; };
-			add rule ip chaos in iif eth0 meta l4proto tcp meta length > 200 `+which+` @th,800,16 set @th,800,16 ^ 1'`)
-		for _, p := range ranks {
-			p.Signal(syscall.SIGUSR1)
-		}
+		testkit.Filter(t, 1, "iif eth0 meta l4proto tcp meta length > 200 "+which+" @th,800,16 set @th,800,16 ^ 1")
+		ranks.Signal(syscall.SIGUSR1)
 		for _, rank := range witnesses {
-			ranks[rank].Wait()
-			testkit.Contains(t, ranks[rank].Output(), "on the link from rank 0 (", "on node0) to rank 1 (", "on node1), its data was changed on the way", "culprit: 0")
+			ranks[rank].Ends(testkit.AnyStatus, "on the link from rank 0 (", "on node0) to rank 1 (", "on node1), its data was changed on the way", "culprit: 0")
 		}
-		shellOn(t, 1, "nft flush ruleset")
+		testkit.Heal(t, 1)
 	}
 }

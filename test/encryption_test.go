@@ -59,13 +59,8 @@ func (t tap) Write(data []byte) (int, error) {
 }
 
 // startThroughProxy starts three ranks that meet through a proxy. It shows see all that rank 0 sends.
-func startThroughProxy(t *testing.T, settings []string, see func(data []byte)) (ranks []*testkit.Process) {
-	proxy, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = proxy.Close() })
-	root := strings.Replace(proxy.Addr().String(), "127.0.0.1", "127.0.0.2", 1) // the port is given to nobody else
+func startThroughProxy(t *testing.T, settings []string, see func(data []byte)) (ranks testkit.Job) {
+	proxy, root := testkit.Listen(t)
 	forward := func(caller net.Conn) {
 		defer caller.Close()
 		if server, err := net.Dial("tcp", root); err == nil {
@@ -92,11 +87,7 @@ func startThroughProxy(t *testing.T, settings []string, see func(data []byte)) (
 func TestOneRankThatAsksHidesStartUp(t *testing.T) {
 	for name, settings := range whoAsks {
 		var seen atomic.Bool
-		for _, p := range startThroughProxy(t, settings, func(data []byte) { seen.CompareAndSwap(false, bytes.Contains(data, []byte(`"Peers"`))) }) {
-			if p.Wait() != 0 {
-				t.Errorf("%s: %s", name, p.Output())
-			}
-		}
+		startThroughProxy(t, settings, func(data []byte) { seen.CompareAndSwap(false, bytes.Contains(data, []byte(`"Peers"`))) }).Ends(0)
 		if seen.Load() != (settings == nil) {
 			t.Errorf("%s: the table of ranks was seen: %v", name, seen.Load())
 		}
@@ -111,24 +102,14 @@ func TestAFlippedBitDuringInitNamesTheLink(t *testing.T) {
 			data[len(data)/2] ^= 1
 		}
 	})
-	for rank, p := range ranks {
-		if p.Wait() != 1 {
-			t.Errorf("rank %d went on:\n%s", rank, p.Output())
-		}
-		testkit.Contains(t, p.Output(), "on the link between rank 0 and rank ", "its data was changed on the way")
-	}
+	ranks.Ends(1, "on the link between rank 0 and rank ", "its data was changed on the way")
 }
 
 func TestEncryptionIsRefusedWhereItCannotHold(t *testing.T) {
-	for name, k := range map[string]struct{ settings, want []string }{
+	for _, k := range map[string]struct{ settings, want []string }{
 		"RDMA":      {[]string{"0:HIER_NET=verbs"}, []string{"HIER_NET=verbs", "only TCP can be encrypted"}},
 		"multicast": {[]string{"0:HIER_BCAST=multicast"}, []string{"HIER_BCAST=multicast", "only TCP can be encrypted"}},
 	} {
-		for _, p := range testkit.StartRanks(t, "2x1", nil, slices.Concat(askingRank, k.settings, []string{"1:HIER_ENCRYPT=on"})...) {
-			if p.Wait() != 1 {
-				t.Errorf("%s: a rank went on", name)
-			}
-			testkit.Contains(t, p.Output(), k.want...)
-		}
+		testkit.StartRanks(t, "2x1", nil, slices.Concat(askingRank, k.settings, []string{"1:HIER_ENCRYPT=on"})...).Ends(1, k.want...)
 	}
 }

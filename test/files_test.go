@@ -1,7 +1,6 @@
 package test
 
 import (
-	"bytes"
 	"context"
 	"encoding/xml"
 	"os"
@@ -17,20 +16,14 @@ import (
 
 // editedReport saves a benchmark's JSON with one text replaced.
 func editedReport(t *testing.T, old, replacement string) string {
-	text, err := os.ReadFile("testdata/bench-format-1.json")
-	path := filepath.Join(t.TempDir(), "edited.json")
-	if err != nil || !bytes.Contains(text, []byte(old)) || os.WriteFile(path, bytes.ReplaceAll(text, []byte(old), []byte(replacement)), 0o600) != nil {
-		t.Fatal("cannot edit the report: ", err)
-	}
-	return path
+	text := testkit.ReadFile(t, "testdata/bench-format-1.json")
+	testkit.Contains(t, text, old)
+	return testkit.WriteFile(t, t.TempDir()+"/edited.json", strings.ReplaceAll(text, old, replacement))
 }
 
 func TestResultsThatDoNotFitLeaveTheEarlierFile(t *testing.T) {
 	for flag, name := range map[string]string{"--json": "results.json", "--plot": "results.svg"} {
-		path := filepath.Join(t.TempDir(), name)
-		if err := os.WriteFile(path, []byte("earlier"), 0o600); err != nil {
-			t.Fatal(err)
-		}
+		path := testkit.WriteFile(t, filepath.Join(t.TempDir(), name), "earlier")
 		output, status := testkit.Run(t, nil, "sh", "-c", `ulimit -f 1; exec "$@"`, "sh", testkit.Build(t, "cmd/hiercoll"),
 			"bench", "--from", "testdata/bench-format-1.json", flag, path)
 		text, _ := os.ReadFile(path)
@@ -53,24 +46,16 @@ func TestAPlotOfOddResultsIsValidOrRefused(t *testing.T) {
 }
 
 func TestAKilledRanksSocketIsRemoved(t *testing.T) {
-	dir, err := os.MkdirTemp("", "s") //nolint:usetesting // the test's own folder has too long a name for a socket
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer os.RemoveAll(dir)
+	dir := testkit.SocketDir(t)
 	env := []string{"HIER_SOCKET_DIR=" + dir}
 	for _, killed := range []int{1, 3} {
 		ranks := testkit.StartRanks(t, "3", env, splitLoopRank...)
-		awaitAll(ranks, "running")
-		for _, p := range ranks[:killed] {
-			p.Signal(syscall.SIGSTOP)
-		}
+		ranks.Await("running")
+		ranks[:killed].Signal(syscall.SIGSTOP)
 		for _, p := range ranks[:killed] {
 			p.Kill()
 		}
-		for _, p := range ranks {
-			p.Wait()
-		}
+		ranks.Ends(testkit.AnyStatus)
 		left, _ := filepath.Glob(dir + "/*")
 		if killed == 3 { // with no survivor, a later job does it
 			for _, path := range left {
@@ -89,10 +74,7 @@ var idleRank = asRank("nothing", func(context.Context, *hier.Comm, []string) err
 
 func TestErrorsUnderLimitsNameTheLimit(t *testing.T) {
 	for limit, want := range map[string]string{"-f 100": "ulimit -f", "-n 16": "ulimit -n"} {
-		for _, p := range testkit.StartRanks(t, "2", nil, append([]string{"sh", "-c", "ulimit " + limit + `; exec "$@"`, "sh"}, idleRank...)...) {
-			p.Wait()
-			testkit.Contains(t, p.Output(), want)
-		}
+		testkit.StartRanks(t, "2", nil, append([]string{"sh", "-c", "ulimit " + limit + `; exec "$@"`, "sh"}, idleRank...)...).Ends(testkit.AnyStatus, want)
 	}
 }
 
@@ -138,9 +120,6 @@ func TestPipesWithAnotherEndWork(t *testing.T) {
 		started[shell(t, script)] = want
 	}
 	for p, want := range started {
-		if p.Wait() != 0 {
-			t.Errorf("%q failed", p.Args)
-		}
-		testkit.Contains(t, p.Output(), want)
+		p.Ends(0, want)
 	}
 }

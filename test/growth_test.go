@@ -68,7 +68,7 @@ var hoardingRank = asRank("hoarding", func(ctx context.Context, c *hier.Comm, ar
 	}
 	after, sumErr := memoryOfAll(ctx, c)
 	each := (after - before) / count
-	if fmt.Printf("each %s takes %d KiB on all ranks together", args[0], each); each > limit {
+	if fmt.Printf("each %s takes %d KiB on all ranks together\n", args[0], each); each > limit {
 		return errors.New("that is too much")
 	}
 	return errors.Join(err, sumErr)
@@ -105,10 +105,8 @@ func TestVaryingCountsNeedNoMoreMemoryThanEqualOnes(t *testing.T) {
 	memory := map[string]int{}
 	for _, name := range []string{"Alltoall", "AlltoallV", "SendRecv"} {
 		ranks := testkit.StartRanks(t, strconv.Itoa(*growthRanks), nil, append(slices.Clip(exchangingRank), name)...)
-		for _, p := range ranks {
-			if p.Wait() != 0 {
-				t.Fatal(p.Output())
-			}
+		if ranks.Ends(0); t.Failed() {
+			return
 		}
 		memory[name], _ = strconv.Atoi(field(ranks[0].Output(), "memory"))
 		t.Logf("%s: %d MiB in all, and %s descriptors on rank 0", name, memory[name]>>10, field(ranks[0].Output(), "descriptors"))

@@ -4,11 +4,8 @@ package test
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -54,15 +51,12 @@ func TestTheInterleavingTestMissesNoWait(t *testing.T) {
 		{"that two envelopes save", "shm/exchange.go", "int(n.round & 1)", "0"},
 		{"before sleeping", "shm/node.go", "bell.Ring(ringer)", "_, _ = bell, ringer"},
 	} {
-		source, err := os.ReadFile(testkit.Path(cut.file))
-		if err != nil || !strings.Contains(string(source), cut.from) {
-			t.Fatalf("%s no longer holds %q (%v)", cut.file, cut.from, err)
+		source := testkit.ReadFile(t, testkit.Path(cut.file))
+		if !strings.Contains(source, cut.from) {
+			t.Fatalf("%s no longer holds %q", cut.file, cut.from)
 		}
-		mutant, overlay := filepath.Join(t.TempDir(), "mutant.go"), filepath.Join(t.TempDir(), "overlay.json")
-		replacement, _ := json.Marshal(map[string]any{"Replace": map[string]string{testkit.Path(cut.file): mutant}})
-		if err := errors.Join(os.WriteFile(mutant, []byte(strings.Replace(string(source), cut.from, cut.to, 1)), 0o600), os.WriteFile(overlay, replacement, 0o600)); err != nil {
-			t.Fatal(err)
-		}
+		mutant := testkit.WriteFile(t, t.TempDir()+"/mutant.go", strings.Replace(source, cut.from, cut.to, 1))
+		overlay := testkit.WriteFile(t, t.TempDir()+"/overlay.json", fmt.Sprintf(`{"Replace": {%q: %q}}`, testkit.Path(cut.file), mutant))
 		output, _ := testkit.Run(t, nil, "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestForcedInterleavings", testkit.Path("internal", "coll"))
 		if t.Logf("without the wait %s: %.200s", cut.what, output); !strings.Contains(output, "--- FAIL: TestForcedInterleavings") {
 			t.Error("the test did not fail")

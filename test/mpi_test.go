@@ -18,11 +18,7 @@ import (
 )
 
 // likeMPI is testdata/collectives.c, call for call.
-var likeMPI = testkit.Register("like-mpi", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var likeMPI = inWorld("like-mpi", func(ctx context.Context, c *hier.Comm, _ []string) (err error) {
 	rank, ranks, root := c.Rank(), c.Size(), c.Size()-2
 	only := func(has bool, length int) int { return map[bool]int{true: length}[has] }
 	for _, n := range []int{1, 500, 40000} {

@@ -23,7 +23,7 @@ var byMulticast = []string{"HIER_BCAST=multicast", "HIER_TIMEOUT=30s"}
 // cutBatches has a host cut its batches into packets, as a real NIC does. A veth would pass each on whole.
 func cutBatches(t *testing.T, nodes ...int) {
 	for _, node := range nodes {
-		shellOn(t, node, "ip link set eth0 gso_max_segs 1")
+		testkit.ShellOn(t, node, "ip link set eth0 gso_max_segs 1")
 	}
 }
 
@@ -45,11 +45,7 @@ func checkedBcast(ctx context.Context, c *hier.Comm, data *rand.ChaCha8, length,
 }
 
 // All jobs take the same lengths and roots, so their datagrams have the same numbers. The argument picks the data.
-var bcastsRank = testkit.Register("bcasts", func(ctx context.Context, args []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var bcastsRank = inWorld("bcasts", func(ctx context.Context, c *hier.Comm, args []string) (err error) {
 	random, data := rand.New(rand.NewPCG(1, 0)), rand.NewChaCha8([32]byte{args[0][0]})
 	for i := 0; i < 100 && err == nil; i++ {
 		err = checkedBcast(ctx, c, data, random.IntN(4<<20>>random.IntN(12)), random.IntN(c.Size()))
@@ -57,17 +53,8 @@ var bcastsRank = testkit.Register("bcasts", func(ctx context.Context, args []str
 	return errors.Join(err, c.Close())
 })
 
-func startBcasts(t *testing.T, nodeOf []int, data string, env ...string) []*testkit.Process {
+func startBcasts(t *testing.T, nodeOf []int, data string, env ...string) testkit.Job {
 	return startOnHosts(t, nodeOf, append(env, byMulticast...), append(bcastsRank, data)...)
-}
-
-func allSucceed(t *testing.T, ranks []*testkit.Process) {
-	t.Helper()
-	for rank, p := range ranks {
-		if p.Wait() != 0 {
-			t.Errorf("rank %d: %s", rank, p.Output())
-		}
-	}
 }
 
 // mustCount fails the test unless a pattern finds a number above 0, which shows that a fault did strike.
@@ -79,13 +66,9 @@ func mustCount(t *testing.T, text, pattern string) {
 	}
 }
 
-var bcastTrafficRank = testkit.Register("bcast traffic", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var bcastTrafficRank = inWorld("bcast traffic", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	before := interfaceCounter("tx_bytes")
-	err = errors.Join(hier.Barrier(ctx, c), checkedBcast(ctx, c, rand.NewChaCha8([32]byte{}), trafficBytes, 2), hier.Barrier(ctx, c))
+	err := errors.Join(hier.Barrier(ctx, c), checkedBcast(ctx, c, rand.NewChaCha8([32]byte{}), trafficBytes, 2), hier.Barrier(ctx, c))
 	fmt.Println("sent:", interfaceCounter("tx_bytes")-before)
 	return errors.Join(err, c.Close())
 })
@@ -97,7 +80,7 @@ func TestSixHostsTogetherSendOneCopyOfAMulticastBcast(t *testing.T) {
 	hosts, copies := []int{0, 1, 2, 3, 4, 5}, 0.0
 	cutBatches(t, hosts...) // so that every packet's headers count
 	ranks := startOnHosts(t, hosts, byMulticast, bcastTrafficRank...)
-	allSucceed(t, ranks)
+	ranks.Ends(0)
 	for _, p := range ranks {
 		sent, _ := strconv.ParseFloat(field(p.Output(), "sent"), 64)
 		copies += sent / trafficBytes
@@ -115,7 +98,7 @@ func TestMulticastRepairsWhatIsLost(t *testing.T) {
 	for node := range 4 {
 		drop(t, node, toAGroup+" numgen random mod 100 lt 2 counter")
 	}
-	allSucceed(t, startBcasts(t, []int{0, 0, 1, 2, 2, 3}, "a"))
+	startBcasts(t, []int{0, 0, 1, 2, 2, 3}, "a").Ends(0)
 	mustCount(t, testkit.MustRun(t, nil, "nft", "list", "ruleset"), "counter packets")
 }
 
@@ -125,7 +108,7 @@ func TestTheMulticastTrialAddsUpItsRounds(t *testing.T) {
 		return
 	}
 	drop(t, 1, toAGroup+" numgen inc mod 3 0")
-	allSucceed(t, startBcasts(t, []int{0, 1}, "a", "HIER_LEADERS=4"))
+	startBcasts(t, []int{0, 1}, "a", "HIER_LEADERS=4").Ends(0)
 }
 
 // Not every kernel has netem. So the switch sends one datagram in 16 through a slow class of htb, where the others overtake it, and sends some twice.
@@ -141,7 +124,7 @@ func TestMulticastTakesDatagramsInAnyOrder(t *testing.T) {
 			add rule netdev chaos $port `+toAGroup+` numgen random mod 16 0 meta priority set 0x10002;
 			add rule netdev chaos $port `+toAGroup+` numgen random mod 16 0 counter dup to port1"
 	done`)
-	allSucceed(t, startBcasts(t, []int{0, 1, 2}, "a"))
+	startBcasts(t, []int{0, 1, 2}, "a").Ends(0)
 	mustCount(t, onSwitch(t, "tc -s class show dev port1"), "overlimits")
 	mustCount(t, onSwitch(t, "nft list ruleset"), "counter packets")
 }
@@ -152,7 +135,7 @@ func TestTwoJobsMulticastOnOneNetwork(t *testing.T) {
 	}
 	const token = "HIER_TOKEN=one secret for all of a team's jobs"
 	first, second := startBcasts(t, []int{0, 1, 2}, "a", token), startBcasts(t, []int{0, 1, 2}, "b", token)
-	allSucceed(t, append(first, second...))
+	append(first, second...).Ends(0)
 }
 
 func TestLeadersThatShareAHostHearEachOther(t *testing.T) {
@@ -160,7 +143,7 @@ func TestLeadersThatShareAHostHearEachOther(t *testing.T) {
 		return
 	}
 	ranks := startBcasts(t, []int{0, 0, 1, 1}, "a", "HIER_SHM=off")
-	allSucceed(t, ranks)
+	ranks.Ends(0)
 	for rank, p := range ranks {
 		if p.Output() != "" {
 			t.Errorf("rank %d: %s", rank, p.Output())
@@ -175,17 +158,12 @@ func TestBlockedMulticastIsAnErrorThatSaysWhy(t *testing.T) {
 	}
 	hosts := []int{0, 1, 2}
 	ranks := startOnHosts(t, hosts, byMulticast, doctor...)
-	allSucceed(t, ranks)
+	ranks.Ends(0)
 	testkit.Contains(t, ranks[0].Output(), "UDP datagrams reach every node")
 
 	drop(t, 2, toAGroup)
 	for _, program := range [][]string{append(bcastsRank, "a"), doctor} {
-		for rank, p := range startOnHosts(t, hosts, byMulticast, program...) {
-			if p.Wait() != 1 {
-				t.Errorf("rank %d did not fail", rank)
-			}
-			testkit.Contains(t, p.Output(), "rank 2: HIER_BCAST=multicast cannot run", "no datagram from rank", "firewall", "239.192.0.0/14")
-		}
+		startOnHosts(t, hosts, byMulticast, program...).Ends(1, "rank 2: HIER_BCAST=multicast cannot run", "no datagram from rank", "firewall", "239.192.0.0/14")
 	}
-	allSucceed(t, startOnHosts(t, hosts, nil, append(bcastsRank, "a")...)) // nothing needs it unless it is asked for
+	startOnHosts(t, hosts, nil, append(bcastsRank, "a")...).Ends(0) // nothing needs it unless it is asked for
 }

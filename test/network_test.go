@@ -19,29 +19,20 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-func hostName(node int) string { return "node" + strconv.Itoa(node) }
-
 var nextPort = 20000
 
 // startOnHosts starts each rank on its node's test host.
-func startOnHosts(t *testing.T, nodeOf []int, env []string, command ...string) (ranks []*testkit.Process) {
+func startOnHosts(t *testing.T, nodeOf []int, env []string, command ...string) (ranks testkit.Job) {
 	nextPort++
 	job := []string{"HIER_SIZE=" + strconv.Itoa(len(nodeOf)), "HIER_ADDR=node0:" + strconv.Itoa(nextPort), "HIER_TOKEN=" + rand.Text()}
 	for rank, node := range nodeOf {
-		ranks = append(ranks, testkit.Start(t, slices.Concat(job, env, []string{"HIER_RANK=" + strconv.Itoa(rank)}), testkit.On(hostName(node), nil, command...)...))
+		ranks = append(ranks, testkit.Start(t, slices.Concat(job, env, []string{"HIER_RANK=" + strconv.Itoa(rank)}), testkit.On(node, nil, command...)...))
 	}
 	return ranks
 }
 
-func shellOn(t *testing.T, node int, script string) {
-	testkit.MustRun(t, nil, testkit.On(hostName(node), nil, "sh", "-ec", script)...)
-}
-
 // drop has a host drop the packets that it receives and that match a rule of nftables.
-func drop(t *testing.T, node int, which string) {
-	shellOn(t, node, `nft 'add table ip chaos; add chain ip chaos in { type filter hook input priority 0; };
-		add rule ip chaos in iif eth0 `+which+` drop'`)
-}
+func drop(t *testing.T, node int, which string) { testkit.Filter(t, node, "iif eth0 "+which+" drop") }
 
 func from(node int) string { return "ip saddr 198.18.0." + strconv.Itoa(1+node) }
 
@@ -68,7 +59,7 @@ func TestChaosOnTheNetwork(t *testing.T) {
 		}
 		s.check(t, ranks, struck)
 		for _, node := range []int{victim, s.otherNode} {
-			shellOn(t, node, `nft flush ruleset; test -z "$(ls -A /dev/shm)"; ! grep hiercoll /proc/net/unix`)
+			testkit.ShellOn(t, node, `nft flush ruleset; test -z "$(ls -A /dev/shm)"; ! grep hiercoll /proc/net/unix`)
 		}
 	}
 }
@@ -103,15 +94,14 @@ func TestACutBetweenTwoHostsIsNamedByAll(t *testing.T) {
 				return
 			}
 			ranks := startOnHosts(t, k.nodeOf, impatient, k.program...)
-			awaitAll(ranks, "running")
+			ranks.Await("running")
 			time.Sleep(100 * time.Millisecond)
 			cut := time.Now()
 			if drop(t, 0, from(2)); name != "one way" {
 				drop(t, 2, from(0))
 			}
 			for rank, p := range ranks {
-				p.Wait()
-				testkit.Contains(t, p.Output(), append(k.hosts, "the link between two hosts is cut", "on node0", "on node2", fmt.Sprint("culprit: ", k.culprit))...)
+				p.Ends(testkit.AnyStatus, append(k.hosts, "the link between two hosts is cut", "on node0", "on node2", fmt.Sprint("culprit: ", k.culprit))...)
 				t.Logf("rank %d ended after %v", rank, p.Ended.Sub(cut).Round(time.Millisecond))
 			}
 		})
@@ -127,14 +117,11 @@ func TestAHostThatDropsOffTheNetworkIsNamed(t *testing.T) {
 	}
 	s := newScenario(1, "pause host") // its ranks go on until they fail
 	ranks := startOnHosts(t, []int{0, 0, 1, 1, 2, 2}, impatient, s.command()...)
-	for _, rank := range ranks {
-		rank.Await("running")
-	}
+	ranks.Await("running")
 	cut := time.Now()
-	shellOn(t, 1, "ip link set eth0 down")
+	testkit.ShellOn(t, 1, "ip link set eth0 down")
 	for rank, p := range ranks {
-		p.Wait()
-		testkit.Contains(t, p.Output(), "kind: peer")
+		p.Ends(testkit.AnyStatus, "kind: peer")
 		if culprit := field(p.Output(), "culprit"); culprit != "2" {
 			t.Errorf("rank %d blames another host:\n%s", rank, p.Output())
 		}
@@ -150,14 +137,10 @@ func interfaceCounter(name string) float64 {
 	return n
 }
 
-var trafficRank = testkit.Register("traffic", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var trafficRank = inWorld("traffic", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	values := make([]float32, trafficBytes/4)
 	bytes, packets := interfaceCounter("tx_bytes"), interfaceCounter("tx_packets")
-	err = errors.Join(hier.Barrier(ctx, c), hier.Allreduce(ctx, c, values, values, hier.Sum), hier.Barrier(ctx, c))
+	err := errors.Join(hier.Barrier(ctx, c), hier.Allreduce(ctx, c, values, values, hier.Sum), hier.Barrier(ctx, c))
 	const headers = 14 + 20 + 32 // Ethernet, IP, and TCP with timestamps
 	fmt.Println("sent:", interfaceCounter("tx_bytes")-bytes-headers*(interfaceCounter("tx_packets")-packets))
 	return errors.Join(err, c.Close())
@@ -189,11 +172,7 @@ func TestFashionMNISTOnTwoHosts(t *testing.T) {
 	if !testkit.InNetlab(t, 2, "1gbit") {
 		return
 	}
-	var together string
-	for _, p := range startOnHosts(t, []int{0, 0, 1, 1}, nil, train, "--data", data, "--log-every", "1") {
-		p.Wait()
-		together += p.Output()
-	}
+	together := startOnHosts(t, []int{0, 0, 1, 1}, nil, train, "--data", data, "--log-every", "1").Ends(testkit.AnyStatus)
 	alone := testkit.Start(t, nil, train, "--data", data, "--log-every", "1")
 	alone.Await("step 21 ")
 	compareTraining(t, together, alone.Output(), 4, 80)

@@ -42,12 +42,6 @@ var firstUseRank = asRank("first use", func(ctx context.Context, c *hier.Comm, a
 	return err
 })
 
-func signalAll(ranks []*testkit.Process, signal syscall.Signal) {
-	for _, p := range ranks {
-		p.Signal(signal)
-	}
-}
-
 // The timeouts are the defaults, and the outage is longer than any that a connection or a dial would bear by itself.
 func TestAnOutageIsWarnedOfAndWaitedOut(t *testing.T) {
 	for _, during := range []string{"SendRecv", "Dup", "Shrink"} {
@@ -56,28 +50,24 @@ func TestAnOutageIsWarnedOfAndWaitedOut(t *testing.T) {
 				return
 			}
 			ranks := startOnHosts(t, []int{0, 0, 1, 1}, nil, append(firstUseRank[:3:3], during)...)
-			if awaitAll(ranks, "running"); during == "Shrink" {
-				signalAll(ranks, syscall.SIGUSR1)
-				awaitAll(ranks, "duplicated")
+			if ranks.Await("running"); during == "Shrink" {
+				ranks.Signal(syscall.SIGUSR1)
+				ranks.Await("duplicated")
 			}
 			drop(t, 1, "")
 			cut := time.Now()
-			signalAll(ranks, syscall.SIGUSR1)
+			ranks.Signal(syscall.SIGUSR1)
 			ranks[0].Await("the link from host node0 to host node1 (ranks 2, 3) has been silent")
 			t.Logf("the warning came after %v", time.Since(cut).Round(time.Second))
 			time.Sleep(28*time.Second - time.Since(cut))
-			shellOn(t, 1, "nft flush ruleset")
-			allSucceed(t, ranks)
+			testkit.Heal(t, 1)
+			ranks.Ends(0)
 		})
 	}
 }
 
 // lastWordsRank 0 sends more than the stopped rank 1 has room for, and closes.
-var lastWordsRank = testkit.Register("last words", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var lastWordsRank = inWorld("last words", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	data := make([]byte, 60_000)
 	pass := func(messages int) (err error) {
 		for i := 0; i < messages && err == nil; i++ {
@@ -89,7 +79,7 @@ var lastWordsRank = testkit.Register("last words", func(ctx context.Context, _ [
 		}
 		return err
 	}
-	err = errors.Join(pass(1), hier.Barrier(ctx, c))
+	err := errors.Join(pass(1), hier.Barrier(ctx, c))
 	awaitSignal("running")
 	err = errors.Join(err, pass(4))
 	fmt.Println("passed:", err)
@@ -101,23 +91,22 @@ func TestCloseWaitsUntilItsMessagesHaveArrivedOrSaysSo(t *testing.T) {
 		return
 	}
 	// The kernel now drops the data of a closed socket within seconds, and not minutes.
-	shellOn(t, 0, "echo 1 >/proc/sys/net/ipv4/tcp_orphan_retries; echo 4096 1000000 1000000 >/proc/sys/net/ipv4/tcp_wmem")
-	shellOn(t, 1, "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem")
+	testkit.ShellOn(t, 0, "echo 1 >/proc/sys/net/ipv4/tcp_orphan_retries; echo 4096 1000000 1000000 >/proc/sys/net/ipv4/tcp_wmem")
+	testkit.ShellOn(t, 1, "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem")
 	for _, timeout := range []string{"10m", "3s"} {
 		ranks := startOnHosts(t, []int{0, 1}, []string{"HIER_TIMEOUT=" + timeout}, lastWordsRank...)
-		awaitAll(ranks, "running")
+		ranks.Await("running")
 		ranks[1].Signal(syscall.SIGSTOP)
-		signalAll(ranks, syscall.SIGUSR1)
+		ranks.Signal(syscall.SIGUSR1)
 		if ranks[0].Await("passed: <nil>"); timeout == "3s" {
-			ranks[0].Wait()
-			testkit.Contains(t, ranks[0].Output(), "error: hier: Close: rank 1: timed out", "bytes that have not reached rank 1")
+			ranks[0].Ends(testkit.AnyStatus, "error: hier: Close: rank 1: timed out", "bytes that have not reached rank 1")
 			continue
 		}
 		if time.Sleep(3 * time.Second); ranks[0].HasEnded() {
 			t.Errorf("Close has returned while its messages were with the kernel:\n%s", ranks[0].Output())
 		}
 		ranks[1].Signal(syscall.SIGCONT)
-		allSucceed(t, ranks)
+		ranks.Ends(0)
 	}
 }
 
@@ -133,12 +122,9 @@ func TestAStoppedRankWithAFullQueueIsStillOnlyStopped(t *testing.T) {
 	if t.Parallel(); !testkit.InNetlab(t, 3, "none") {
 		return
 	}
-	shellOn(t, 2, "echo 1 >/proc/sys/net/core/somaxconn")
+	testkit.ShellOn(t, 2, "echo 1 >/proc/sys/net/core/somaxconn")
 	ranks := startOnHosts(t, []int{0, 0, 1, 1, 2}, nil, stoppingRank...)
-	for _, p := range ranks[:4] {
-		p.Wait()
-		testkit.Contains(t, p.Output(), "rank 4: timed out", "did not answer, though its host does")
-	}
+	ranks[:4].Ends(testkit.AnyStatus, "rank 4: timed out", "did not answer, though its host does")
 }
 
 // Each host gets an address of the internet's documentation ranges, in a subnet of its own or in a common one.
@@ -147,21 +133,20 @@ func TestOnlyTrafficThatLeavesPrivateNetworksIsEncrypted(t *testing.T) {
 		return
 	}
 	for node := range 3 {
-		shellOn(t, node, fmt.Sprintf("ip addr add 192.0.2.%[1]d/32 dev eth0; ip route add 192.0.2.0/24 dev eth0 src 192.0.2.%[1]d; ip addr add 203.0.113.%[1]d/24 dev eth0", 1+node))
+		testkit.ShellOn(t, node, fmt.Sprintf("ip addr add 192.0.2.%[1]d/32 dev eth0; ip route add 192.0.2.0/24 dev eth0 src 192.0.2.%[1]d; ip addr add 203.0.113.%[1]d/24 dev eth0", 1+node))
 	}
 	for i, k := range []struct {
 		root, encrypt string
 		isSeen        bool
 	}{{"192.0.2.1", "", false}, {"192.0.2.1", "off", true}, {"203.0.113.1", "", true}, {"198.18.0.1", "", true}} {
-		capture := testkit.Start(t, nil, testkit.On(hostName(1), nil, sniffer...)...)
+		capture := testkit.Start(t, nil, testkit.On(1, nil, sniffer...)...)
 		capture.Await("listening")
 		env := []string{fmt.Sprintf("HIER_ADDR=%s:%d", k.root, 19000+i), "HIER_ENCRYPT=" + k.encrypt, "HIER_TOKEN=", "HOME=" + t.TempDir()}
 		ranks := startOnHosts(t, []int{0, 1, 2}, env, patternRank...)
-		awaitAll(ranks, "shrunk")
-		signalAll(ranks, syscall.SIGKILL)
+		ranks.Await("shrunk")
+		ranks.Signal(syscall.SIGKILL)
 		capture.Signal(syscall.SIGUSR1)
-		capture.Wait()
-		if seen := capture.Output(); strings.Contains(seen, "seen:") != k.isSeen || len(field(seen, "captured")) < 7 {
+		if seen := capture.Ends(testkit.AnyStatus); strings.Contains(seen, "seen:") != k.isSeen || len(field(seen, "captured")) < 7 {
 			t.Errorf("%+v:\n%s", k, seen)
 		}
 	}
@@ -184,17 +169,16 @@ func TestARankThatClosesDuringAnOutageIsNotTakenForItsHost(t *testing.T) {
 		return
 	}
 	ranks := startOnHosts(t, []int{0, 1, 1}, []string{"HIER_TIMEOUT=4s", "HIER_HOST_TIMEOUT=15s"}, workerRank...)
-	awaitAll(ranks, "running")
+	ranks.Await("running")
 	drop(t, 0, "")
 	drop(t, 1, "")
 	ranks[0].Await("has been silent")
 	ranks[2].Signal(syscall.SIGUSR1)
 	ranks[2].Wait()
-	shellOn(t, 0, "nft flush ruleset")
-	shellOn(t, 1, "nft flush ruleset")
+	testkit.Heal(t, 0, 1)
 	time.Sleep(15 * time.Second)
-	signalAll(ranks, syscall.SIGUSR1)
-	allSucceed(t, ranks)
+	ranks.Signal(syscall.SIGUSR1)
+	ranks.Ends(0)
 }
 
 func TestCloseReportsAFailureThatNoCallHas(t *testing.T) {
@@ -202,11 +186,10 @@ func TestCloseReportsAFailureThatNoCallHas(t *testing.T) {
 		return
 	}
 	ranks := startOnHosts(t, []int{0, 1, 2}, impatient, unheardRank...)
-	awaitAll(ranks, "running")
+	ranks.Await("running")
 	drop(t, 1, from(0))
 	ranks[0].Signal(syscall.SIGUSR1)
-	ranks[0].Wait()
-	testkit.Contains(t, ranks[0].Output(), "sent: <nil>", "hier: Close: ", "the link between two hosts is cut")
+	ranks[0].Ends(testkit.AnyStatus, "sent: <nil>", "hier: Close: ", "the link between two hosts is cut")
 }
 
 // unheardRank 0 sends a message into a cut link, and closes once that has failed the communicator.

@@ -13,12 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-var overlappingRank = testkit.Register("overlapping", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
+var overlappingRank = inWorld("overlapping", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	var threads []int
 	for i, length := range []int{100, 1 << 20, 1 << 20} {
 		if i == 2 {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
@@ -17,25 +18,32 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-// asRank registers a program that runs body between Init and Close, and must leave nothing behind.
-func asRank(name string, body func(ctx context.Context, c *hier.Comm, args []string) error) []string {
+// A rankBody is what a rank does with the world and its arguments.
+type rankBody = func(ctx context.Context, c *hier.Comm, args []string) error
+
+// inWorld registers a program that runs body between Init and Close. For Close's error, body must call that itself.
+func inWorld(name string, body rankBody) []string {
 	return testkit.Register(name, func(ctx context.Context, args []string) error {
 		c, err := hier.Init(ctx)
 		if err != nil {
 			return err
 		}
+		defer c.Close()
+		return body(ctx, c, args)
+	})
+}
+
+// asRank is inWorld for a program that must close well, and leave nothing behind.
+func asRank(name string, body rankBody) []string {
+	return inWorld(name, func(ctx context.Context, c *hier.Comm, args []string) error {
 		return errors.Join(body(ctx, c, args), c.Close(), testkit.Leftovers())
 	})
 }
 
 func succeed(t *testing.T, layout string, env []string, program []string, args ...string) {
 	t.Helper()
-	for rank, p := range testkit.StartRanks(t, layout, env, append(program[:len(program):len(program)], args...)...) {
-		if p.Wait() != 0 {
-			t.Errorf("%s, rank %d: %s", layout, rank, p.Output())
-		} else if p.Output() != "" {
-			t.Logf("%s, rank %d: %s", layout, rank, p.Output())
-		}
+	if output := testkit.StartRanks(t, layout, env, slices.Concat(program, args)...).Ends(0); output != "" {
+		t.Logf("%s: %s", layout, output)
 	}
 }
 
@@ -104,7 +112,7 @@ var workingMemoryRank = testkit.Register("memory", func(ctx context.Context, _ [
 	err = errors.Join(hier.Allreduce(ctx, c, values, values, hier.Sum), hier.Allreduce(ctx, c, values[:9000], values[:9000], hier.Sum),
 		hier.Bcast(ctx, c, values, 1), hier.Allgather(ctx, c, values[:block*c.Size()], values[block*c.Rank():][:block]))
 	grown := used() - before
-	if fmt.Printf("%.1f MiB of working memory", float64(grown)/1024); grown > 16<<10 {
+	if fmt.Printf("%.1f MiB of working memory\n", float64(grown)/1024); grown > 16<<10 {
 		return errors.New("that is over 16 MiB")
 	}
 	return errors.Join(err, hier.Barrier(ctx, c), c.Close())
@@ -130,7 +138,7 @@ var longRunRank = asRank("long run", func(ctx context.Context, c *hier.Comm, arg
 			resident, heap = append(resident, kibibytes("status", "RssAnon")+kibibytes("status", "RssShmem")), append(heap, int(stats.HeapAlloc>>10))
 		}
 	}
-	if fmt.Printf("after a tenth and all of %d calls: %v KiB resident, %v on the heap", calls, resident, heap); resident[1] > resident[0]+2048 || heap[1] > heap[0]+256 {
+	if fmt.Printf("after a tenth and all of %d calls: %v KiB resident, %v on the heap\n", calls, resident, heap); resident[1] > resident[0]+2048 || heap[1] > heap[0]+256 {
 		return errors.New("memory grows")
 	}
 	return nil
@@ -166,7 +174,7 @@ var patientRank = asRank("patient", func(ctx context.Context, c *hier.Comm, args
 	before := cpu()
 	err := hier.Barrier(ctx, c)
 	share := float64(cpu()-before) / float64(delay)
-	if fmt.Printf("%.2f%% of a core", 100*share); share > 0.02 {
+	if fmt.Printf("%.2f%% of a core\n", 100*share); share > 0.02 {
 		return errors.New("that is over 2%")
 	}
 	return err
@@ -193,11 +201,7 @@ var againRank = testkit.Register("again", func(ctx context.Context, _ []string) 
 
 func TestInitWorksAgainAfterAFailure(t *testing.T) { succeed(t, "2,1", nil, againRank) }
 
-var hastyRank = testkit.Register("hasty", func(ctx context.Context, args []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var hastyRank = inWorld("hasty", func(ctx context.Context, c *hier.Comm, args []string) error {
 	count, _ := strconv.Atoi(args[0])
 	values := make([]float32, count)
 	if err := hier.Reduce(ctx, c, values, values, hier.Sum, 1); err != nil {

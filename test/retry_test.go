@@ -17,12 +17,7 @@ import (
 
 // retrier cancels Allreduces on memory from Alloc, refills the buffer, and repeats the sum on the world.
 // With the argument "stop", rank 0 first stops rank 1, and continues it only after its own refill.
-var retrier = testkit.Register("retrier", func(ctx context.Context, args []string) error {
-	world, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
-	defer world.Close()
+var retrier = inWorld("retrier", func(ctx context.Context, world *hier.Comm, args []string) error {
 	stops, count, attempts := args[0] == "stop", 60_000, 100
 	if stops {
 		count = 4 << 20
@@ -71,11 +66,6 @@ var retrier = testkit.Register("retrier", func(ctx context.Context, args []strin
 
 func TestARetryOnAllocMemoryIsRight(t *testing.T) {
 	for _, k := range []struct{ layout, how, says string }{{"4", "run", ""}, {"2", "stop", "no longer shared"}} {
-		for rank, p := range testkit.StartRanks(t, k.layout, nil, append(retrier, k.how)...) {
-			if p.Wait() != 0 {
-				t.Errorf("%s, rank %d: %s", k.how, rank, p.Output())
-			}
-			testkit.Contains(t, p.Output(), k.says)
-		}
+		testkit.StartRanks(t, k.layout, nil, append(retrier, k.how)...).Ends(0, k.says)
 	}
 }

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"os/signal"
 	"syscall"
 	"testing"
 	"time"
@@ -19,8 +17,7 @@ import (
 
 // connectingRank spends its time making links, until it gets SIGUSR1.
 var connectingRank = withTimeout("connecting", 0, func(ctx context.Context, c *hier.Comm) (err error) {
-	enough := make(chan os.Signal, 1)
-	signal.Notify(enough, syscall.SIGUSR1)
+	enough := testkit.Notify(syscall.SIGUSR1)
 	fmt.Println("connecting")
 	for ends := 0; ends == 0 && err == nil; {
 		child, splitErr := c.Split(ctx, 0, 0)
@@ -33,10 +30,10 @@ var connectingRank = withTimeout("connecting", 0, func(ctx context.Context, c *h
 
 func TestJobsGoOnAfterAPauseLongerThanAnyDeadline(t *testing.T) {
 	t.Parallel()
-	var jobs [][]*testkit.Process
+	var jobs []testkit.Job
 	for i := range 60 {
 		ranks := testkit.StartRanks(t, []string{"3", "3x1", "2,1", "3x1"}[i%4], nil, connectingRank...)
-		awaitAll(ranks, "connecting")
+		ranks.Await("connecting")
 		time.Sleep(time.Duration(20_000+rand.IntN(20_000)) * time.Microsecond)
 		ranks[i%2].Signal(syscall.SIGSTOP)
 		ranks[2].Signal(syscall.SIGSTOP)
@@ -44,16 +41,9 @@ func TestJobsGoOnAfterAPauseLongerThanAnyDeadline(t *testing.T) {
 	}
 	time.Sleep(32 * time.Second)
 	for _, ranks := range jobs {
-		for _, signal := range []syscall.Signal{syscall.SIGCONT, syscall.SIGUSR1} {
-			for _, p := range ranks {
-				p.Signal(signal)
-			}
-		}
-		for _, p := range ranks {
-			if p.Wait() != 0 {
-				t.Error(p.Output())
-			}
-		}
+		ranks.Signal(syscall.SIGCONT)
+		ranks.Signal(syscall.SIGUSR1)
+		ranks.Ends(0)
 	}
 }
 
@@ -86,7 +76,7 @@ var closingRank = withTimeout("closing", 0, func(ctx context.Context, c *hier.Co
 
 func TestARankWhoseLinkFilledUpWhileItWasStoppedHearsEverything(t *testing.T) {
 	t.Parallel()
-	var jobs [][]*testkit.Process
+	var jobs []testkit.Job
 	for _, layout := range []string{"2", "2x1"} {
 		jobs = append(jobs, testkit.StartRanks(t, layout, nil, closingRank...))
 		jobs[len(jobs)-1][1].Await("stopping")
@@ -94,10 +84,6 @@ func TestARankWhoseLinkFilledUpWhileItWasStoppedHearsEverything(t *testing.T) {
 	time.Sleep(30 * time.Second)
 	for _, ranks := range jobs {
 		ranks[1].Signal(syscall.SIGCONT)
-		for _, p := range ranks {
-			if p.Wait() != 0 {
-				t.Errorf("%.2000s", p.Output())
-			}
-		}
+		ranks.Ends(0)
 	}
 }

@@ -45,10 +45,7 @@ func TestAStoppedRankThatHoldsTheTracesLockHangsNobody(t *testing.T) {
 	ranks := testkit.StartRanks(t, "3", []string{"HIER_TRACE=" + path, "HIER_TIMEOUT=5s"}, lockHoldingRank...)
 	allBlame(t, ranks, 1, "timed out")
 
-	for _, p := range testkit.StartRanks(t, "2", []string{"HIER_TRACE=" + path, "HIER_TIMEOUT=1s"}, lockHoldingRank...) {
-		p.Wait()
-		testkit.Contains(t, p.Output(), "Init", "timed out")
-	}
+	testkit.StartRanks(t, "2", []string{"HIER_TRACE=" + path, "HIER_TIMEOUT=1s"}, lockHoldingRank...).Ends(testkit.AnyStatus, "Init", "timed out")
 }
 
 var fullDiskRank = testkit.Register("full disk", func(ctx context.Context, _ []string) error {
@@ -70,11 +67,7 @@ func TestATraceThatRunsOutOfRoomStaysValid(t *testing.T) {
 }
 
 // tracedRank hangs in its first attempt, in a call that rank 1 does not make.
-var tracedRank = testkit.Register("traced", func(ctx context.Context, _ []string) error {
-	c, err := hier.Init(ctx)
-	if err != nil {
-		return err
-	}
+var tracedRank = inWorld("traced", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	c.SetName("every\"one")
 	for os.Getenv("HIER_RESTARTS") == "0" && c.Rank() == 1 {
 		if text, _ := os.ReadFile(os.Getenv("HIER_TRACE")); bytes.Contains(text, []byte(`"Barrier","ph":"B"`)) {
@@ -91,24 +84,15 @@ func TestATraceShowsCallsInProgressAndKeepsEachAttempt(t *testing.T) {
 	command := append([]string{testkit.Build(t, "cmd/hiercoll"), "run", "-n", "2", "--max-restarts", "1", "--trace", path}, tracedRank...)
 	for range 2 { // a new job replaces it all
 		testkit.MustRun(t, nil, command...)
-		text, _ := os.ReadFile(path)
-		var trace struct {
-			TraceEvents []struct {
-				Name, Ph string
-				Pid      int
-			}
-		}
-		if err := json.Unmarshal(text, &trace); err != nil {
-			t.Fatal(err)
-		}
+		text := testkit.ReadFile(t, path)
 		barriers := map[int]string{}
-		for _, e := range trace.TraceEvents {
+		for _, e := range testkit.Decode[testkit.Trace](t, text).TraceEvents {
 			if e.Name == "Barrier" {
 				barriers[e.Pid] += e.Ph
 			}
 		}
-		testkit.Contains(t, string(text), `"rank 1 (pid`, `"restart 1: rank 1 (pid`, `every\"one: calls (2 ranks)`)
-		if len(barriers) != 3 || barriers[1] != "BE" || bytes.Contains(text, []byte("restart 2")) {
+		testkit.Contains(t, text, `"rank 1 (pid`, `"restart 1: rank 1 (pid`, `every\"one: calls (2 ranks)`)
+		if len(barriers) != 3 || barriers[1] != "BE" || strings.Contains(text, "restart 2") {
 			t.Error(barriers)
 		}
 	}

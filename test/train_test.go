@@ -1,11 +1,8 @@
 package test
 
 import (
-	"fmt"
 	"math"
-	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,15 +12,8 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-func matches(pattern, text string) (found []string) {
-	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
-		found = append(found, match[1])
-	}
-	return found
-}
-
 func numbers(pattern, text string) (found []float64) {
-	for _, match := range matches(pattern, text) {
+	for _, match := range testkit.Matches(pattern, text) {
 		x, _ := strconv.ParseFloat(match, 64)
 		found = append(found, x)
 	}
@@ -32,7 +22,7 @@ func numbers(pattern, text string) (found []float64) {
 
 func compareTraining(t *testing.T, together, alone string, ranks int, leastAccuracy float64) {
 	t.Helper()
-	weights, accuracy := matches(`has weights (\w+)`, together), numbers(`accuracy ([\d.]+)%`, together)
+	weights, accuracy := testkit.Matches(`has weights (\w+)`, together), numbers(`accuracy ([\d.]+)%`, together)
 	if len(weights) != ranks || len(slices.Compact(weights)) != 1 || len(accuracy) != 1 || accuracy[0] < leastAccuracy {
 		t.Fatalf("the ranks did not all learn the same:\n%s", together)
 	}
@@ -67,25 +57,20 @@ func TestKilledTrainingResumesToTheSameWeights(t *testing.T) {
 		t.Fatal(err)
 	}
 	unbroken := run(t.TempDir())
-	broken.Wait()
+	broken.Ends(testkit.AnyStatus, "restart 1 of 1", "resuming after step")
 	unbroken.Wait()
-	testkit.Contains(t, broken.Output(), "restart 1 of 1", "resuming after step")
-	if weights := matches(`has weights (\w+)`, broken.Output()+unbroken.Output()); len(weights) != 6 || len(slices.Compact(weights)) != 1 {
+	if weights := testkit.Matches(`has weights (\w+)`, broken.Output()+unbroken.Output()); len(weights) != 6 || len(slices.Compact(weights)) != 1 {
 		t.Errorf("the weights differ:\n%s\n%s", broken.Output(), unbroken.Output())
 	}
 }
 
 func TestTrainingRefusesBadInput(t *testing.T) {
 	train, dir := testkit.Build(t, "examples/train"), t.TempDir()
-	other := filepath.Join(dir, "train-images-idx3-ubyte.gz")
-	if err := os.WriteFile(other, []byte("<html>"), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	other := testkit.WriteFile(t, filepath.Join(dir, "train-images-idx3-ubyte.gz"), "<html>")
 	for args, want := range map[string]string{
 		"--data " + dir + "/none": "dataset-fashion-mnist", "--data " + dir: "not a whole, gzipped IDX file", "--batch 0": "positive number",
 		"--checkpoint " + other: "is not a checkpoint", "--checkpoint " + dir + "/a/b": "a folder that exists", "--rate 1e30": "lower --rate",
 	} {
-		output, status := testkit.Run(t, nil, append([]string{train}, strings.Fields(args)...)...)
-		testkit.Contains(t, fmt.Sprint(output, "status ", status), want, "status 1")
+		testkit.Start(t, nil, append([]string{train}, strings.Fields(args)...)...).Ends(1, want)
 	}
 }

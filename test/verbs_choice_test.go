@@ -27,16 +27,11 @@ func onRank(rank int, script string, command []string) []string {
 }
 
 // mustFailEverywhere runs a job whose ranks must all fail, and all give the reason.
-func mustFailEverywhere(t *testing.T, env, command []string, reason ...string) (output string) {
+func mustFailEverywhere(t *testing.T, env, command []string, reason ...string) string {
 	t.Helper()
-	for _, p := range testkit.StartRanks(t, "1,1", env, command...) {
-		if p.Wait() != 1 {
-			t.Errorf("a rank did not fail:\n%s", p.Output())
-		}
-		output = p.Output()
-		testkit.Contains(t, output, reason...)
-	}
-	return output
+	ranks := testkit.StartRanks(t, "1,1", env, command...)
+	ranks.Ends(1, reason...)
+	return ranks[1].Output()
 }
 
 // addSecondDevice gives the guest rxe1, on the interface second0, until the test ends.

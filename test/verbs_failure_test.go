@@ -51,11 +51,7 @@ func TestGuestSlowReceiver(t *testing.T) {
 		t.Errorf("the sender used %d0 ms of CPU in 2 s of waiting, and printed:\n%s", used, ranks[0].Output())
 	}
 	ranks[1].Signal(syscall.SIGCONT)
-	for _, p := range ranks {
-		if p.Wait() != 0 {
-			t.Error(p.Output())
-		}
-	}
+	ranks.Ends(0)
 	if count := deviceCount(t, "rxe0", "send_rnr_err"); count > 0 {
 		t.Errorf("%d sends found no receive posted", count)
 	}
@@ -85,8 +81,7 @@ func TestGuestKilledRank(t *testing.T) {
 		killed, slowest := time.Now(), time.Duration(0)
 		ranks[3].Kill()
 		for _, p := range ranks[:3] {
-			p.Wait()
-			testkit.Contains(t, p.Output(), "ErrPeerFailed of rank 3")
+			p.Ends(testkit.AnyStatus, "ErrPeerFailed of rank 3")
 			_, text, _ := strings.Cut(p.Output(), "error: ")
 			said[net] += regexp.MustCompile(`pid \d+`).ReplaceAllString(text, "pid N")
 			slowest = max(slowest, p.Ended.Sub(killed))
@@ -108,14 +103,9 @@ func TestGuestFailedQueuePair(t *testing.T) {
 	ranks := testkit.StartRanks(t, "1,1", []string{"HIER_IFACE=rxe1:1"}, endlessAllreduce...)
 	ranks[0].Await("under way on verbs")
 	testkit.MustRun(t, nil, "ip", "link", "set", "second1", "down")
-	for _, p := range ranks {
-		p.Await("the RDMA port rxe1:1 went down")
-	}
+	ranks.Await("the RDMA port rxe1:1 went down")
 	testkit.MustRun(t, nil, "ip", "address", "flush", "dev", "second0")
-	for _, p := range ranks {
-		p.Wait()
-		testkit.Contains(t, p.Output(), "ErrPeerFailed", "the queue pair on rxe1:1 failed", "the device has reported: port error")
-	}
+	ranks.Ends(testkit.AnyStatus, "ErrPeerFailed", "the queue pair on rxe1:1 failed", "the device has reported: port error")
 }
 
 // Without its local route, the port's own address is sought by ARP, which nobody answers.
@@ -127,11 +117,7 @@ func TestGuestSurvivesAnAddressThatIsResolvedLate(t *testing.T) {
 	ranks := testkit.StartRanks(t, "1,1", []string{"HIER_NET=verbs", "HIER_RDMA_PORTS=rxe1", "HIER_LOG=info"}, oneAllreduce...)
 	ranks[0].Await("ibv_modify_qp: connection timed out; it tries again")
 	testkit.MustRun(t, nil, append([]string{"ip", "route", "add"}, route...)...)
-	for _, p := range ranks {
-		if p.Wait() != 0 {
-			t.Error(p.Output())
-		}
-	}
+	ranks.Ends(0)
 }
 
 var mismatchOverVerbs = guestRank("mismatch", func(ctx context.Context, c *hier.Comm, _ []string) error {
@@ -195,10 +181,7 @@ func TestGuestFork(t *testing.T) {
 	if child := sumOf(ranks[2].Output(), "forked"); child > 0 {
 		defer func() { _ = syscall.Kill(child, syscall.SIGKILL) }()
 	}
-	for _, p := range ranks[:2] {
-		p.Wait()
-		testkit.Contains(t, p.Output(), "rank 2: peer failed: its process")
-	}
+	ranks[:2].Ends(testkit.AnyStatus, "rank 2: peer failed: its process")
 }
 
 // heldByProcess describes what the kernel holds for this process.

@@ -80,9 +80,7 @@ var placedRank = guestRank("numa", func(ctx context.Context, c *hier.Comm, _ []s
 func TestGuestPagesLieOnTheirRanksNUMANodeWithPtraceForbidden(t *testing.T) {
 	needGuest(t)
 	for name, value := range map[string]string{"yama/ptrace_scope": "3", "numa_balancing": "0"} {
-		if err := os.WriteFile("/proc/sys/kernel/"+name, []byte(value), 0); err != nil {
-			t.Fatal(err)
-		}
+		testkit.WriteFile(t, "/proc/sys/kernel/"+name, value)
 	}
 	output := testkit.MustRun(t, nil, append([]string{testkit.Build(t, "cmd/hiercoll"), "run", "-n", "4"}, placedRank...)...)
 	for rank := range 4 {

@@ -29,20 +29,15 @@ func needGuest(t *testing.T) {
 	}
 	// Emulating costs by the packet. Multicast reaches the link's far end too, and Soft-RoCE repeats for ever what that refuses.
 	for _, end := range []string{"roce0", "roce1"} {
-		if err := os.WriteFile("/sys/class/net/"+end+"/mtu", []byte("9000"), 0); err != nil {
-			t.Fatal(err)
-		}
+		testkit.WriteFile(t, "/sys/class/net/"+end+"/mtu", "9000")
 	}
 }
 
 // guestRank registers a program that runs body on the world.
-func guestRank(name string, body func(ctx context.Context, c *hier.Comm, args []string) error) []string {
-	return testkit.Register("verbs-"+name, func(ctx context.Context, args []string) error {
-		c, err := hier.Init(ctx)
+func guestRank(name string, body rankBody) []string {
+	return inWorld("verbs-"+name, func(ctx context.Context, c *hier.Comm, args []string) error {
+		err := body(ctx, c, args)
 		if err != nil {
-			return err
-		}
-		if err = body(ctx, c, args); err != nil {
 			c.Abort(err)
 		}
 		return errors.Join(err, c.Close())
@@ -50,15 +45,9 @@ func guestRank(name string, body func(ctx context.Context, c *hier.Comm, args []
 }
 
 // runGuestJob runs a job that has to succeed, and returns what its ranks print.
-func runGuestJob(t *testing.T, layout string, env []string, command ...string) (output string) {
+func runGuestJob(t *testing.T, layout string, env []string, command ...string) string {
 	t.Helper()
-	for rank, p := range testkit.StartRanks(t, layout, env, command...) {
-		if p.Wait() != 0 {
-			t.Errorf("rank %d of %s failed:\n%s", rank, layout, p.Output())
-		}
-		output += p.Output()
-	}
-	return output
+	return testkit.StartRanks(t, layout, env, command...).Ends(0)
 }
 
 // A rank keeps its buffers, since page faults are slow to emulate. Each call has other values.
@@ -100,8 +89,8 @@ func transportUsed(c *hier.Comm) string {
 
 // sumOf adds up the numbers that follow a label in text.
 func sumOf(text, label string) (sum int) {
-	for _, match := range regexp.MustCompile(regexp.QuoteMeta(label)+`\s*(\d+)`).FindAllStringSubmatch(text, -1) {
-		n, _ := strconv.Atoi(match[1]) // they are digits
+	for _, match := range testkit.Matches(regexp.QuoteMeta(label)+`\s*(\d+)`, text) {
+		n, _ := strconv.Atoi(match) // they are digits
 		sum += n
 	}
 	return sum
@@ -109,20 +98,14 @@ func sumOf(text, label string) (sum int) {
 
 func sysfsCount(t *testing.T, path string) int {
 	t.Helper()
-	text, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return sumOf("="+string(text), "=")
+	return sumOf("="+testkit.ReadFile(t, path), "=")
 }
 
 // deviceCount reads one of a device's own counters, fresh.
 func deviceCount(t *testing.T, device, counter string) int {
 	t.Helper()
 	dir := "/sys/class/infiniband/" + device + "/ports/1/hw_counters/"
-	if err := os.WriteFile(dir+"lifespan", []byte("0"), 0); err != nil {
-		t.Fatal(err)
-	}
+	testkit.WriteFile(t, dir+"lifespan", "0")
 	return sysfsCount(t, dir+counter)
 }
 

@@ -49,13 +49,7 @@ func TestRecordedMachinesAgreeWithHwloc(t *testing.T) {
 func writeTree(t *testing.T, files map[string]string) string {
 	root := t.TempDir()
 	for name, text := range files {
-		path := filepath.Join(root, strings.NewReplacer("CPU", "sys/devices/system/cpu", "NODE", "sys/devices/system/node").Replace(name))
-		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-			t.Fatal(err)
-		}
-		if err := os.WriteFile(path, []byte(text+"\n"), 0o600); err != nil {
-			t.Fatal(err)
-		}
+		testkit.WriteFile(t, filepath.Join(root, strings.NewReplacer("CPU", "sys/devices/system/cpu", "NODE", "sys/devices/system/node").Replace(name)), text+"\n")
 	}
 	return root
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/ibv"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 	"github.com/hiercoll/hiercoll/topo"
 )
 
@@ -20,14 +21,7 @@ import (
 func record(t *testing.T, lines ...string) (dir string, ports []topo.Port) {
 	root := t.TempDir()
 	dir = filepath.Join(root, "class/infiniband")
-	write := func(path, text string) {
-		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-			t.Fatal(err)
-		}
-		if err := os.WriteFile(path, []byte(text+"\n"), 0o644); err != nil {
-			t.Fatal(err)
-		}
-	}
+	write := func(path, text string) { testkit.WriteFile(t, path, text+"\n") }
 	write(root+"/devices/system/cpu/cpu0/online", "1")
 	for _, line := range lines {
 		f := strings.Fields(line)

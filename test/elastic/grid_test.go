@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"slices"
 	"syscall"
 	"time"
@@ -17,8 +16,7 @@ import (
 // gridRank is the loop of docs/recovery.md, with rows and columns that it never closes. It finishes once
 // the file in its argument exists. On SIGTERM it exits with status 0, as a rank does whose machine is being taken away.
 var gridRank = testkit.Register("grid", func(ctx context.Context, args []string) error {
-	terminated := make(chan os.Signal, 1)
-	signal.Notify(terminated, syscall.SIGTERM)
+	terminated := testkit.Notify(syscall.SIGTERM)
 	go func() {
 		<-terminated
 		os.Exit(0)

@@ -3,38 +3,27 @@ package elastic
 import (
 	"crypto/rand"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func TestMain(m *testing.M) { testkit.Main(m) }
 
-func matches(pattern, text string) (found []string) {
-	for _, match := range regexp.MustCompile("(?m)"+pattern).FindAllStringSubmatch(text, -1) {
-		found = append(found, match[1])
-	}
-	return found
-}
-
 // last is the value of the last line that starts with a name, or "".
 func last(p *testkit.Process, name string) string {
-	values := append([]string{""}, matches(`^`+name+`: (.*)$`, p.Output())...)
+	values := append([]string{""}, testkit.Matches(`^`+name+`: (.*)$`, p.Output())...)
 	return values[len(values)-1]
 }
 
 func eventually(t *testing.T, holds func() bool, describe func() string) {
 	t.Helper()
-	for deadline := time.Now().Add(testkit.Patience); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("it never came about:\n" + describe())
-		}
+	if !testkit.Eventually(holds) {
+		t.Fatal("it never came about:\n" + describe())
 	}
 }
 
@@ -44,7 +33,7 @@ type job struct {
 	env     []string
 	command []string
 	// all has the first ranks in order, and then the new ones. Live are those that should be in the world.
-	all, live []*testkit.Process
+	all, live testkit.Job
 }
 
 func startJob(t *testing.T, layout string, env []string, args ...string) *job {

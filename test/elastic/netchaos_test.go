@@ -34,7 +34,7 @@ func (s *storm) start(layouts []string, env []string, flags ...string) {
 	s.nodeOf, _ = plan.ParseSpec(layout)
 	var hosts []string
 	for node := range slices.Max(s.nodeOf) + 1 {
-		hosts = append(hosts, fmt.Sprintf("%s:%d", hostName(node), len(s.ranksOn(node))))
+		hosts = append(hosts, fmt.Sprintf("%s:%d", testkit.Host(node), len(s.ranksOn(node))))
 	}
 	env = append(env, pickFrom(s.random, "HIER_ENCRYPT=on", "HIER_LEADERS=2", "HIER_SHM=off", "GOMAXPROCS=1", "A=", "A="))
 	s.network.Log(layout, env, flags)
@@ -69,7 +69,7 @@ func (s *storm) isolate(verdict string, mayBePartial bool) (node int) {
 // end lets the job finish, which must be in a world of some size.
 func (s *storm) end(size int) {
 	s.letFinish()
-	if s.check(true); len(matches(fmt.Sprintf(`^(finished) in \[\d+(?: \d+){%d}\]$`, size-1), s.Output())) == 0 {
+	if s.check(true); len(testkit.Matches(fmt.Sprintf(`^(finished) in \[\d+(?: \d+){%d}\]$`, size-1), s.Output())) == 0 {
 		s.t.Fatalf("it has not finished with %d ranks:\n%s", size, s.Output())
 	}
 }
@@ -88,12 +88,12 @@ var (
 func (s *storm) bearOutage(env []string, least, most time.Duration) {
 	s.start(anyLayout, env)
 	if verdict := pickFrom(s.random, "drop", "drop", "reject", "down"); verdict == "down" {
-		testkit.MustRun(s.t, nil, testkit.On(hostName(1), nil, "ip", "link", "set", "eth0", "down")...)
+		testkit.ShellOn(s.t, 1, "ip link set eth0 down")
 	} else {
 		s.isolate(verdict, true)
 	}
 	s.sleep(least, most)
-	testkit.MustRun(s.t, nil, testkit.On(hostName(1), nil, "ip", "link", "set", "eth0", "up")...)
+	testkit.ShellOn(s.t, 1, "ip link set eth0 up")
 	s.network.heal()
 	if s.end(len(s.nodeOf)); strings.Contains(s.Output(), "failed:") {
 		s.t.Fatal(s.Output())

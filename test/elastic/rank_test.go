@@ -23,15 +23,13 @@ const mostElements = 1 << 17
 // summingRank checks sums until it gets SIGUSR1, shrinks after every failure, and takes in new ranks. SIGUSR2 makes it abort its first world.
 // Its argument, if any, is the timeout from after start-up: the machine may be slow.
 var summingRank = testkit.Register("summing", func(ctx context.Context, args []string) error {
-	told := make(chan os.Signal, 1)
-	signal.Notify(told, syscall.SIGUSR1)
+	told := testkit.Notify(syscall.SIGUSR1)
 	c, err := hier.Init(ctx)
 	if err != nil {
 		return err
 	}
 	fmt.Println("id:", c.IDs()[c.Rank()])
-	aborts := make(chan os.Signal, 1)
-	signal.Notify(aborts, syscall.SIGUSR2)
+	aborts := testkit.Notify(syscall.SIGUSR2)
 	go func(first *hier.Comm) {
 		if <-aborts != nil {
 			first.Abort(errors.New("it was told to"))

@@ -1,7 +1,6 @@
 package elastic
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,25 +19,19 @@ func launch(t *testing.T, flags, script string, args ...string) *testkit.Process
 func signalRank(t *testing.T, job *testkit.Process, rank string, signal syscall.Signal) {
 	t.Helper()
 	job.Await("rank " + rank + " pid")
-	pid, _ := strconv.Atoi(matches(`^rank `+rank+` pid (\d+)`, job.Output())[0])
+	pid, _ := strconv.Atoi(testkit.Matches(`^rank `+rank+` pid (\d+)`, job.Output())[0])
 	if err := syscall.Kill(pid, signal); err != nil {
 		t.Fatal(err, job.Output())
 	}
-}
-
-func endsWith(t *testing.T, job *testkit.Process, status int, parts ...string) {
-	t.Helper()
-	got := job.Wait()
-	testkit.Contains(t, fmt.Sprintf("%sstatus %d.", job.Output(), got), append(parts, fmt.Sprintf("status %d.", status))...)
 }
 
 func TestMinRanksDecidesTheStatus(t *testing.T) {
 	t.Parallel()
 	const lowOnesFail = `[ "$HIER_RANK" -ge "$1" ] || exit 7; sleep "$2"; echo done`
 	outlasts, tooFew := launch(t, "-n 3 --min-ranks 2", lowOnesFail, "1", "2.5"), launch(t, "-n 3 --min-ranks 2", lowOnesFail, "2", "100")
-	endsWith(t, outlasts, 0, "rank 0 exited with status 7; the job goes on with 2 of 3 ranks", "done\ndone\n")
-	endsWith(t, tooFew, 7, "fewer than 2 ranks are left")
-	endsWith(t, launch(t, "-n 2 --min-ranks 1 --max-restarts 1", "exit 3"), 3, "restart 1 of 1")
+	outlasts.Ends(0, "rank 0 exited with status 7; the job goes on with 2 of 3 ranks", "done\ndone\n")
+	tooFew.Ends(7, "fewer than 2 ranks are left")
+	launch(t, "-n 2 --min-ranks 1 --max-restarts 1", "exit 3").Ends(3, "restart 1 of 1")
 }
 
 func TestReplacementsAreCounted(t *testing.T) {
@@ -46,7 +39,7 @@ func TestReplacementsAreCounted(t *testing.T) {
 	job := launch(t, "--layout 2x1 --min-ranks 1 --max-replacements 2", `echo "on $HIER_NODE"; [ "$HIER_RANK" = 0 ] || exit 7; exec sleep 100`)
 	job.Await("the job goes on with 1 of 2")
 	job.Signal(syscall.SIGTERM)
-	endsWith(t, job, 143, "starting replacement 2 of 2")
+	job.Ends(143, "starting replacement 2 of 2")
 	if strings.Count(job.Output(), "rank new pid") != 2 || strings.Count(job.Output(), "on node1") != 3 {
 		t.Error(job.Output())
 	}
@@ -54,13 +47,11 @@ func TestReplacementsAreCounted(t *testing.T) {
 
 func TestADeathBeforeInitEndsTheJob(t *testing.T) {
 	t.Parallel()
-	var jobs []*testkit.Process
+	var jobs testkit.Job
 	for _, victim := range []string{"0", "2"} {
 		jobs = append(jobs, launch(t, "-n 3 --min-ranks 1", `[ "$HIER_RANK" != "$1" ] || exit 7; shift; sleep 0.2; exec "$@"`, append([]string{victim}, summingRank...)...))
 	}
-	for _, job := range jobs {
-		endsWith(t, job, 7, "exited with status 7 before the job had started")
-	}
+	jobs.Ends(7, "exited with status 7 before the job had started")
 }
 
 func TestARankThatWasLeftOutDoesNotKeepTheLauncher(t *testing.T) {
@@ -70,7 +61,7 @@ func TestARankThatWasLeftOutDoesNotKeepTheLauncher(t *testing.T) {
 	signalRank(t, job, "1", syscall.SIGSTOP)
 	job.Await("group: [0 2]")
 	signalRank(t, job, "0", syscall.SIGUSR1)
-	endsWith(t, job, 0, "it was left out")
+	job.Ends(0, "it was left out")
 }
 
 func TestRunRefusesBadCounts(t *testing.T) {
@@ -78,7 +69,7 @@ func TestRunRefusesBadCounts(t *testing.T) {
 		"-n 2 --min-ranks 3": "use 1 to 2", "-n 2 --min-ranks 0": "use 1 to 2", "-n 2 --max-replacements 1": "give --min-ranks a number below",
 		"-n 2 --min-ranks 1 --max-replacements -1": "is negative", "-n 2 -x HIER_JOIN=a:1": "sets that itself",
 	} {
-		endsWith(t, launch(t, flags, ""), 1, want)
+		launch(t, flags, "").Ends(1, want)
 	}
 }
 
@@ -87,28 +78,28 @@ func trainThroughAKill(t *testing.T, leastAccuracy float64, args ...string) {
 	job := launch(t, "--layout 2x2 --min-ranks 3 --max-replacements 1", `exec "$@"`, append([]string{testkit.Build(t, "examples/train"), "--log-every", "10"}, args...)...)
 	job.Await("step 10 ")
 	signalRank(t, job, "0", syscall.SIGKILL)
-	endsWith(t, job, 0, "recovered from: ", "the ranks are [1 2 3 4]")
-	weights, accuracy := matches(`has weights (\w+)`, job.Output()), matches(`accuracy ([\d.]+)%`, job.Output())
+	job.Ends(0, "recovered from: ", "the ranks are [1 2 3 4]")
+	weights, accuracy := testkit.Matches(`has weights (\w+)`, job.Output()), testkit.Matches(`accuracy ([\d.]+)%`, job.Output())
 	if len(weights) != 4 || len(slices.Compact(weights)) != 1 || len(accuracy) != 1 {
 		t.Fatal(job.Output())
 	}
 	if reached, _ := strconv.ParseFloat(accuracy[0], 64); reached < leastAccuracy {
 		t.Error(job.Output())
 	}
-	t.Log(matches(`^((?:after|accuracy).*)`, job.Output()))
+	t.Log(testkit.Matches(`^((?:after|accuracy).*)`, job.Output()))
 }
 
 func TestTrainingOutlivesRankZero(t *testing.T) { trainThroughAKill(t, 95, "--epochs", "12") }
 
 func TestStoppedRanksAloneDoNotKeepTheLauncher(t *testing.T) {
 	t.Parallel()
-	endsWith(t, launch(t, "-n 2 --min-ranks 1", `[ "$HIER_RANK" = 0 ] || exit 7; kill -STOP $$`), 0, "only stopped ranks are left")
+	launch(t, "-n 2 --min-ranks 1", `[ "$HIER_RANK" = 0 ] || exit 7; kill -STOP $$`).Ends(0, "only stopped ranks are left")
 }
 
 func TestAJobThatFailsAsAWholeKeepsItsStatus(t *testing.T) {
 	t.Parallel()
 	job := launch(t, "-n 2 --min-ranks 1 --max-replacements 50", `[ "$HIER_RANK" = new ] || exit 3; sleep 1.5; exit 1`)
-	if endsWith(t, job, 3); strings.Count(job.Output(), "starting replacement") > 1 {
+	if job.Ends(3); strings.Count(job.Output(), "starting replacement") > 1 {
 		t.Error(job.Output())
 	}
 }

@@ -56,7 +56,7 @@ func TestShrinkGrowsWithTheRanks(t *testing.T) {
 	var messages [2]int
 	for i, layout := range []string{"8x8", "16x16"} {
 		output := testkit.MustRun(t, nil, slices.Concat([]string{testkit.Build(t, "cmd/hiercoll"), "run", "--layout", layout, "--min-ranks", "2"}, scaleRank)...)
-		line := matches(`^(Init took .*\n)`, output)[0]
+		line := testkit.Matches(`^(Init took .*\n)`, output)[0]
 		if _, err := fmt.Sscanf(line, scaleFormat, new(int), new(int), &messages[i]); err != nil {
 			t.Fatal(err)
 		}

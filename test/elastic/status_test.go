@@ -35,7 +35,7 @@ func (j *gridJob) awaitWorld(size int, without ...int) {
 	j.t.Helper()
 	eventually(j.t, func() bool {
 		hasEnded, latest, members, ids := j.HasEnded(), 0, 0, []int(nil)
-		for _, line := range matches(`^world (.*)\]$`, j.Output()) {
+		for _, line := range testkit.Matches(`^world (.*)\]$`, j.Output()) {
 			number, list, _ := strings.Cut(line, ": [")
 			if n, _ := strconv.Atoi(number); n > latest {
 				latest, members, ids = n, 1, nil
@@ -57,23 +57,19 @@ func (j *gridJob) awaitWorld(size int, without ...int) {
 
 func (j *gridJob) signal(signal syscall.Signal, ids ...int) {
 	for _, id := range ids {
-		pid, _ := strconv.Atoi(matches(fmt.Sprintf(`^ID %d has pid (\d+)`, id), j.Output())[0])
+		pid, _ := strconv.Atoi(testkit.Matches(fmt.Sprintf(`^ID %d has pid (\d+)`, id), j.Output())[0])
 		_ = syscall.Kill(pid, signal) // the launcher may have ended it
 	}
 }
 
-func (j *gridJob) letFinish() {
-	if err := os.WriteFile(j.gate, nil, 0o600); err != nil {
-		j.t.Fatal(err)
-	}
-}
+func (j *gridJob) letFinish() { testkit.WriteFile(j.t, j.gate, "") }
 
 // check waits for the end. The status must say whether the job has finished, and its worlds must form one line.
 func (j *gridJob) check(finishes bool) {
 	j.t.Helper()
 	status, worlds := j.Wait(), map[string]string{}
 	output := j.Output()
-	for _, line := range matches(`^world (.*)$`, output) {
+	for _, line := range testkit.Matches(`^world (.*)$`, output) {
 		number, ids, _ := strings.Cut(line, ": ")
 		if worlds[number] != "" && worlds[number] != ids {
 			j.t.Errorf("two sides have gone on: %s and %s", worlds[number], ids)
@@ -95,7 +91,7 @@ func TestOpenSplitsDoNotHoldShrinkUp(t *testing.T) {
 		}
 		j.letFinish()
 		j.check(true)
-		for _, failure := range matches(`^failed: (.*)`, j.Output()) {
+		for _, failure := range testkit.Matches(`^failed: (.*)`, j.Output()) {
 			testkit.Contains(t, failure, "ended without closing the communicator")
 		}
 	}
@@ -111,7 +107,7 @@ func TestADeathOnAnotherHostAfterRankZerosIsSurvived(t *testing.T) {
 	signalRank(t, job, "3", syscall.SIGKILL)
 	job.Await("group: [1 2]")
 	signalRank(t, job, "1", syscall.SIGUSR1)
-	endsWith(t, job, 0, "the job goes on with 2 of 4 ranks")
+	job.Ends(0, "the job goes on with 2 of 4 ranks")
 }
 
 func TestRanksThatLeaveWithStatusZeroHaveNotFinished(t *testing.T) {
@@ -160,8 +156,8 @@ var earlyRank = testkit.Register("early", func(ctx context.Context, args []strin
 
 func TestTheStatusIsThatOfTheRanksThatWentFurthest(t *testing.T) {
 	t.Parallel()
-	endsWith(t, launch(t, "-n 3 --min-ranks 1", `exec "$@"`, earlyRank...), 1, "but the others had not finished")
-	endsWith(t, launch(t, "-n 3 --min-ranks 3", `exec "$@"`, append(earlyRank[:3:3], "recovers")...), 0)
+	launch(t, "-n 3 --min-ranks 1", `exec "$@"`, earlyRank...).Ends(1, "but the others had not finished")
+	launch(t, "-n 3 --min-ranks 3", `exec "$@"`, append(earlyRank[:3:3], "recovers")...).Ends(0)
 }
 
 // chainRank waits for the next rank on a communicator of the two, and the last one dies. So each holds up the one before it.
@@ -188,7 +184,7 @@ var chainRank = testkit.Register("chain", func(ctx context.Context, _ []string) 
 
 func TestAChainOfHeldCallsDoesNotHoldShrinkUp(t *testing.T) {
 	t.Parallel()
-	endsWith(t, launch(t, "-n 6 --min-ranks 5", `exec "$@"`, chainRank...), 0)
+	launch(t, "-n 6 --min-ranks 5", `exec "$@"`, chainRank...).Ends(0)
 }
 
 func TestTheStatusSurvivesAReaderThatIsSlow(t *testing.T) {

@@ -29,8 +29,6 @@ func TestManyRanksLoseHalf(t *testing.T) {
 	j.finish()
 }
 
-func hostName(node int) string { return "node" + strconv.Itoa(node) }
-
 // startOnHosts is startJob under netlab. The first host is not in HIER_JOIN.
 func startOnHosts(t *testing.T, layout string, args ...string) *job {
 	j := &job{T: t, env: []string{"HIER_JOIN=node1:29401, node2:29401", "HIER_HOST_TIMEOUT=4s", "HIER_TOKEN=" + rand.Text()}, command: slices.Concat(summingRank, args)}
@@ -47,7 +45,7 @@ func (j *job) startLayout(layout string) {
 }
 
 func (j *job) startOn(node int, env ...string) {
-	j.adopt(testkit.Start(j.T, slices.Concat(j.env, env), testkit.On(hostName(node), nil, j.command...)...))
+	j.adopt(testkit.Start(j.T, slices.Concat(j.env, env), testkit.On(node, nil, j.command...)...))
 }
 
 const resets = "reject with tcp reset"
@@ -57,18 +55,13 @@ func (j *job) cut(verdict string, these, those []int) {
 	for _, a := range these {
 		for _, b := range those {
 			for _, pair := range [][2]int{{a, b}, {b, a}} {
-				testkit.MustRun(j.T, nil, testkit.On(hostName(pair[0]), nil, "nft", "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; "+
-					"add rule ip cut in ip saddr 198.18.0."+strconv.Itoa(1+pair[1])+" meta l4proto tcp "+verdict)...)
+				testkit.Filter(j.T, pair[0], "ip saddr 198.18.0."+strconv.Itoa(1+pair[1])+" meta l4proto tcp "+verdict)
 			}
 		}
 	}
 }
 
-func (j *job) heal() {
-	for node := range 4 {
-		testkit.MustRun(j.T, nil, testkit.On(hostName(node), nil, "nft", "flush ruleset")...)
-	}
-}
+func (j *job) heal() { testkit.Heal(j.T, 0, 1, 2, 3) }
 
 // mustFail checks that some ranks end with an error, and never hold another group.
 func (j *job) mustFail(text string, ranks ...*testkit.Process) {
@@ -118,9 +111,7 @@ var partitions = map[string]func(t *testing.T){
 	"both halves wait in Shrink for the link": func(t *testing.T) {
 		j := startOnHosts(t, "2x2")
 		j.cut("drop", []int{0}, []int{1})
-		for _, p := range j.all {
-			p.Await("Shrink has no majority, and keeps trying")
-		}
+		j.all.Await("Shrink has no majority, and keeps trying")
 		j.heal()
 		j.finish()
 	},
@@ -163,7 +154,7 @@ var partitions = map[string]func(t *testing.T){
 	"multicast gives way to the links": func(t *testing.T) {
 		j := &job{T: t, env: []string{"HIER_TOKEN=" + rand.Text(), "HIER_BCAST=multicast"}, command: summingRank}
 		j.startLayout("2,1,1")
-		testkit.MustRun(t, nil, testkit.On(hostName(1), nil, "nft", "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in meta l4proto udp drop")...)
+		testkit.Filter(t, 1, "meta l4proto udp drop")
 		j.strike(syscall.SIGKILL, j.all[1])
 		j.finish()
 		testkit.Contains(t, j.all[0].Output(), "Bcast uses the ordinary links, because multicast has failed on rank 2")

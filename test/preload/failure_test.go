@@ -3,8 +3,6 @@
 package preload
 
 import (
-	"encoding/json"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -46,7 +44,7 @@ func TestAMismatchWithACallThatMPIServesNamesBothCalls(t *testing.T) {
 				gate := filepath.Join(t.TempDir(), "go")
 				p := m.start(ranks, "GATE="+gate, "mismatch", what)
 				p.Await(calls[0])
-				touch(t, gate)
+				testkit.WriteFile(t, gate, "")
 				if testkit.Contains(t, strconv.Itoa(p.Wait())+p.Output(), calls...); p.Wait() == 0 {
 					t.Error("it succeeded")
 				}
@@ -66,18 +64,12 @@ func TestAHandlerMayFreeTheCommunicatorOfACallInMPI(t *testing.T) {
 	})
 }
 
-func touch(t *testing.T, path string) {
-	if err := os.WriteFile(path, nil, 0o600); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func TestATimeoutGivenToOneRankNamesTheLateOne(t *testing.T) {
 	m, gate := use(t, "openmpi"), filepath.Join(t.TempDir(), "go")
 	p := m.launch(2, m.preloading("", "sh", "-c", `[ $OMPI_COMM_WORLD_RANK = 0 ] || export HIER_TIMEOUT=2s; exec "$@"`, "sh", m.program, "late_rank", gate)...)
 	p.Await("rank 0 got: ")
-	touch(t, gate)
-	testkit.Contains(t, finish(t, p), "rank 1: timed out", "did not make the call")
+	testkit.WriteFile(t, gate, "")
+	testkit.Contains(t, p.MustSucceed(), "rank 1: timed out", "did not make the call")
 }
 
 func TestStatusAndTheTraceShowALateRank(t *testing.T) {
@@ -90,28 +82,24 @@ func TestStatusAndTheTraceShowALateRank(t *testing.T) {
 	p.Await("running")
 	time.Sleep(time.Second) // a rank is absent after half a second
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "status", "--json"), `"straggler": 1`, "Allreduce(1000 int32, Sum)", "MPI_COMM_WORLD")
-	touch(t, gate)
-	if output := finish(t, p); output != "running\ndone\n" {
+	testkit.WriteFile(t, gate, "")
+	if output := p.MustSucceed(); output != "running\ndone\n" {
 		t.Errorf("a healthy run printed:\n%s", output)
 	}
-	var trace struct{ TraceEvents []struct{ Name, Ph string } }
-	text, _ := os.ReadFile(path)
-	calls, err := 0, json.Unmarshal(text, &trace)
-	for _, event := range trace.TraceEvents {
+	calls := 0
+	for _, event := range testkit.Decode[testkit.Trace](t, testkit.ReadFile(t, path)).TraceEvents {
 		if event.Name == "Allreduce" && event.Ph != "B" {
 			calls++
 		}
 	}
 	if calls != 2*3 {
-		t.Errorf("%d calls in the trace; %v", calls, err)
+		t.Errorf("%d calls in the trace", calls)
 	}
 }
 
 func TestTheJobEndsWithTheStatusOfARankThatAborts(t *testing.T) {
 	eachMPI(t, 3, func(t *testing.T, m mpi, ranks int) {
-		if p := m.start(ranks, "", "abort_job"); p.Wait() != 42 {
-			t.Errorf("status %d:\n%s", p.Wait(), p.Output())
-		}
+		m.start(ranks, "", "abort_job").Ends(42)
 	})
 }
 
@@ -122,7 +110,7 @@ func TestSignalsAndChildrenAreAsWithoutGo(t *testing.T) {
 func TestAProfilersHandlerMayRunOnGosThreads(t *testing.T) {
 	m := use(t, "openmpi")
 	p := m.launch(2, m.preloading(counting+" HIER_REPRODUCIBLE=on", "env", "--block-signal=PROF,CHLD,RTMIN", m.program, "profiled")...)
-	testkit.Contains(t, finish(t, p), "served 30 calls")
+	testkit.Contains(t, p.MustSucceed(), "served 30 calls")
 }
 
 func wantOneWarning(t *testing.T, output, cause string) {
@@ -142,7 +130,7 @@ func TestIfOneRankCannotStartMPIServesAll(t *testing.T) {
 		{"1", "LD_PRELOAD=" + alone, "keep the two files"},
 	} {
 		script := `[ $OMPI_COMM_WORLD_RANK != $0 ] || export "$1"; shift; exec "$@"`
-		wantOneWarning(t, finish(t, m.launch(3, m.preloading("HIER_LEADERS=1", "sh", "-c", script, c.rank, c.setting, m.program, "one_sum")...)), c.cause)
+		wantOneWarning(t, m.launch(3, m.preloading("HIER_LEADERS=1", "sh", "-c", script, c.rank, c.setting, m.program, "one_sum")...).MustSucceed(), c.cause)
 	}
 	if output := m.run(2, "HIER_LOG=OFF LD_PRELOAD="+alone, "one_sum"); output != "done\n" {
 		t.Error(output)
@@ -152,7 +140,7 @@ func TestIfOneRankCannotStartMPIServesAll(t *testing.T) {
 func TestARankWithTooLittleAddressSpaceForGoLeavesAllToMPI(t *testing.T) {
 	m := use(t, "openmpi")
 	p := m.launch(2, m.preloading("", "sh", "-c", `[ $OMPI_COMM_WORLD_RANK = 0 ] || ulimit -v 1000000; exec "$@"`, "sh", m.program, "one_sum")...)
-	wantOneWarning(t, finish(t, p), "ulimit -v")
+	wantOneWarning(t, p.MustSucceed(), "ulimit -v")
 }
 
 func TestALibraryForTheOtherMPISaysSo(t *testing.T) {
@@ -178,7 +166,7 @@ func TestAFirewallThatLetsOnlyMPIThroughLeavesAllToIt(t *testing.T) {
 		"add rule ip t in iifname eth0 tcp flags == syn tcp dport > 32000 drop"
 	m.hosts = "-H node0,node1"
 	p := m.launch(2, m.preloading("", "sh", "-c", `nft "$0" && exec "$@"`, firewall, m.program, "one_sum")...)
-	wantOneWarning(t, finish(t, p), "did not reach each other in time")
+	wantOneWarning(t, p.MustSucceed(), "did not reach each other in time")
 }
 
 func TestALongOutageOfTheNetworkIsWaitedOut(t *testing.T) {
@@ -190,9 +178,9 @@ func TestALongOutageOfTheNetworkIsWaitedOut(t *testing.T) {
 	m.hosts = "-H node0,node1"
 	p := m.start(2, counting, "steps", gate)
 	p.Await("running")
-	testkit.MustRun(t, nil, "nft", "add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in iifname eth0 drop")
+	testkit.Filter(t, 0, "iifname eth0 drop")
 	time.Sleep(30 * time.Second) // by which a job of hiercoll's own has given the host up
-	testkit.MustRun(t, nil, "nft", "delete table ip t")
-	touch(t, gate)
-	testkit.Contains(t, finish(t, p), "served 2 calls")
+	testkit.Heal(t, 0)
+	testkit.WriteFile(t, gate, "")
+	testkit.Contains(t, p.MustSucceed(), "served 2 calls")
 }

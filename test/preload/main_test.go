@@ -74,15 +74,7 @@ func (m mpi) start(ranks int, settings string, scenario ...string) *testkit.Proc
 // run is for a scenario that must succeed.
 func (m mpi) run(ranks int, settings string, scenario ...string) (output string) {
 	m.t.Helper()
-	return finish(m.t, m.start(ranks, settings, scenario...))
-}
-
-func finish(t *testing.T, p *testkit.Process) (output string) {
-	t.Helper()
-	if status := p.Wait(); status != 0 {
-		t.Fatalf("%q exited with %d:\n%s", p.Args, status, p.Output())
-	}
-	return p.Output()
+	return m.start(ranks, settings, scenario...).MustSucceed()
 }
 
 const (

@@ -57,7 +57,7 @@ func TestMpi4pyGetsTheSameValues(t *testing.T) {
 	digests := func(output string) []string {
 		return regexp.MustCompile(`(?m)^\d .* [0-9a-f]{16}$`).FindAllString(output, -1)
 	}
-	want, output := digests(finish(t, m.launch(4, script...))), finish(t, m.launch(4, m.preloading(counting, script...)...))
+	want, output := digests(m.launch(4, script...).MustSucceed()), m.launch(4, m.preloading(counting, script...)...).MustSucceed()
 	if got := digests(output); len(want) < 1000 || strings.Join(got, "\n") != strings.Join(want, "\n") {
 		t.Errorf("got\n%s\nwant\n%s", output, strings.Join(want, "\n"))
 	}
@@ -83,9 +83,9 @@ func thermodynamics(output string) (numbers []float64) {
 func TestLAMMPSGivesTheSameThermodynamics(t *testing.T) {
 	m := use(t, "lammps")
 	lammps := []string{"env", "OMP_NUM_THREADS=1", m.prefix + "/bin/lmp", "-in", "testdata/melt.lammps", "-log", "none"}
-	want := thermodynamics(finish(t, m.launch(4, lammps...)))
+	want := thermodynamics(m.launch(4, lammps...).MustSucceed())
 	for _, settings := range []string{counting, counting + everySize} {
-		output := finish(t, m.launch(4, m.preloading(settings, lammps...)...))
+		output := m.launch(4, m.preloading(settings, lammps...)...).MustSucceed()
 		got, worst := thermodynamics(output), 0.0
 		if len(got) != 5*6 || len(want) != len(got) || served(t, output) <= 64 {
 			t.Fatalf("%d numbers, and %d without the library:\n%s", len(got), len(want), output)

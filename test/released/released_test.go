@@ -3,7 +3,6 @@
 package released
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -94,11 +93,7 @@ func leaves(t *testing.T, name, text string, values bool) (all []string) {
 			}
 		}
 	}
-	var root any
-	if err := json.Unmarshal([]byte(text), &root); err != nil {
-		t.Fatalf("%s: %v", name, err)
-	}
-	walk(name, root)
+	walk(name, testkit.Decode[any](t, text))
 	return slices.Compact(slices.Sorted(slices.Values(all)))
 }
 
@@ -130,10 +125,7 @@ func jsonTags(t *testing.T, v version) []string {
 // reread lists every setting with its default, and all that a version reads from the release's files.
 func reread(t *testing.T, v version, stored string) (all []string) {
 	for _, file := range []string{"", stored + "/tuned.env", testkit.Path("test", "testdata", "settings-format-1.env")} {
-		var settings []struct{ Name, Value, Source string }
-		if err := json.Unmarshal([]byte(v.run(t, "env --json", "HIER_CONFIG="+file)), &settings); err != nil {
-			t.Fatal(err)
-		}
+		settings := testkit.Decode[[]struct{ Name, Value, Source string }](t, v.run(t, "env --json", "HIER_CONFIG="+file))
 		for _, setting := range settings {
 			if setting.Name == "HIER_ENCRYPT" && setting.Source == "default" && setting.Value == "auto" {
 				setting.Value = "off" // this default changed on purpose

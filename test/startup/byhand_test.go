@@ -17,7 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-func startAll(t *testing.T, addr string, size int, ranks []int, env ...string) (all []*testkit.Process) {
+func startAll(t *testing.T, addr string, size int, ranks []int, env ...string) (all testkit.Job) {
 	for _, rank := range ranks {
 		all = append(all, testkit.Start(t, byHand(rank, size, addr, env...), sum...))
 	}
@@ -39,7 +39,7 @@ func dialRoot(t *testing.T, addr string) (conn net.Conn) {
 
 func TestAHealthyJobPrintsNothingOfItsOwn(t *testing.T) {
 	t.Parallel()
-	output := finish(t, 0, startAll(t, freeAddr(t), 3, []int{2, 1, 0})...)
+	output := startAll(t, freeAddr(t), 3, []int{2, 1, 0}).Ends(0)
 	wantSums(t, output, 3, 3, 3)
 	if strings.Count(output, "\n") != 3 {
 		t.Error(output)
@@ -49,7 +49,7 @@ func TestAHealthyJobPrintsNothingOfItsOwn(t *testing.T) {
 func TestTwoClaimantsOfOneRankAreNamed(t *testing.T) {
 	t.Parallel()
 	ranks := startAll(t, freeAddr(t), 3, []int{0, 1, 1})
-	allFail(t, ranks, "claim to be rank 1", fmt.Sprint("pid ", ranks[1].Process.Pid), fmt.Sprint("pid ", ranks[2].Process.Pid))
+	ranks.Ends(1, "claim to be rank 1", fmt.Sprint("pid ", ranks[1].Process.Pid), fmt.Sprint("pid ", ranks[2].Process.Pid))
 }
 
 func TestOneRanksTroubleIsToldToAll(t *testing.T) {
@@ -71,7 +71,7 @@ func TestOneRanksTroubleIsToldToAll(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			addr := freeAddr(t)
-			var ranks []*testkit.Process
+			var ranks testkit.Job
 			for rank := range 3 {
 				if env := byHand(rank, 3, addr, "HIER_CHUNK=4k"); rank == c.culprit {
 					ranks = append(ranks, testkit.Start(t, append(env, c.env...), c.command...))
@@ -79,7 +79,7 @@ func TestOneRanksTroubleIsToldToAll(t *testing.T) {
 					ranks = append(ranks, testkit.Start(t, env, sum...))
 				}
 			}
-			allFail(t, ranks, c.want...)
+			ranks.Ends(1, c.want...)
 		})
 	}
 }
@@ -89,14 +89,15 @@ func TestARankThatNeverArrivesIsNamed(t *testing.T) {
 	addr := freeAddr(t)
 	root := startAll(t, addr, 4, []int{0})
 	// The shortest timeout counts, whichever rank has it.
-	allFail(t, append(root, startAll(t, addr, 4, []int{1}, "HIER_TIMEOUT=1s")...), "rank 2: timed out", "ranks 2, 3 of 4")
+	append(root, startAll(t, addr, 4, []int{1}, "HIER_TIMEOUT=1s")...).Ends(1, "rank 2: timed out", "ranks 2, 3 of 4")
 }
 
 func TestAnAbsentRankZeroIsNamed(t *testing.T) {
 	t.Parallel()
-	absent := startAll(t, freeAddr(t), 2, []int{1}, "HIER_TIMEOUT=300ms")
-	silent := startAll(t, listen(t).Addr().String(), 2, []int{1}, "HIER_TIMEOUT=300ms")
-	allFail(t, append(absent, silent...), "still waiting for rank 0", "rank 0 did not answer at 127.0.0.")
+	other, free := testkit.Listen(t)
+	absent := startAll(t, free, 2, []int{1}, "HIER_TIMEOUT=300ms")
+	silent := startAll(t, other.Addr().String(), 2, []int{1}, "HIER_TIMEOUT=300ms")
+	append(absent, silent...).Ends(1, "still waiting for rank 0", "rank 0 did not answer at 127.0.0.")
 }
 
 func TestARankThatDiesDuringInitIsNamed(t *testing.T) {
@@ -106,12 +107,12 @@ func TestARankThatDiesDuringInitIsNamed(t *testing.T) {
 	victim := startAll(t, addr, 3, []int{1})[0]
 	root[0].Await("still waiting for rank 2")
 	victim.Signal(syscall.SIGKILL)
-	allFail(t, append(root, startAll(t, addr, 3, []int{2})...), "rank 1: peer failed", "left during Init")
+	append(root, startAll(t, addr, 3, []int{2})...).Ends(1, "rank 1: peer failed", "left during Init")
 }
 
 func TestATakenPortIsReported(t *testing.T) {
 	t.Parallel()
-	other := listen(t)
+	other, _ := testkit.Listen(t)
 	go func() {
 		for conn, err := other.Accept(); err == nil; conn, err = other.Accept() {
 			defer conn.Close()
@@ -119,8 +120,8 @@ func TestATakenPortIsReported(t *testing.T) {
 		}
 	}()
 	ranks := startAll(t, other.Addr().String(), 2, []int{0, 1})
-	allFail(t, ranks[:1], "is taken", "another port")
-	allFail(t, ranks[1:], "not a hiercoll rank")
+	ranks[:1].Ends(1, "is taken", "another port")
+	ranks[1:].Ends(1, "not a hiercoll rank")
 }
 
 func TestARankOfAnotherJobIsTurnedAway(t *testing.T) {
@@ -128,9 +129,9 @@ func TestARankOfAnotherJobIsTurnedAway(t *testing.T) {
 	addr := freeAddr(t)
 	root := startAll(t, addr, 2, []int{0})
 	for _, token := range []string{"HIER_TOKEN=other", "HIER_TOKEN="} {
-		allFail(t, startAll(t, addr, 2, []int{1}, token, "HOME="+t.TempDir()), "has another key", "HIER_TOKEN")
+		startAll(t, addr, 2, []int{1}, token, "HOME="+t.TempDir()).Ends(1, "has another key", "HIER_TOKEN")
 	}
-	wantSums(t, finish(t, 0, append(root, startAll(t, addr, 2, []int{1})...)...), 2, 2)
+	wantSums(t, append(root, startAll(t, addr, 2, []int{1})...).Ends(0), 2, 2)
 }
 
 // sendHealthChecks calls addr as health checks do, and returns a connection that stays silent.
@@ -153,7 +154,7 @@ func TestHealthChecksDoNotDisturbStartUp(t *testing.T) {
 	for range 100 { // more than it has descriptors
 		dialRoot(t, addr)
 	}
-	wantSums(t, finish(t, 0, root, startAll(t, addr, 2, []int{1})[0]), 2, 2)
+	wantSums(t, testkit.Job{root, startAll(t, addr, 2, []int{1})[0]}.Ends(0), 2, 2)
 	if answer, _ := io.ReadAll(silent); len(answer) > 0 {
 		t.Errorf("a stranger was told %q", answer)
 	}
@@ -162,11 +163,11 @@ func TestHealthChecksDoNotDisturbStartUp(t *testing.T) {
 func TestInitWorksAgain(t *testing.T) {
 	t.Parallel()
 	addr := freeAddr(t)
-	var ranks []*testkit.Process
+	var ranks testkit.Job
 	for rank := range 3 {
 		ranks = append(ranks, testkit.Start(t, byHand(rank, 3, addr), with(sum, "-rounds=20")...))
 	}
-	wantSums(t, finish(t, 0, ranks...), 3, 3, 3)
+	wantSums(t, ranks.Ends(0), 3, 3, 3)
 }
 
 func TestInitWorksAgainAtOnceAfterItFailed(t *testing.T) {
@@ -213,19 +214,9 @@ func TestACancelledInitEnds(t *testing.T) {
 
 func TestTheSocketFolderIsLeftEmpty(t *testing.T) {
 	t.Parallel()
-	dir := shortTempDir(t)
-	wantSums(t, finish(t, 0, startAll(t, freeAddr(t), 2, []int{0, 1}, "HIER_SOCKET_DIR="+dir)...), 2, 2)
+	dir := testkit.SocketDir(t)
+	wantSums(t, startAll(t, freeAddr(t), 2, []int{0, 1}, "HIER_SOCKET_DIR="+dir).Ends(0), 2, 2)
 	wantEmpty(t, dir)
-}
-
-// shortTempDir leaves room for the name of a socket.
-func shortTempDir(t *testing.T) string {
-	dir, err := os.MkdirTemp("", "") //nolint:usetesting // TempDir's names are too long
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	return dir
 }
 
 func wantEmpty(t *testing.T, dir string) {

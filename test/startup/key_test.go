@@ -17,11 +17,11 @@ func startAtHome(t *testing.T, home string, rank, size int, addr string, env ...
 func TestRanksThatShareAHomeNeedNoToken(t *testing.T) {
 	t.Parallel()
 	home, addr := t.TempDir(), freeAddr(t)
-	var ranks []*testkit.Process
+	var ranks testkit.Job
 	for rank := range 6 {
 		ranks = append(ranks, startAtHome(t, home, rank, 6, addr, "HIER_ENCRYPT=on"))
 	}
-	wantSums(t, finish(t, 0, ranks...), 6, 6, 6, 6, 6, 6)
+	wantSums(t, ranks.Ends(0), 6, 6, 6, 6, 6, 6)
 	files, _ := filepath.Glob(home + "/.hiercoll/*")
 	if info, err := os.Stat(home + "/.hiercoll/key"); err != nil || info.Mode().Perm() != 0o600 || len(files) != 1 {
 		t.Errorf("the key is %v, %v, among %q", info, err, files)
@@ -32,21 +32,21 @@ func TestAnotherUsersRankIsRefused(t *testing.T) {
 	t.Parallel()
 	home, addr := t.TempDir(), freeAddr(t)
 	root := startAtHome(t, home, 0, 2, addr)
-	testkit.Contains(t, finish(t, 1, startAtHome(t, t.TempDir(), 1, 2, addr)), "has another key", "~/.hiercoll/key", "HIER_TOKEN")
-	wantSums(t, finish(t, 0, root, startAtHome(t, home, 1, 2, addr)), 2, 2)
+	startAtHome(t, t.TempDir(), 1, 2, addr).Ends(1, "has another key", "~/.hiercoll/key", "HIER_TOKEN")
+	wantSums(t, testkit.Job{root, startAtHome(t, home, 1, 2, addr)}.Ends(0), 2, 2)
 }
 
 func TestRankZeroSaysThatItHasRefusedARank(t *testing.T) {
 	t.Parallel()
 	addr := freeAddr(t)
-	allFail(t, []*testkit.Process{startAtHome(t, t.TempDir(), 1, 2, addr), startAtHome(t, t.TempDir(), 0, 2, addr, "HIER_TIMEOUT=5s")}, "another key", "~/.hiercoll/key")
+	testkit.Job{startAtHome(t, t.TempDir(), 1, 2, addr), startAtHome(t, t.TempDir(), 0, 2, addr, "HIER_TIMEOUT=5s")}.Ends(1, "another key", "~/.hiercoll/key")
 }
 
 func TestAKeyFileThatCannotServeIsAnError(t *testing.T) {
 	t.Parallel()
 	homeWith := func(key string, mode os.FileMode) string {
 		home := t.TempDir()
-		if os.Mkdir(home+"/.hiercoll", 0o700) != nil || os.Chmod(write(t, home+"/.hiercoll/key", key), mode) != nil {
+		if os.Chmod(testkit.WriteFile(t, home+"/.hiercoll/key", key), mode) != nil {
 			t.Fatal("cannot make the key")
 		}
 		return home
@@ -54,14 +54,14 @@ func TestAKeyFileThatCannotServeIsAnError(t *testing.T) {
 	for home, want := range map[string]string{
 		"": "$HOME is not defined", t.TempDir() + "/none": "no such file", homeWith(rand.Text(), 0o644): "other users have access", homeWith("\n", 0o600): "under 16 characters",
 	} {
-		testkit.Contains(t, finish(t, 1, startAtHome(t, home, 0, 2, freeAddr(t), "HIER_TIMEOUT=2s")), want, "HIER_TOKEN", "openssl rand")
+		startAtHome(t, home, 0, 2, freeAddr(t), "HIER_TIMEOUT=2s").Ends(1, want, "HIER_TOKEN", "openssl rand")
 	}
 	key, addr := rand.Text(), freeAddr(t)
-	wantSums(t, finish(t, 0, startAtHome(t, homeWith(key, 0o400), 0, 2, addr), startAtHome(t, homeWith("\ufeff "+key+"\r\n\r\n", 0o600), 1, 2, addr)), 2, 2)
+	wantSums(t, testkit.Job{startAtHome(t, homeWith(key, 0o400), 0, 2, addr), startAtHome(t, homeWith("\ufeff "+key+"\r\n\r\n", 0o600), 1, 2, addr)}.Ends(0), 2, 2)
 }
 
 func TestAJobOnAUnixSocketNeedsNoHome(t *testing.T) {
 	t.Parallel()
 	addr := "@" + rand.Text()
-	wantSums(t, finish(t, 0, startAtHome(t, "", 0, 2, addr, "HIER_ENCRYPT=on", "HIER_NODE=a"), startAtHome(t, "", 1, 2, addr)), 1, 1)
+	wantSums(t, testkit.Job{startAtHome(t, "", 0, 2, addr, "HIER_ENCRYPT=on", "HIER_NODE=a"), startAtHome(t, "", 1, 2, addr)}.Ends(0), 1, 1)
 }

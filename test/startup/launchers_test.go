@@ -26,12 +26,12 @@ func TestOpenMPI(t *testing.T) {
 		return
 	}
 	first, second := testkit.Start(t, nil, with(mpirun, "-n", 2, twice)...), testkit.Start(t, nil, with(mpirun, "-n", 2, twice)...)
-	wantSums(t, finish(t, 0, first), 2, 2)
-	wantSums(t, finish(t, 0, second), 2, 2)
+	wantSums(t, first.Ends(0), 2, 2)
+	wantSums(t, second.Ends(0), 2, 2)
 
 	across := with(mpirun, "--mca", "plm_ssh_agent", "on", "--mca", "plm_ssh_no_tree_spawn", 1, "-H", "node0:2,node1:2", "-n", 4, "--map-by", "node")
 	wantSums(t, testkit.MustRun(t, nil, with(across, "-x", "HIER_ADDR=node0:29400", twice)...), 2, 2, 2, 2)
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, with(across, sum)...)), "-x HIER_ADDR=HOST:PORT")
+	testkit.Start(t, nil, with(across, sum)...).Ends(1, "-x HIER_ADDR=HOST:PORT")
 }
 
 func TestMPICH(t *testing.T) {
@@ -88,18 +88,23 @@ func TestTorchrun(t *testing.T) {
 		with("--master-addr=node0", twice),
 		with("--rdzv-backend=c10d", "--rdzv-endpoint=node0:29401", "--rdzv-id=job", again()),
 	} {
-		var agents []*testkit.Process
-		for host := range 2 {
-			agents = append(agents, testkit.Start(t, nil, testkit.On(node(host), nil, with(torchrun, "--nnodes=2", "--node-rank", host, flags)...)...))
-		}
-		wantSums(t, finish(t, 0, agents...), 2, 2, 2, 2)
+		wantSums(t, onTwoNodes(t, nil, torchrun, with("--nnodes=2", flags)), 2, 2, 2, 2)
 	}
+}
+
+// onTwoNodes runs torchrun on two test hosts, and returns the output. Both must succeed.
+func onTwoNodes(t *testing.T, env, torchrun, args []string) string {
+	var agents testkit.Job
+	for host := range 2 {
+		agents = append(agents, testkit.Start(t, nil, testkit.On(host, env, with(torchrun, "--node-rank", host, args)...)...))
+	}
+	return agents.Ends(0)
 }
 
 // startSlurm makes the test hosts a cluster, and returns the environment of its commands.
 func startSlurm(t *testing.T, nodes string) (env []string) {
-	dir := shortTempDir(t)
-	env = with("SLURM_CONF=" + write(t, dir+"/slurm.conf", strings.ReplaceAll(`ClusterName=lab
+	dir := testkit.SocketDir(t)
+	env = with("SLURM_CONF=" + testkit.WriteFile(t, dir+"/slurm.conf", strings.ReplaceAll(`ClusterName=lab
 SlurmctldHost=node0
 SlurmUser=root
 AuthInfo=socket=DIR/munge
@@ -113,11 +118,11 @@ SlurmdParameters=config_overrides
 `+nodes+` CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 `, "DIR", dir)))
-	key := write(t, dir+"/key", strings.Repeat(dir, 8))
+	key := testkit.WriteFile(t, dir+"/key", strings.Repeat(dir, 8))
 	testkit.Start(t, nil, "munged", "-F", "-f", "--key-file="+key, "--socket="+dir+"/munge", "--pid-file="+dir+"/munge.pid", "--seed-file="+dir+"/seed").Await("Created 2 work threads")
 	testkit.Start(t, env, "slurmctld", "-D").Await("Running as primary")
 	for host := range 2 {
-		testkit.Start(t, nil, testkit.On(node(host), env, "slurmd", "-D")...)
+		testkit.Start(t, nil, testkit.On(host, env, "slurmd", "-D")...)
 	}
 	eventually(t, "both nodes are idle", func() bool {
 		output, _ := testkit.Run(t, env, "sinfo", "-h", "-o", "%D %T")
@@ -151,20 +156,17 @@ func TestKubernetesManifest(t *testing.T) {
 	if !testkit.InNetlab(t, 4, "none") {
 		return
 	}
-	manifest, err := os.ReadFile(testkit.Path("examples", "kubernetes", "job.yaml"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	testkit.Contains(t, string(manifest), "completionMode: Indexed", "completions: 4", "subdomain: allreduce", "publishNotReadyAddresses: true")
+	manifest := testkit.ReadFile(t, testkit.Path("examples", "kubernetes", "job.yaml"))
+	testkit.Contains(t, manifest, "completionMode: Indexed", "completions: 4", "subdomain: allreduce", "publishNotReadyAddresses: true")
 	env := with("HIER_TOKEN=secret", "HIER_TIMEOUT=8s")
-	for _, match := range regexp.MustCompile(`- name: (HIER_\w+)\n +value: "?([^"\s]+)`).FindAllStringSubmatch(string(manifest), -1) {
+	for _, match := range regexp.MustCompile(`- name: (HIER_\w+)\n +value: "?([^"\s]+)`).FindAllStringSubmatch(manifest, -1) {
 		env = append(env, match[1]+"="+match[2])
 	}
-	var pods []*testkit.Process
+	var pods testkit.Job
 	for index := range 4 {
-		pods = append(pods, testkit.Start(t, nil, testkit.On(node(index), with(env, fmt.Sprint("JOB_COMPLETION_INDEX=", index)), sum...)...))
+		pods = append(pods, testkit.Start(t, nil, testkit.On(index, with(env, fmt.Sprint("JOB_COMPLETION_INDEX=", index)), sum...)...))
 	}
 	pods[3].Await("lookup allreduce-0.allreduce")
-	on(t, 0, "echo 198.18.0.1 allreduce-0.allreduce >>$NETLAB/hosts")
-	wantSums(t, finish(t, 0, pods...), 1, 1, 1, 1)
+	testkit.ShellOn(t, 0, "echo 198.18.0.1 allreduce-0.allreduce >>$NETLAB/hosts")
+	wantSums(t, pods.Ends(0), 1, 1, 1, 1)
 }

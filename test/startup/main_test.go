@@ -5,9 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -94,48 +92,16 @@ func byHand(rank, size int, addr string, more ...string) []string {
 	return append([]string{"HIER_RANK=" + strconv.Itoa(rank), "HIER_SIZE=" + strconv.Itoa(size), "HIER_ADDR=" + addr, "HIER_TOKEN=secret"}, more...)
 }
 
-// finish waits for ranks that are all to exit with one status, and joins their output.
-func finish(t *testing.T, status int, ranks ...*testkit.Process) (output string) {
-	t.Helper()
-	for _, rank := range ranks {
-		if got := rank.Wait(); got != status {
-			t.Errorf("%q exited with %d, not %d:\n%s", rank.Args, got, status, rank.Output())
-		}
-		output += rank.Output()
-	}
-	return output
-}
-
-// allFail checks that each rank fails, and says every part.
-func allFail(t *testing.T, ranks []*testkit.Process, parts ...string) {
-	t.Helper()
-	for _, rank := range ranks {
-		testkit.Contains(t, finish(t, 1, rank), parts...)
-	}
-}
-
-func listen(t *testing.T) net.Listener {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	return listener
-}
-
 // freeAddr is a loopback address of this test's own, so that no other can take its port.
 func freeAddr(t *testing.T) string {
-	_, port, _ := net.SplitHostPort(listen(t).Addr().String()) // held at 127.0.0.1, it is given to nobody else
-	return "127.0.0.2:" + port
+	_, free := testkit.Listen(t)
+	return free
 }
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(testkit.Patience); !holds(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("waited in vain until " + what)
-		}
+	if !testkit.Eventually(holds) {
+		t.Fatal("waited in vain until " + what)
 	}
 }
 
@@ -144,10 +110,7 @@ func pidsOf(t *testing.T, job *testkit.Process, ranks int) (pids []string) {
 	t.Helper()
 	eventually(t, "all ranks run", func() bool {
 		ended := job.HasEnded()
-		pids = nil
-		for _, match := range regexp.MustCompile(`; pid (\d+)\n`).FindAllStringSubmatch(job.Output(), -1) {
-			pids = append(pids, match[1])
-		}
+		pids = testkit.Matches(`; pid (\d+)\n`, job.Output())
 		if ended && len(pids) < ranks {
 			t.Fatalf("the job ended early:\n%s", job.Output())
 		}
@@ -164,14 +127,6 @@ func wantGone(t *testing.T, pids []string) {
 			return err != nil || strings.Contains(string(stat), ") Z ")
 		})
 	}
-}
-
-func write(t *testing.T, path, text string) string {
-	t.Helper()
-	if err := os.WriteFile(path, []byte(text), 0o700); err != nil {
-		t.Fatal(err)
-	}
-	return path
 }
 
 func hiercoll(t *testing.T) string { return testkit.Build(t, "cmd/hiercoll") }

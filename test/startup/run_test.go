@@ -18,12 +18,12 @@ func run(t *testing.T, parts ...any) []string { return with(hiercoll(t), "run", 
 
 func TestRunPlacesRanks(t *testing.T) {
 	t.Parallel()
-	var jobs []*testkit.Process // at once, since jobs on one machine must not mix
+	var jobs testkit.Job // at once, since jobs on one machine must not mix
 	for _, flags := range []string{"-n 2", "-np 2", "-np=2", "--layout 2,1", "-H localhost:2", "-H localhost -host localhost"} {
 		jobs = append(jobs, testkit.Start(t, nil, run(t, strings.Fields(flags), sum)...))
 	}
 	for i, locals := range [][]int{{2, 2}, {2, 2}, {2, 2}, {2, 2, 1}, {2, 2}, {2, 2}} {
-		wantSums(t, finish(t, 0, jobs[i]), locals...)
+		wantSums(t, jobs[i].Ends(0), locals...)
 	}
 }
 
@@ -49,13 +49,13 @@ func TestRunRefusesBadInput(t *testing.T) {
 		{with("-hostfile", plain, "true"), 1, "no host is named"},
 		{with("-n", 2, "no-such-program"), 127, "there is no program"},
 		{with("-n", 2, plain), 127, "chmod +x"},
-		{with("-n", 2, write(t, plain+".sh", "echo\n")), 127, "needs a #! line"},
+		{with("-n", 2, testkit.WriteFile(t, plain+".sh", "echo\n")), 127, "needs a #! line"},
 		{with("-H", "localhost", "no-such-program"), 127, "same path on every host"},
 		{with("-H", "localhost", "--agent", "true", "true"), 1, "not hiercoll's agent"},
 		{with("-H", "a,localhost", "--ssh", "false", "true"), 1, "could not reach host a"},
 		{with("-H", "a", "--ssh", "sh -c 'sleep 100'", "--timeout", "200ms", "true"), 1, "no answer within 200ms"},
 	} {
-		testkit.Contains(t, finish(t, c.status, testkit.Start(t, nil, run(t, c.args)...)), c.want)
+		testkit.Start(t, nil, run(t, c.args)...).Ends(c.status, c.want)
 	}
 }
 
@@ -105,8 +105,7 @@ func TestRunBindsRanksToTheirOwnCPUs(t *testing.T) {
 
 func TestRunExitsWithTheStatusOfTheRankThatFailed(t *testing.T) {
 	t.Parallel()
-	output := finish(t, 7, testkit.Start(t, nil, run(t, "-n", 3, sum, "-fail-once", t.TempDir()+"/failed")...))
-	testkit.Contains(t, output, "rank 2: peer failed", "hiercoll: rank 2 exited with status 7")
+	testkit.Start(t, nil, run(t, "-n", 3, sum, "-fail-once", t.TempDir()+"/failed")...).Ends(7, "rank 2: peer failed", "hiercoll: rank 2 exited with status 7")
 }
 
 // Rank 0 ends as a program does that panics on its peer's failure.
@@ -114,14 +113,13 @@ func TestRunAlsoNamesTheRankThatEndedFirst(t *testing.T) {
 	t.Parallel()
 	script := `[ $HIER_RANK = 1 ] && echo $$ >"$0" && exit 1
 		until [ -s "$0" ] && [ ! -e /proc/$(cat "$0") ]; do sleep 0.01; done; sleep 0.3; exit 2`
-	output := finish(t, 2, testkit.Start(t, nil, run(t, "-n", 2, "sh", "-c", script, t.TempDir()+"/pid")...))
-	testkit.Contains(t, output, "rank 0 exited with status 2; before that, rank 1 exited with status 1")
+	testkit.Start(t, nil, run(t, "-n", 2, "sh", "-c", script, t.TempDir()+"/pid")...).Ends(2, "rank 0 exited with status 2; before that, rank 1 exited with status 1")
 }
 
 func TestRunReportsLostOutput(t *testing.T) {
 	t.Parallel()
 	command := with("sh", "-c", `"$@" >/dev/full`, "sh", run(t, "-n", 2, "--max-restarts", 1, "echo", "result"))
-	if output := finish(t, 1, testkit.Start(t, nil, command...)); strings.Count(output, "\n") != 1 || !strings.Contains(output, "no space left") {
+	if output := testkit.Start(t, nil, command...).Ends(1); strings.Count(output, "\n") != 1 || !strings.Contains(output, "no space left") {
 		t.Error(output)
 	}
 }
@@ -130,7 +128,7 @@ func TestRunStopsRanksThatIgnoreAFailure(t *testing.T) {
 	t.Parallel()
 	script := `trap '' TERM; echo "; pid $$"; [ $HIER_RANK = 1 ] && kill -KILL $$; sleep 1000`
 	job := testkit.Start(t, nil, run(t, "-n", 2, "sh", "-c", script)...)
-	testkit.Contains(t, finish(t, 137, job), "rank 1 was ended by signal 9")
+	job.Ends(137, "rank 1 was ended by signal 9")
 	wantGone(t, pidsOf(t, job, 2))
 }
 
@@ -140,7 +138,7 @@ func TestRunRestartsWithANewToken(t *testing.T) {
 	testkit.Contains(t, output, "restart 1 of 2")
 	wantSums(t, output, 2, 2)
 
-	output = finish(t, 3, testkit.Start(t, nil, run(t, "-n", 1, "--max-restarts", 2, "sh", "-c", "echo token=$HIER_TOKEN; exit 3")...))
+	output = testkit.Start(t, nil, run(t, "-n", 1, "--max-restarts", 2, "sh", "-c", "echo token=$HIER_TOKEN; exit 3")...).Ends(3)
 	if tokens := regexp.MustCompile(`token=\w{20,}`).FindAllString(output, -1); len(slices.Compact(tokens)) != 3 {
 		t.Error(output)
 	}
@@ -156,7 +154,7 @@ func TestASignalLeavesNoProcess(t *testing.T) {
 			job := testkit.Start(t, nil, run(t, flags, wrapped)...)
 			pids := pidsOf(t, job, 3)
 			job.Signal(signal)
-			finish(t, status, job)
+			job.Ends(status)
 			wantGone(t, pids)
 		}
 	}
@@ -165,8 +163,8 @@ func TestASignalLeavesNoProcess(t *testing.T) {
 func TestAKilledLauncherLeavesNoBuiltProgram(t *testing.T) {
 	t.Parallel()
 	source, temp := t.TempDir(), t.TempDir()
-	write(t, source+"/go.mod", "module spin\n")
-	write(t, source+"/main.go", "package main\nimport \"syscall\"\nfunc main() { println(\"; pid\", syscall.Getpid()); for { syscall.Pause() } }")
+	testkit.WriteFile(t, source+"/go.mod", "module spin\n")
+	testkit.WriteFile(t, source+"/main.go", "package main\nimport \"syscall\"\nfunc main() { println(\"; pid\", syscall.Getpid()); for { syscall.Pause() } }")
 	job := testkit.Start(t, with("TMPDIR="+temp), run(t, "-n", 2, source)...)
 	pids := pidsOf(t, job, 2)
 	// A scheduler first signals every process of the job, and so the cleanup process too.
@@ -200,7 +198,7 @@ func TestRunOutlivesAHangUpUnderNohup(t *testing.T) {
 	pidsOf(t, job, 2)
 	job.Signal(syscall.SIGHUP)
 	job.Signal(syscall.SIGTERM)
-	finish(t, 143, job)
+	job.Ends(143)
 }
 
 func TestRunEndsWithItsReader(t *testing.T) {
@@ -218,7 +216,7 @@ func TestRunDoesNotWaitForADaemon(t *testing.T) {
 func TestDoctor(t *testing.T) {
 	t.Parallel()
 	doctor := func(status int, env []string, args ...string) string {
-		return finish(t, status, testkit.Start(t, env, with(hiercoll(t), "doctor", args)...))
+		return testkit.Start(t, env, with(hiercoll(t), "doctor", args)...).Ends(status)
 	}
 	testkit.Contains(t, doctor(0, nil), "ok    shared memory", "ok    settings")
 	testkit.Contains(t, doctor(0, with("HIER_SHM=off", "HIER_TIMEOT=1s")), "warn  shared memory", "did you mean HIER_TIMEOUT", "mend: ")

@@ -45,7 +45,7 @@ func TestManyRanks(t *testing.T) {
 	mostFiles := func(hosts, each int) (most int) {
 		var list []string
 		for host := range hosts {
-			list = append(list, fmt.Sprintf("%s:%d", node(host), each))
+			list = append(list, fmt.Sprintf("%s:%d", testkit.Host(host), each))
 		}
 		began := time.Now()
 		output := testkit.MustRun(t, nil, run(t, "--ssh", "on", "-H", strings.Join(list, ","), measureInit)...)

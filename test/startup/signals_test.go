@@ -34,14 +34,14 @@ func TestRanksGetTheLaunchersSignals(t *testing.T) {
 			}
 		}
 		job.Signal(syscall.SIGTERM)
-		finish(t, 143, job)
+		job.Ends(143)
 	}
 }
 
 func TestGraceLetsRanksSave(t *testing.T) {
 	t.Parallel()
 	const saver = `trap 'sleep 4; echo saved; exit' TERM; echo "; pid $$"; while :; do sleep 0.05; done`
-	var jobs []*testkit.Process
+	var jobs testkit.Job
 	log := t.TempDir() + "/log"
 	for _, placement := range placements {
 		jobs = append(jobs, testkit.Start(t, nil, run(t, placement, "--grace", "1m", "sh", "-c", saver)...),
@@ -52,11 +52,11 @@ func TestGraceLetsRanksSave(t *testing.T) {
 		pidsOf(t, job, 2)
 		job.Signal(syscall.SIGTERM)
 	}
-	output := finish(t, 143, jobs...)
+	output := jobs.Ends(143)
 	if logged, _ := os.ReadFile(log); strings.Count(output+string(logged), "saved") != 2*len(jobs) {
 		t.Error(output, string(logged))
 	}
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, "-n", 1, "--grace", "-1s", "true")...)), "--grace is negative")
+	testkit.Start(t, nil, run(t, "-n", 1, "--grace", "-1s", "true")...).Ends(1, "--grace is negative")
 }
 
 func TestARestartGetsTheInputThatWasNotRead(t *testing.T) {
@@ -70,10 +70,7 @@ func TestARestartGetsTheInputThatWasNotRead(t *testing.T) {
 }
 
 func TestRankZeroReadsTheInputOnAnyHost(t *testing.T) {
-	path := t.TempDir() + "/input"
-	if err := os.WriteFile(path, []byte(strings.Repeat("a\x00\r\n", 1<<20)), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	path := testkit.WriteFile(t, t.TempDir()+"/input", strings.Repeat("a\x00\r\n", 1<<20))
 	withInput := func(command ...any) string {
 		return testkit.MustRun(t, nil, with("sh", "-c", `"$@" <"$0"`, path, run(t, "--tag", "-H", "localhost:2", with(command...)))...)
 	}
@@ -102,10 +99,8 @@ func TestIgnoredSignalsStayIgnored(t *testing.T) {
 			}
 		}
 		time.Sleep(100 * time.Millisecond) // for a signal that is wrongly passed on
-		if err := os.WriteFile(done, nil, 0o600); err != nil {
-			t.Fatal(err)
-		}
-		if output := finish(t, 0, job); strings.Count(output, "finished") != 2 {
+		testkit.WriteFile(t, done, "")
+		if output := job.Ends(0); strings.Count(output, "finished") != 2 {
 			t.Error(output)
 		}
 	}

@@ -21,14 +21,14 @@ func startSSH(t *testing.T, hosts int) (flag string) {
 	sshd, dir := testkit.NeedProgram(t, "sshd", "openssh-server"), t.TempDir()
 	testkit.MustRun(t, nil, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", dir+"/key")
 	public, _ := os.ReadFile(dir + "/key.pub")
-	write(t, dir+"/known", "* "+string(public))
+	testkit.WriteFile(t, dir+"/known", "* "+string(public))
 	fill := strings.NewReplacer("DIR", dir).Replace
-	server := write(t, dir+"/sshd", fill("HostKey DIR/key\nAuthorizedKeysFile DIR/key.pub\nStrictModes no\nPidFile none\nForceCommand echo a login script; printf 'says hello'; eval \"$SSH_ORIGINAL_COMMAND\"\nSetEnv HOME=DIR\n"))
-	client := write(t, dir+"/ssh config", fill("IdentityFile DIR/key\nUserKnownHostsFile DIR/known\nRequestTTY force\nHost alias\nHostName 198.18.0.2\n"))
+	server := testkit.WriteFile(t, dir+"/sshd", fill("HostKey DIR/key\nAuthorizedKeysFile DIR/key.pub\nStrictModes no\nPidFile none\nForceCommand echo a login script; printf 'says hello'; eval \"$SSH_ORIGINAL_COMMAND\"\nSetEnv HOME=DIR\n"))
+	client := testkit.WriteFile(t, dir+"/ssh config", fill("IdentityFile DIR/key\nUserKnownHostsFile DIR/known\nRequestTTY force\nHost alias\nHostName 198.18.0.2\n"))
 	for host := range hosts {
 		// sshd insists on its folder under /run, which must not outlast the test.
 		script := `mount -t tmpfs run /run && mkdir /run/sshd && exec "$@"`
-		testkit.Start(t, nil, testkit.On(node(host), nil, "unshare", "--mount", "sh", "-c", script, "sh", sshd, "-De", "-f", server)...).Await("Server listening")
+		testkit.Start(t, nil, testkit.On(host, nil, "unshare", "--mount", "sh", "-c", script, "sh", sshd, "-De", "-f", server)...).Await("Server listening")
 	}
 	return "--ssh=ssh -F '" + client + "'"
 }
@@ -43,20 +43,20 @@ func TestRunOverSSH(t *testing.T) {
 	t.Run("hosts", func(t *testing.T) {
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "-H", "alias:2,root@node2:1,localhost", sum)...), 2, 2, 1, 1)
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "-H", "localhost,node1", sum)...), 1, 1)
-		hostfile := write(t, t.TempDir()+"/hosts", "# the cluster\r\nNODE1 slots=2\r\n\r\nnode2:4\r\n")
+		hostfile := testkit.WriteFile(t, t.TempDir()+"/hosts", "# the cluster\r\nNODE1 slots=2\r\n\r\nnode2:4\r\n")
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "--hostfile", hostfile, "-n", 3, sum)...), 2, 2, 1)
 		testkit.Contains(t, testkit.MustRun(t, nil, hiercoll(t), "doctor", ssh, "-H", "node1,node2"), "node2 (1 rank)", "reaches every other")
 	})
 	t.Run("arguments and settings", func(t *testing.T) {
 		wantWordsKept(t, ssh, "-H", "node1")
-		env := with("HIER_LEADERS=2", "HIER_CONFIG="+write(t, t.TempDir()+"/settings", "HIER_CHUNK=4096\n"), "MINE=a 'b'")
+		env := with("HIER_LEADERS=2", "HIER_CONFIG="+testkit.WriteFile(t, t.TempDir()+"/settings", "HIER_CHUNK=4096\n"), "MINE=a 'b'")
 		output := testkit.MustRun(t, env, run(t, ssh, "-H", "node1", "--shm", "off", "-x", "MINE", "env")...)
 		testkit.Contains(t, output, "HIER_LEADERS=2\n", "HIER_CHUNK=4", "HIER_SHM=off\n", "MINE=a 'b'\n", "a login script")
 	})
 	t.Run("a package is built here", func(t *testing.T) {
 		source := t.TempDir()
-		write(t, source+"/go.mod", "module hello\n")
-		write(t, source+"/main.go", "package main\nfunc main() { println(\"built\") }")
+		testkit.WriteFile(t, source+"/go.mod", "module hello\n")
+		testkit.WriteFile(t, source+"/main.go", "package main\nfunc main() { println(\"built\") }")
 		if output := testkit.MustRun(t, nil, run(t, ssh, "-H", "node1,node2", source)...); strings.Count(output, "built\n") != 2 {
 			t.Error(output)
 		}
@@ -78,7 +78,7 @@ func TestRunOverSSH(t *testing.T) {
 		job.Await("the ranks are [1 2 3]")
 		kill(`3 is (\d+)`) // its replacement finds no member on its own host
 		job.Await("the ranks are [1 2 4]")
-		testkit.Contains(t, finish(t, 0, job), "rank 0 was lost with host node1; the job goes on with 3 of 4", "starting replacement 1 of 1", "on 3 rank(s)")
+		job.Ends(0, "rank 0 was lost with host node1; the job goes on with 3 of 4", "starting replacement 1 of 1", "on 3 rank(s)")
 	})
 	t.Run("signals", func(t *testing.T) {
 		for signal, status := range map[syscall.Signal]int{syscall.SIGINT: 130, syscall.SIGKILL: -1} {
@@ -86,7 +86,7 @@ func TestRunOverSSH(t *testing.T) {
 			pids := pidsOf(t, job, 3)
 			wantTokenHidden(t, pids[0])
 			job.Signal(signal)
-			finish(t, status, job)
+			job.Ends(status)
 			wantGone(t, pids)
 		}
 	})
@@ -95,12 +95,12 @@ func TestRunOverSSH(t *testing.T) {
 		agents := pidsOf(t, job, 2)
 		pid, _ := strconv.Atoi(agents[0])
 		_ = syscall.Kill(pid, syscall.SIGKILL)
-		testkit.Contains(t, finish(t, 1, job), "lost or could not reach host node")
+		job.Ends(1, "lost or could not reach host node")
 		wantGone(t, agents)
 	})
 	t.Run("bad hosts", func(t *testing.T) {
-		testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, ssh, "-H", "node1,nowhere", sum)...)), "could not reach host nowhere")
-		testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, ssh, "-H", "node1", "--agent", "/no such", sum)...)), "/no such there")
+		testkit.Start(t, nil, run(t, ssh, "-H", "node1,nowhere", sum)...).Ends(1, "could not reach host nowhere")
+		testkit.Start(t, nil, run(t, ssh, "-H", "node1", "--agent", "/no such", sum)...).Ends(1, "/no such there")
 	})
 }
 
@@ -112,10 +112,10 @@ func TestAJobOverSSHOutlastsAnOutage(t *testing.T) {
 	}
 	job := testkit.Start(t, nil, run(t, startSSH(t, 2), "-H", "localhost:2,node1:2", sum, "-rounds", 2, "-late", "3s")...)
 	time.Sleep(2 * time.Second)
-	testkit.MustRun(t, nil, "nft", "add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in iifname eth0 drop")
+	testkit.Filter(t, 0, "iifname eth0 drop")
 	time.Sleep(45 * time.Second)
-	testkit.MustRun(t, nil, "nft", "flush ruleset")
-	wantSums(t, finish(t, 0, job), 2, 2, 2, 2)
+	testkit.Heal(t, 0)
+	wantSums(t, job.Ends(0), 2, 2, 2, 2)
 }
 
 func wantTokenHidden(t *testing.T, pid string) {

@@ -4,7 +4,6 @@ package startup
 
 import (
 	"context"
-	"encoding/json"
 	"flag"
 	"fmt"
 	"io"
@@ -48,10 +47,10 @@ var stepping = testkit.Register("stepping", func(ctx context.Context, args []str
 func ask(t *testing.T, host int) *status.Job {
 	t.Helper()
 	began := time.Now()
-	output := testkit.MustRun(t, nil, testkit.On(node(host), nil, hiercoll(t), "status", "--json")...)
-	var answer struct{ Jobs []*status.Job }
-	if err := json.Unmarshal([]byte(output), &answer); err != nil || len(answer.Jobs) != 1 {
-		t.Fatal(output, err)
+	output := testkit.MustRun(t, nil, testkit.On(host, nil, hiercoll(t), "status", "--json")...)
+	answer := testkit.Decode[struct{ Jobs []*status.Job }](t, output)
+	if len(answer.Jobs) != 1 {
+		t.Fatal(output)
 	}
 	t.Logf("after %v: %s", time.Since(began).Round(time.Millisecond), answer.Jobs[0].Summary)
 	return answer.Jobs[0]
@@ -77,8 +76,8 @@ func findEachKindOfStraggler(t *testing.T, rankZero *testkit.Process) {
 	send(3, syscall.SIGUSR1)
 	time.Sleep(2 * time.Second)
 	wantStraggler(t, ask(t, 0), 3, status.Slow)
-	testkit.Contains(t, on(t, 1, hiercoll(t)+" status"), "Rank 3 (pid", "slows the job down", "CAME LAST", "node1")
-	testkit.Contains(t, on(t, 1, hiercoll(t)+" status --prometheus | grep straggler"), `rank="3",id="3",host="node1"} 1`, `rank="2",id="2",host="node1"} 0`)
+	testkit.Contains(t, testkit.ShellOn(t, 1, hiercoll(t)+" status"), "Rank 3 (pid", "slows the job down", "CAME LAST", "node1")
+	testkit.Contains(t, testkit.ShellOn(t, 1, hiercoll(t)+" status --prometheus | grep straggler"), `rank="3",id="3",host="node1"} 1`, `rank="2",id="2",host="node1"} 0`)
 
 	send(0, syscall.SIGSTOP) // the first that is asked
 	if job = ask(t, 0); job.Ranks[0].State != status.Stopped {
@@ -107,7 +106,7 @@ func TestStatusUnderMpirun(t *testing.T) {
 func TestStatusUnderTorchrun(t *testing.T) {
 	torchrun := with(testkit.NeedConda(t, "pytorch")+"/bin/torchrun", "--no-python", "--nproc-per-node=2", "--nnodes=2", "--master-addr=node0")
 	if hiercoll(t); testkit.InNetlab(t, 2, "none") {
-		testkit.Start(t, nil, testkit.On(node(1), nil, with(torchrun, "--node-rank=1", stepping, longSteps)...)...)
+		testkit.Start(t, nil, testkit.On(1, nil, with(torchrun, "--node-rank=1", stepping, longSteps)...)...)
 		findEachKindOfStraggler(t, testkit.Start(t, nil, with(torchrun, "--node-rank=0", stepping, longSteps)...))
 	}
 }
@@ -129,7 +128,7 @@ func TestStatusOfManyRanks(t *testing.T) {
 	}
 	ranks[200].Signal(syscall.SIGSTOP)
 	wantStraggler(t, ask(t, 5), 200, status.Silent)
-	on(t, 3, "ip link set eth0 down")
+	testkit.ShellOn(t, 3, "ip link set eth0 down")
 	if job := ask(t, 6); job.Ranks[48].State != status.Unreachable || *job.Straggler != 48 {
 		t.Error(job.Summary)
 	}
@@ -139,12 +138,12 @@ func TestOnlyTheJobsUserGetsItsStatus(t *testing.T) {
 	if hiercoll(t); !testkit.InNetlab(t, 1, "none") {
 		return
 	}
-	testkit.Contains(t, on(t, 0, hiercoll(t)+" status; "+hiercoll(t)+" status --json"), "No job of yours", `"jobs": []`)
+	testkit.Contains(t, testkit.ShellOn(t, 0, hiercoll(t)+" status; "+hiercoll(t)+" status --json"), "No job of yours", `"jobs": []`)
 	job := testkit.Start(t, nil, run(t, "-n", 2, stepping)...)
 	job.Await("running")
 	nobody := with("setpriv", "--reuid=65534", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
 	testkit.Contains(t, testkit.MustRun(t, nil, with(nobody, hiercoll(t), "status")...), "No job of yours")
-	address := strings.TrimSpace(on(t, 0, "grep -o '@hiercoll-status.*' /proc/net/unix | head -1"))
+	address := strings.TrimSpace(testkit.ShellOn(t, 0, "grep -o '@hiercoll-status.*' /proc/net/unix | head -1"))
 	testkit.Contains(t, testkit.MustRun(t, nil, with(nobody, reading, address)...), "read 0 bytes")
 	if output := testkit.MustRun(t, nil, with(reading, address)...); strings.Contains(output, "read 0 bytes") {
 		t.Error(output)
@@ -152,7 +151,7 @@ func TestOnlyTheJobsUserGetsItsStatus(t *testing.T) {
 	watching := testkit.Start(t, nil, hiercoll(t), "status", "--watch")
 	eventually(t, "it has asked twice", func() bool { return strings.Count(watching.Output(), "CAME LAST") >= 2 })
 	watching.Signal(syscall.SIGINT)
-	finish(t, 0, watching)
+	watching.Ends(0)
 }
 
 var reading = testkit.Register("reading", func(_ context.Context, args []string) error {
@@ -166,7 +165,7 @@ var reading = testkit.Register("reading", func(_ context.Context, args []string)
 
 func TestASlowRankGetsOneWarning(t *testing.T) {
 	t.Parallel()
-	start := func(env ...string) []*testkit.Process {
+	start := func(env ...string) testkit.Job {
 		ranks := testkit.StartRanks(t, "2,1", env, stepping...)
 		ranks[0].Await("running")
 		return ranks

@@ -17,7 +17,7 @@ func TestTutorialOnTwoHosts(t *testing.T) {
 	env, bin := tutorialEnv(t)
 	// The tutorial's commands have no --ssh, so the test's keys come from an ssh that is first on the PATH.
 	options := strings.TrimPrefix(startSSH(t, 2), "--ssh=ssh")
-	write(t, bin+"/ssh", "#!/bin/sh\nexec '"+testkit.NeedProgram(t, "ssh", "openssh-client")+"'"+options+` "$@"`+"\n")
+	testkit.WriteFile(t, bin+"/ssh", "#!/bin/sh\nexec '"+testkit.NeedProgram(t, "ssh", "openssh-client")+"'"+options+` "$@"`+"\n")
 
 	steps := tutorialSteps(t)
 	steps[0].check(t, env) // it installs hiercoll

@@ -24,11 +24,8 @@ type tutorialBlock struct {
 
 func tutorialBlocks(t *testing.T) (blocks []tutorialBlock) {
 	t.Helper()
-	page, err := os.ReadFile(testkit.Path("docs", "tutorial.md"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	parts := strings.Split(string(page), "```")
+	page := testkit.ReadFile(t, testkit.Path("docs", "tutorial.md"))
+	parts := strings.Split(page, "```")
 	if len(parts)%2 == 0 {
 		t.Fatal("the tutorial has a block that does not end")
 	}

@@ -30,8 +30,8 @@ func TestNestedLaunchers(t *testing.T) {
 	if output := testkit.MustRun(t, nil, with(mpiexec, "-n", 2, torchrun, "--standalone", "--no-python", sum)...); strings.Count(output, "rank 0 of 1") != 2 {
 		t.Error(output)
 	}
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, run(t, "-n", 1, mpiexec, "-n", 3, sum)...)), "has inherited HIER_RANK=0")
-	if output := finish(t, 1, testkit.Start(t, nil, run(t, "-n", 2, mpiexec, "-n", 2, sum)...)); strings.Contains(output, "of 2") {
+	testkit.Start(t, nil, run(t, "-n", 1, mpiexec, "-n", 3, sum)...).Ends(1, "has inherited HIER_RANK=0")
+	if output := testkit.Start(t, nil, run(t, "-n", 2, mpiexec, "-n", 2, sum)...).Ends(1); strings.Contains(output, "of 2") {
 		t.Errorf("processes of two inner launchers met: %s", output)
 	}
 }
@@ -39,7 +39,7 @@ func TestNestedLaunchers(t *testing.T) {
 // Cray's launcher is not packaged. Under MPICH's, a script leaves only its variable.
 func TestALauncherThatGivesNoSize(t *testing.T) {
 	command := with(mpich(t), "-n", 3, "sh", "-c", `export PALS_RANKID=$PMI_RANK; unset PMI_RANK PMI_SIZE PMI_FD; exec "$@"`, "sh", sum)
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, nil, command...)), "PALS_RANKID gives a rank but HIER_SIZE is not set")
+	testkit.Start(t, nil, command...).Ends(1, "PALS_RANKID gives a rank but HIER_SIZE is not set")
 	wantSums(t, testkit.MustRun(t, with("HIER_SIZE=3", "HIER_ADDR="+freeAddr(t)), command...), 3, 3, 3)
 }
 
@@ -51,7 +51,7 @@ func TestTwoProgramsInOneRankOfMPICH(t *testing.T) {
 }
 
 func sentOn(t *testing.T, iface string) int {
-	bytes, _ := strconv.Atoi(regexp.MustCompile(iface + `:(?:\s+\d+){8}\s+(\d+)`).FindStringSubmatch(on(t, 1, "cat /proc/net/dev"))[1])
+	bytes, _ := strconv.Atoi(regexp.MustCompile(iface + `:(?:\s+\d+){8}\s+(\d+)`).FindStringSubmatch(testkit.ShellOn(t, 1, "cat /proc/net/dev"))[1])
 	return bytes
 }
 
@@ -61,18 +61,12 @@ func TestTheNetworkThatTheUserNamed(t *testing.T) {
 	if !testkit.InNetlab(t, 2, "none") {
 		return
 	}
-	on(t, 0, "ip link add eth1 type veth peer name eth1 netns $(cat $NETLAB/node1)")
+	testkit.ShellOn(t, 0, "ip link add eth1 type veth peer name eth1 netns $(cat $NETLAB/node1)")
 	for host := range 2 {
-		on(t, host, fmt.Sprintf("ip addr add 198.19.0.%d/24 dev eth1; ip link set eth1 up", host+1))
+		testkit.ShellOn(t, host, fmt.Sprintf("ip addr add 198.19.0.%d/24 dev eth1; ip link set eth1 up", host+1))
 	}
 	underTorchrun := func(master string, env ...string) func() string {
-		return func() string {
-			var agents []*testkit.Process
-			for host := range 2 {
-				agents = append(agents, testkit.Start(t, nil, testkit.On(node(host), env, with(torchrun, "--node-rank", host, "--master-addr", master, sum)...)...))
-			}
-			return finish(t, 0, agents...)
-		}
+		return func() string { return onTwoNodes(t, env, torchrun, with("--master-addr", master, sum)) }
 	}
 	for name, job := range map[string]func() string{
 		"MASTER_ADDR":        underTorchrun("198.19.0.1"),
@@ -93,7 +87,7 @@ func TestTheOtherHostsNeedNotKnowThisOnesName(t *testing.T) {
 	if hiercoll(t); !testkit.InNetlab(t, 2, "none") {
 		return
 	}
-	on(t, 0, "hostname laptop")
+	testkit.ShellOn(t, 0, "hostname laptop")
 	for _, ssh := range []string{startSSH(t, 2), "--ssh=on"} {
 		wantSums(t, testkit.MustRun(t, nil, run(t, ssh, "-H", "localhost,node1", sum)...), 1, 1)
 	}
@@ -108,7 +102,7 @@ func TestSlurmWhereRankZeroIsHardToFind(t *testing.T) {
 	output, _ := testkit.Run(t, env, with("srun", "--mpi=none", "-N2", "-l", sum)...)
 	testkit.Contains(t, output, "0: error", "is not a host name", "1: error", "set HIER_ADDR")
 	wantSums(t, testkit.MustRun(t, env, with("srun", "--mpi=pmi2", "-N2", sum)...), 1, 1)
-	on(t, 0, "printf '198.18.0.1 cn0\\n198.18.0.2 cn1\\n' >>$NETLAB/hosts")
+	testkit.ShellOn(t, 0, "printf '198.18.0.1 cn0\\n198.18.0.2 cn1\\n' >>$NETLAB/hosts")
 	wantSums(t, testkit.MustRun(t, env, with("srun", "--mpi=none", "-m", "arbitrary", "-w", "cn1,cn0,cn0", "-n3", sum)...), 1, 2, 2)
 	wantSums(t, testkit.MustRun(t, with(env, podVariables), with("srun", "--mpi=none", "-N2", "env", "-u", "RANK", sum)...), 1, 1)
 	output, _ = testkit.Run(t, with(env, podVariables), with("srun", "--mpi=none", "-N2", sum)...)
@@ -120,9 +114,9 @@ func TestAFirewallBeforeRankZeroEndsTheStart(t *testing.T) {
 	if hiercoll(t); !testkit.InNetlab(t, 2, "none") {
 		return
 	}
-	on(t, 0, "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c iif eth0 drop'")
+	testkit.Filter(t, 0, "iif eth0 drop")
 	job := testkit.Start(t, nil, run(t, "--ssh=on", "-H", "node0,node1", "--host-timeout", "20s", sum)...)
-	testkit.Contains(t, finish(t, 1, job), "Init is still waiting for rank 0", "rank 1 cannot reach its host", "firewall")
+	job.Ends(1, "Init is still waiting for rank 0", "rank 1 cannot reach its host", "firewall")
 }
 
 func TestDoctorNamesTheMTU(t *testing.T) {
@@ -131,15 +125,15 @@ func TestDoctorNamesTheMTU(t *testing.T) {
 		return
 	}
 	for host := range 3 { // the switch keeps 1500
-		on(t, host, "ip link set eth0 mtu 9000 gso_max_segs 1")
+		testkit.ShellOn(t, host, "ip link set eth0 mtu 9000 gso_max_segs 1")
 	}
 	began := time.Now()
-	output := finish(t, 1, testkit.Start(t, nil, hiercoll(t), "doctor", "--ssh=on", "-H", "node0:4,node1:4,node2:4"))
+	output := testkit.Start(t, nil, hiercoll(t), "doctor", "--ssh=on", "-H", "node0:4,node1:4,node2:4").Ends(1)
 	testkit.Contains(t, output, "fail  mtu", "9000 on eth0", "jumbo frames")
 	t.Logf("after %v:\n%s", time.Since(began).Round(time.Second), output)
 }
 
 func TestDoctorDoesNotWaitLongForAMissingRank(t *testing.T) {
 	t.Parallel()
-	testkit.Contains(t, finish(t, 1, testkit.Start(t, byHand(0, 2, freeAddr(t)), hiercoll(t), "doctor")), "fail  start-up", "for rank 1 of 2")
+	testkit.Start(t, byHand(0, 2, freeAddr(t)), hiercoll(t), "doctor").Ends(1, "fail  start-up", "for rank 1 of 2")
 }

@@ -5,13 +5,13 @@ package nvidia
 import (
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/NVIDIA/go-nvml/pkg/nvml/mock/dgxa100"
+
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 // Where a mock GPU's NVLink may end, apart from at another GPU.
@@ -26,10 +26,7 @@ func dgx(t *testing.T, link func(gpu, link int) int) (*dgxa100.Server, string) {
 	server, sysfs := dgxa100.New(), t.TempDir()
 	pciOf := func(gpu int) nvml.PciInfo { return nvml.PciInfo{Bus: uint32(0xA0 + gpu)} }
 	for i, handle := range server.Devices {
-		dir := filepath.Join(sysfs, "bus/pci/devices", fmt.Sprintf("0000:a%d:00.0", i))
-		if err := errors.Join(os.MkdirAll(dir, 0o777), os.WriteFile(dir+"/numa_node", fmt.Appendln(nil, i/4), 0o666)); err != nil {
-			t.Fatal(err)
-		}
+		testkit.WriteFile(t, fmt.Sprintf("%s/bus/pci/devices/0000:a%d:00.0/numa_node", sysfs, i), fmt.Sprintln(i/4))
 		d := handle.(*dgxa100.Device)
 		d.GetPciInfoFunc = func() (nvml.PciInfo, nvml.Return) { return pciOf(i), nvml.SUCCESS }
 		d.GetNvLinkStateFunc = func(l int) (nvml.EnableState, nvml.Return) {

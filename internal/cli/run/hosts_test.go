@@ -2,12 +2,11 @@ package run
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 func describe(slots Slots, err error) string {
@@ -47,11 +46,7 @@ var hostfiles = map[string]string{
 }
 
 func readHostfile(t *testing.T, text string) (Slots, error) {
-	path := filepath.Join(t.TempDir(), "hosts")
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	return ReadHostfile(path)
+	return ReadHostfile(testkit.WriteFile(t, t.TempDir()+"/hosts", text))
 }
 
 func TestReadHostfile(t *testing.T) {

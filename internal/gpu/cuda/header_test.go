@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -15,18 +14,15 @@ import (
 
 // facts compiles a program that prints what a header makes of each name in driver.h, and runs it.
 func facts(t *testing.T, nvidias bool) string {
-	header, err := os.ReadFile("driver.h")
-	if err != nil {
-		t.Fatal(err)
-	}
+	header := testkit.ReadFile(t, "driver.h")
 	var body strings.Builder
 	each := func(pattern string, least int, line func(name string) string) {
-		matches := regexp.MustCompile(pattern).FindAllStringSubmatch(string(header), -1)
+		matches := testkit.Matches(pattern, header)
 		if len(matches) < least {
 			t.Fatalf("%s matches only %d lines of driver.h", pattern, len(matches))
 		}
 		for _, match := range matches {
-			body.WriteString(line(match[1]) + "\n")
+			body.WriteString(line(match) + "\n")
 		}
 	}
 	each(`typedef .* (\w+);`, 14, func(name string) string {
@@ -57,9 +53,7 @@ DRIVER_CALLS(DECLARE)
 #define EXPANDED(name) QUOTED(name)
 int main() {` + body.String() + "}\n"
 	source, binary := filepath.Join(dir, "facts.cc"), filepath.Join(dir, "facts")
-	if err := os.WriteFile(source, []byte(program), 0o666); err != nil {
-		t.Fatal(err)
-	}
+	testkit.WriteFile(t, source, program)
 	testkit.MustRun(t, nil, append(flags, "-o", binary, source)...)
 	return testkit.MustRun(t, nil, binary)
 }

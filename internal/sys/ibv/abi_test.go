@@ -78,11 +78,7 @@ func readHeader(t *testing.T) string {
 	testkit.NeedProgram(t, "cc", "gcc")
 	_, err := os.Stat("/usr/include/infiniband/verbs.h")
 	testkit.Need(t, err == nil, "Debian's libibverbs-dev")
-	header, err := os.ReadFile("abi.h")
-	if err != nil {
-		t.Fatal(err)
-	}
-	return string(header)
+	return testkit.ReadFile(t, "abi.h")
 }
 
 func TestDeclarationsMatchTheHeaders(t *testing.T) {

@@ -6,10 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"runtime"
-	"strconv"
-	"strings"
 	"testing"
 )
 
@@ -51,31 +48,6 @@ func NeedCheckout(t testing.TB) {
 func Path(elements ...string) string {
 	_, file, _, _ := runtime.Caller(0)
 	return filepath.Join(filepath.Dir(file), "..", "..", "..", filepath.Join(elements...))
-}
-
-// InNetlab reports whether the test is running on node0 of some test hosts, whose
-// links have a rate such as "1gbit" or "none". If not, it runs the test again
-// there, and the caller must return.
-func InNetlab(t *testing.T, hosts int, rate string) bool {
-	t.Helper()
-	if os.Getenv("NETLAB") != "" {
-		return true
-	}
-	Need(t, os.Geteuid() == 0, "root, to make network namespaces")
-	NeedProgram(t, "ip", "iproute2")
-	var pattern []string
-	for name := range strings.SplitSeq(t.Name(), "/") {
-		pattern = append(pattern, "^"+regexp.QuoteMeta(name)+"$")
-	}
-	args := append([]string{strconv.Itoa(hosts), rate, self()}, os.Args[1:]...)
-	args = append(args, "-test.v=true", "-test.count=1", "-test.testlogfile=", "-test.run="+strings.Join(pattern, "/"))
-	cmd := exec.CommandContext(t.Context(), Path("scripts", "netlab"), args...)
-	output, err := cmd.CombinedOutput()
-	t.Log("\n" + string(output))
-	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
-		t.Errorf("under netlab: %v", err)
-	}
-	return false
 }
 
 func self() string {

@@ -2,23 +2,23 @@ package testkit
 
 import (
 	"bytes"
-	"crypto/rand"
 	"os"
 	"os/exec"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // Patience is how long a test waits for anything, before it calls that a hang.
 const Patience = 2 * time.Minute
+
+// AnyStatus has Ends accept every exit status, and a signal.
+const AnyStatus = -2
 
 // A Process is a child of the test. It is killed, with its group, when the test ends.
 type Process struct {
@@ -27,6 +27,7 @@ type Process struct {
 	Ended time.Time
 
 	t    testing.TB
+	env  []string // what Start has added, which tells ranks and jobs apart
 	done chan struct{}
 
 	mu     sync.Mutex
@@ -36,7 +37,7 @@ type Process struct {
 // Start starts a command, with env on top of the test's environment.
 func Start(t testing.TB, env []string, command ...string) *Process {
 	t.Helper()
-	p := &Process{Cmd: exec.Command(command[0], command[1:]...), t: t, done: make(chan struct{})}
+	p := &Process{Cmd: exec.Command(command[0], command[1:]...), t: t, env: slices.Clone(env), done: make(chan struct{})}
 	p.Env, p.Stdout, p.Stderr = slices.Concat(os.Environ(), env), p, p
 	p.SysProcAttr, p.WaitDelay = sys.ChildAttributes(), time.Second
 	if err := p.Start(); err != nil {
@@ -62,33 +63,7 @@ func Run(t testing.TB, env []string, command ...string) (output string, status i
 // MustRun is Run for a command that has to succeed.
 func MustRun(t testing.TB, env []string, command ...string) string {
 	t.Helper()
-	output, status := Run(t, env, command...)
-	if status != 0 {
-		t.Fatalf("%q exited with %d:\n%s", command, status, output)
-	}
-	return output
-}
-
-// StartRanks starts a command once for each rank of a layout, with no launcher.
-func StartRanks(t testing.TB, layout string, env []string, command ...string) (ranks []*Process) {
-	t.Helper()
-	nodeOf, err := plan.ParseSpec(layout)
-	if err != nil {
-		t.Fatal(err)
-	}
-	job := []string{"HIER_SIZE=" + strconv.Itoa(len(nodeOf)), "HIER_ADDR=@testkit-" + rand.Text(), "HIER_TOKEN=" + rand.Text()}
-	for rank, node := range nodeOf {
-		own := []string{"HIER_RANK=" + strconv.Itoa(rank), "HIER_NODE=" + strconv.Itoa(node)}
-		ranks = append(ranks, Start(t, slices.Concat(job, own, env), command...))
-	}
-	return ranks
-}
-
-// On returns the command that runs another, with env, on a host of netlab. The process is that command's own.
-func On(host string, env []string, command ...string) []string {
-	target, _ := os.ReadFile(os.Getenv("NETLAB") + "/" + host) // nsenter fails and says so
-	dir, _ := os.Getwd()
-	return slices.Concat([]string{"nsenter", "--target", strings.TrimSpace(string(target)), "--net", "--uts", "--mount", "--ipc", "env", "-C", dir}, env, command)
+	return Start(t, env, command...).MustSucceed()
 }
 
 // Write takes the process's output.
@@ -118,17 +93,31 @@ func (p *Process) Wait() int {
 	return p.ProcessState.ExitCode()
 }
 
+// MustSucceed is Wait for a process that has to exit with 0. It returns the output.
+func (p *Process) MustSucceed() string {
+	p.t.Helper()
+	if status := p.Wait(); status != 0 {
+		p.t.Fatalf("%q exited with %d:\n%s", p.Args, status, p.Output())
+	}
+	return p.Output()
+}
+
+// Ends waits, and checks the exit status and that the output holds every part. It returns the output.
+func (p *Process) Ends(status int, parts ...string) string {
+	p.t.Helper()
+	if got := p.Wait(); got != status && status != AnyStatus {
+		p.t.Errorf("%q with %q exited with %d, not %d:\n%s", p.Args, p.env, got, status, p.Output())
+	}
+	Contains(p.t, p.Output(), parts...)
+	return p.Output()
+}
+
 // Await waits until the process has printed text.
 func (p *Process) Await(text string) {
 	p.t.Helper()
-	for deadline := time.Now().Add(Patience); ; time.Sleep(2 * time.Millisecond) {
-		ended := p.HasEnded()
-		if strings.Contains(p.Output(), text) {
-			return
-		}
-		if ended || time.Now().After(deadline) {
-			p.t.Fatalf("%q did not print %q:\n%s", p.Args, text, p.Output())
-		}
+	hasPrinted := func() bool { return strings.Contains(p.Output(), text) }
+	if !Eventually(func() bool { return p.HasEnded() || hasPrinted() }) || !hasPrinted() {
+		p.t.Fatalf("%q did not print %q:\n%s", p.Args, text, p.Output())
 	}
 }
 
@@ -153,12 +142,12 @@ func (p *Process) Kill() {
 	}
 }
 
-// Contains fails the test unless text holds every part.
-func Contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("%q is missing from:\n%s", part, text)
+// Eventually polls until a condition holds, and reports whether that was within Patience.
+func Eventually(holds func() bool) bool {
+	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
 		}
 	}
+	return true
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"sync"
 	"testing"
@@ -62,4 +63,11 @@ func Build(t testing.TB, dir string) string {
 		}
 	}
 	return binary
+}
+
+// Notify returns a channel on which a Program gets a signal from now on.
+func Notify(s os.Signal) chan os.Signal {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, s)
+	return signals
 }
