@@ -28,8 +28,8 @@ type Option func(*options)
 type options struct {
 	bucketBytes int
 	bfloat16    bool
-	step        *int         // nil unless the model can recover
-	state       *[]stateItem // behind a pointer, so that options stay comparable, as they were released
+	step        *int // nil unless the model can recover
+	state       []stateItem
 }
 
 // WithBucketBytes sets the size at which a bucket is full. The default is 4 MiB. No parameter is divided.
@@ -66,7 +66,7 @@ type Model struct {
 // On a rank that has just joined a running job, New pairs with the others' Recover or Grow, and brings their
 // weights and state. So it must be that rank's first collective call. If it has to recover on the way, c is replaced: see [Model.Comm].
 func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) (*Model, error) {
-	m := &Model{options: options{bucketBytes: defaultBucketBytes, state: new([]stateItem)}, params: slices.Clone(params), parent: c, hasState: c.Rank() == 0}
+	m := &Model{options: options{bucketBytes: defaultBucketBytes}, params: slices.Clone(params), parent: c, hasState: c.Rank() == 0}
 	for _, opt := range opts {
 		opt(&m.options)
 	}

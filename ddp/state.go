@@ -18,7 +18,7 @@ type stateItem func(ctx context.Context, c *hier.Comm, root int) (commit func() 
 func WithState[T hier.Number](state ...[]T) Option {
 	return func(o *options) {
 		for _, data := range state {
-			*o.state = append(*o.state, sliceItem(data))
+			o.state = append(o.state, sliceItem(data))
 		}
 	}
 }
@@ -45,7 +45,7 @@ func WithObject(object interface {
 		data = make([]byte, length)
 		return func() error { return object.UnmarshalBinary(data) }, hier.Bcast(ctx, c, data, root)
 	}
-	return func(o *options) { *o.state = append(*o.state, item) }
+	return func(o *options) { o.state = append(o.state, item) }
 }
 
 func sliceItem[T hier.Number](data []T) stateItem {
@@ -78,7 +78,7 @@ func (m *Model) synchronize(ctx context.Context) error {
 		}
 		commits = append(commits, commit)
 	}
-	for i, item := range *m.options.state {
+	for i, item := range m.options.state {
 		commit, err := item(ctx, m.comm, root)
 		if err != nil {
 			return fmt.Errorf("state %d: %w", i, err)
