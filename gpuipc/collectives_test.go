@@ -102,7 +102,7 @@ func randomTrial(r *rank, kind call.Kind, shared, own *rand.Rand) (k trial) {
 		}
 	}
 	if k.Kind.Rooted() {
-		k.Root = shared.Int32N(int32(r.Size()))
+		k.Root = int16(shared.IntN(r.Size()))
 	}
 	most := k.Type.Count(longest) / k.Kind.Blocks(r.Size())
 	k.Count = int64(shared.IntN([]int{3, 70, most / 10, most, most}[shared.IntN(5)]))

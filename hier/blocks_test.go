@@ -52,7 +52,7 @@ func TestBlockCallsMatchTheOracleAndTheirExplanations(t *testing.T) {
 			k := oracle.Case{Size: c.Size(), Seed: random.Uint64()}
 			k.Kind, k.Type = call.Kinds(call.Blockwise | call.Prefix | call.Pattern)[i%8], kernel.Type(random.IntN(int(kernel.NumTypes)))
 			if k.Count = int64(k.Type.Count(anyBytes(random))); k.Kind.Rooted() {
-				k.Root = int32(random.IntN(c.Size()))
+				k.Root = int16(random.IntN(c.Size()))
 			}
 			if op := kernel.Op(random.IntN(int(kernel.NumOps))); k.Kind.Reduces() && op.Check(k.Type) == nil && (op != kernel.Prod || !k.Type.IsHalf()) {
 				k.Op = op

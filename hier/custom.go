@@ -56,7 +56,7 @@ func foldArgs[T any](dst, src []T, combine func(a, b T) T) (*call.Args, error) {
 		}
 	}
 	return &call.Args{
-		Kind: call.AllreduceFunc, Type: kernel.Uint8, Root: int(t.Size()), Dst: raw.Bytes(dst), Src: raw.Bytes(src),
+		Kind: call.AllreduceFunc, Type: kernel.Uint8, Folded: call.SizeOfElement(int(t.Size())), Dst: raw.Bytes(dst), Src: raw.Bytes(src),
 		UserOp: &call.UserOperation{Fold: fold, Element: element},
 	}, nil
 }

@@ -99,7 +99,7 @@ func drawCase(t *rapid.T, w world) oracle.Case {
 		c.Op = kernel.Op(rapid.IntRange(0, int(kernel.NumOps)-1).Filter(func(op int) bool { return kernel.Op(op).Check(c.Type) == nil }).Draw(t, "op"))
 	}
 	if c.Kind.Rooted() {
-		c.Root = int32(rapid.IntRange(0, w.Size-1).Draw(t, "root"))
+		c.Root = int16(rapid.IntRange(0, w.Size-1).Draw(t, "root"))
 	}
 	edge := rapid.SampledFrom(w.Edges).Draw(t, "edge") / c.Type.Size() / c.Kind.Blocks(w.Size)
 	c.Count = int64(max(0, edge+rapid.SampledFrom([]int{-1, 0, 1, 3, edge / 3}).Draw(t, "beside")))

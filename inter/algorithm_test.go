@@ -120,7 +120,7 @@ func TestEveryAlgorithmOnAnyNumberOfNodes(t *testing.T) {
 				for _, count := range []int{1, nodes - 1, nodes, 3*nodes + 1} {
 					k := oracle.Case{Signature: call.Signature{Kind: kind, Type: kernel.Int32, Count: int64(count)}, Size: nodes}
 					if kind.Rooted() {
-						k.Root = int32(count * 7 % nodes)
+						k.Root = int16(count * 7 % nodes)
 					}
 					run(t, a, k)
 				}

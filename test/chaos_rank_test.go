@@ -89,7 +89,7 @@ func (s scenario) play(ctx context.Context, c *hier.Comm, buffers [][]byte, told
 			k.Kind = other
 		}
 		if k.Count = int64(k.Type.Count(random.IntN(chaosBytes>>(4*random.IntN(5)))) / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
-			k.Root = int32(random.IntN(k.Size))
+			k.Root = int16(random.IntN(k.Size))
 		}
 		strikes := isVictim && i == s.atCall
 		if strikes && s.fault == "leave" {

@@ -60,7 +60,7 @@ var (
 func checkedCall(ctx context.Context, c *hier.Comm, kind call.Kind, bytes int) error {
 	s := call.Signature{Kind: kind, Type: kernel.Int32, Count: int64(bytes / 4 / kind.Blocks(c.Size()))}
 	if kind.Rooted() {
-		s.Root = int32(bytes / 4 % c.Size())
+		s.Root = int16(bytes / 4 % c.Size())
 	}
 	want := oracle.Case{Signature: s, Size: c.Size(), Seed: guestCalls}
 	guestCalls++

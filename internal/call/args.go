@@ -19,10 +19,11 @@ const (
 
 // Args are one rank's arguments of a collective. Those that its kind lacks are ignored.
 type Args struct {
-	Kind Kind
-	Type kernel.Type
-	Op   kernel.Op
-	Root int // for AllreduceFunc, the bytes in an element
+	Kind   Kind
+	Type   kernel.Type
+	Op     kernel.Op
+	Folded ElementSize // see Signature
+	Root   int
 	// Dst and Src are the buffers. Bcast has the same one twice.
 	Dst, Src []byte
 	// DstCounts and SrcCounts divide a buffer that has a block for each rank, where the counts vary.
@@ -33,14 +34,14 @@ type Args struct {
 
 // Args returns the arguments that make the call of s on two buffers.
 func (s Signature) Args(dst, src []byte) *Args {
-	return &Args{Kind: s.Kind, Type: s.Type, Op: s.Op, Root: int(s.Root), Dst: dst, Src: src}
+	return &Args{Kind: s.Kind, Type: s.Type, Op: s.Op, Folded: s.Folded, Root: int(s.Root), Dst: dst, Src: src}
 }
 
 // Signature returns what the ranks must agree on, given the bytes in the two buffers.
 // Where the counts vary, its Count is zero.
 func (a *Args) Signature(size, dstBytes, srcBytes int) (Signature, error) {
 	k := &kinds[a.Kind]
-	s := Signature{Kind: a.Kind, Type: a.Type, Root: int32(a.Root)}
+	s := Signature{Kind: a.Kind, Type: a.Type, Folded: a.Folded}
 	if k.senders == Everyone {
 		s.Op = a.Op
 	}
@@ -48,8 +49,7 @@ func (a *Args) Signature(size, dstBytes, srcBytes int) (Signature, error) {
 		if a.Root < 0 || a.Root >= size {
 			return s, BadRoot(a.Root, size)
 		}
-	} else if k.class != UserOp {
-		s.Root = 0
+		s.Root = int16(a.Root)
 	}
 	switch {
 	case k.class == NoData:
@@ -125,7 +125,7 @@ func (s *Signature) CheckBuffers(rank, size int, dst, src Extent) error {
 			fix = "give them the same length"
 		}
 		if s.Kind == AllreduceFunc {
-			element = int(s.Root)
+			element = s.Folded.Bytes()
 		}
 		return fmt.Errorf("dst has %d elements and src has %d: %s", dst.Bytes/element, src.Bytes/element, fix)
 	case blocks == 1 && long.Address != short.Address && long.Overlaps(short):

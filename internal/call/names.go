@@ -72,7 +72,7 @@ func Parse(collective string, count int, typeName string, op kernel.Op, root, si
 	case count < 0 || int64(count) > MaxBytes/int64(s.Kind.Blocks(size)*element):
 		return s, errors.New("the count must be 0 or more, and the buffer 128 TiB at most")
 	case s.Kind == AllreduceFunc:
-		return Signature{Kind: s.Kind, Type: kernel.Uint8, Count: int64(count * element), Root: int32(element)}, nil
+		return Signature{Kind: s.Kind, Type: kernel.Uint8, Count: int64(count * element), Folded: SizeOfElement(element)}, nil
 	}
 	if s, err = (&Args{Kind: s.Kind, Type: s.Type, Op: op, Root: root}).Signature(size, 0, 0); err != nil {
 		return s, err
@@ -88,7 +88,7 @@ func (s Signature) Describe() (collective string, count int, typeName string, ro
 	case Barrier:
 		return collective, 0, "", 0
 	case AllreduceFunc:
-		return collective, int(s.Count) / int(s.Root), fmt.Sprintf("[%d]byte", s.Root), 0
+		return collective, int(s.Count) / s.Folded.Bytes(), fmt.Sprintf("[%d]byte", s.Folded.Bytes()), 0
 	}
 	return collective, int(s.Count), s.Type.String(), int(s.Root)
 }

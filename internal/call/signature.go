@@ -14,13 +14,24 @@ import (
 // memory and the network as it lies in memory.
 type Signature struct {
 	_     structs.HostLayout
-	Count int64 // elements in one block; with varying counts, in the longest
-	Root  int32 // for AllreduceFunc, the bytes in an element
-	Kind  Kind
-	Type  kernel.Type
-	Op    kernel.Op
-	OnGPU bool // set only where one communicator orders calls on both kinds of memory
+	Count int64 // elements of Type in one block; with varying counts, in the longest
+	Root  int16
+	// Folded is the size of the program's own elements, in AllreduceFunc. That call's Type is Uint8.
+	Folded ElementSize
+	Kind   Kind
+	Type   kernel.Type
+	Op     kernel.Op
+	OnGPU  bool // set only where one communicator orders calls on both kinds of memory
 }
+
+// An ElementSize holds a number of bytes from 1 to MaxElementBytes.
+type ElementSize uint16
+
+// SizeOfElement returns the ElementSize of so many bytes.
+func SizeOfElement(bytes int) ElementSize { return ElementSize(bytes - 1) }
+
+// Bytes is the reverse of SizeOfElement.
+func (s ElementSize) Bytes() int { return int(s) + 1 }
 
 // SignatureBytes is the size of a Signature. It has no padding, so two compare as plain memory.
 const SignatureBytes = 16
@@ -83,7 +94,7 @@ func (s Signature) Phrase() phrase.Phrase {
 	case s.Kind >= NumKinds: // it came from a damaged peer
 		return phrase.Of("%v", s.Kind)
 	case s.Kind == AllreduceFunc:
-		return phrase.Of("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(max(1, s.Root)), s.Root)
+		return phrase.Of("%v(%d elements of %d bytes)", s.Kind, s.Count/int64(s.Folded.Bytes()), s.Folded.Bytes())
 	case s.Kind.Is(Varying) || s.Kind == ShareFrom:
 		text = fmt.Sprintf("%v(%v", s.Kind, s.Type)
 	case s.Kind.Blocks(2) > 1:

@@ -37,7 +37,7 @@ func TestEveryAlgorithmLooksAheadUnderForcedInterleavings(t *testing.T) {
 				k.Type, k.Op = []kernel.Type{kernel.Float32, kernel.BFloat16}[random.IntN(2)], kernel.Avg
 			}
 			if k.Count = int64(random.IntN(modelBytes>>(4*random.IntN(3))) / 4 / kind.Blocks(k.Size)); kind.Rooted() {
-				k.Root = int32(random.IntN(k.Size))
+				k.Root = int16(random.IntN(k.Size))
 			}
 			calls[i] = k
 		}

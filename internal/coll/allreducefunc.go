@@ -26,7 +26,7 @@ var sliced = route{
 	Choice{"varies", "the Alltoall and the Allgather choose their own"},
 }
 
-// chooseAllreduceFunc picks one of two methods. Both fold in rank order. The plan counts bytes, and its Root is an element's size.
+// chooseAllreduceFunc picks one of two methods. Both fold in rank order. The plan counts bytes.
 func (p *Plan) chooseAllreduceFunc(in *Inputs) {
 	if in.canPiggyback(p.Signature) {
 		p.useAllgather(in, hashBytes+p.Count, foldWhole)
@@ -47,7 +47,7 @@ func foldWhole(e *Engine, p *Plan, dst, src []byte) error {
 
 // foldSlices sends each rank one slice of every input to fold, and gathers the results.
 func foldSlices(e *Engine, p *Plan, dst, src []byte) error {
-	ranks, element := e.inputs.Size(), int(p.Root)
+	ranks, element := e.inputs.Size(), p.Folded.Bytes()
 	_, err := e.gatherWithType(p, nil)
 	for chunk := max(1, foldChunk/ranks/element) * element * ranks; len(src) > 0 && err == nil; {
 		length := min(chunk, len(src))
@@ -72,7 +72,7 @@ func (e *Engine) foldBlocks(p *Plan, all []byte, block, used int) []byte {
 	for rank := 1; rank < e.inputs.Size() && used > 0 && !e.meter.Dry; rank++ {
 		e.userOp.Fold(all[:used], all[rank*block:][:used])
 	}
-	e.meter.Operations += int64(e.inputs.Size()-1) * int64(used/int(p.Root))
+	e.meter.Operations += int64(e.inputs.Size()-1) * int64(used/p.Folded.Bytes())
 	return all[:used]
 }
 

@@ -82,7 +82,7 @@ func (e *Engine) plan(p *Plan, a *call.Args) error {
 		return err
 	}
 	p.Choose(s, s, &e.inputs)
-	p.madeFor = planKey{true, a.Type, a.Op, a.Root, len(a.Dst), len(a.Src)}
+	p.madeFor = planKey{true, a.Type, a.Op, a.Folded, a.Root, len(a.Dst), len(a.Src)}
 	return nil
 }
 
@@ -91,11 +91,12 @@ type planKey struct {
 	isSet                    bool
 	typ                      kernel.Type
 	op                       kernel.Op
+	folded                   call.ElementSize
 	root, dstBytes, srcBytes int
 }
 
 func (k *planKey) matches(a *call.Args) bool {
-	return k.isSet && k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.typ == a.Type && k.op == a.Op && k.root == a.Root
+	return k.isSet && k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.typ == a.Type && k.op == a.Op && k.folded == a.Folded && k.root == a.Root
 }
 
 // RunStep runs the collective s as one step of the program's call. It has equal counts, and good arguments.

@@ -154,11 +154,11 @@ func randomModel(t *testing.T, random *rand.Rand) (*model, []oracle.Case) {
 		k := oracle.Case{Size: len(m.engines), Seed: random.Uint64()}
 		k.Kind, k.Type = call.Kinds(call.Pipelined)[random.IntN(5)], kernel.Int32
 		if k.Count = int64(random.IntN(modelBytes>>(4*random.IntN(3))) / 4 / k.Kind.Blocks(k.Size)); k.Kind.Rooted() {
-			k.Root = int32(random.IntN(k.Size))
+			k.Root = int16(random.IntN(k.Size))
 		}
 		staged := call.Signature{Kind: call.Kinds(call.Blockwise)[random.IntN(3)], Type: k.Type, Count: int64(random.IntN(modelBytes / 4 / k.Size))}
 		if staged.Kind.Rooted() {
-			staged.Root = int32(random.IntN(k.Size))
+			staged.Root = int16(random.IntN(k.Size))
 		}
 		if random.IntN(4) == 0 && m.engines[0].inputs.canStage(staged) {
 			k.Signature = staged

@@ -12,7 +12,7 @@ import (
 
 // Limits on what the settings may ask for.
 const (
-	MaxRanks   = 16384
+	MaxRanks   = 16384 // a rank must fit a signature's Root
 	MaxLeaders = 8
 	MinChunk   = 64
 	MaxChunk   = 1 << 20

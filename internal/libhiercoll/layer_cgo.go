@@ -52,7 +52,7 @@ func readLog(log *C.struct_hier_log) (copied callLog) {
 	copied.inCall = atomic.LoadUint64((*uint64)(&log.ended)) < begun
 	for n := copied.First; n < begun; n++ {
 		c := &calls[n%length]
-		s := call.Signature{Count: int64(c.count), Root: int32(c.root), Kind: kinds[c.kind], Type: types[c.dtype], Op: ops[c.op]}
+		s := call.Signature{Count: int64(c.count), Root: int16(c.root), Kind: kinds[c.kind], Type: types[c.dtype], Op: ops[c.op]}
 		copied.Calls = append(copied.Calls, call.Logged{Signature: s, IsUnsupported: c.route == C.HIER_UNSUPPORTED})
 		copied.isLastPassed = c.route != C.HIER_SERVED
 	}

@@ -36,7 +36,7 @@ func Share(ctx context.Context, c Communicator, t kernel.Type, n int, fill func(
 // ShareFrom is like Share, but fills the memory with a copy of root's src.
 func ShareFrom(ctx context.Context, c Communicator, t kernel.Type, src []byte, root int) ([]byte, error) {
 	bcast := func(buffer []byte, bytes int) error {
-		return c.Steps().Step(call.Signature{Kind: call.Bcast, Type: kernel.Uint8, Root: int32(root), Count: int64(bytes)}, buffer, buffer)
+		return c.Steps().Step(call.Signature{Kind: call.Bcast, Type: kernel.Uint8, Root: int16(root), Count: int64(bytes)}, buffer, buffer)
 	}
 	count := func() (int, error) {
 		if path := c.Path(); root < 0 || root >= path.Size() {
@@ -46,7 +46,7 @@ func ShareFrom(ctx context.Context, c Communicator, t kernel.Type, src []byte, r
 		err := bcast(raw.Bytes(length), 8)
 		return int(length[0]), err
 	}
-	return share(ctx, c, call.Signature{Kind: call.ShareFrom, Type: t, Root: int32(root)}, count, func(data []byte) error {
+	return share(ctx, c, call.Signature{Kind: call.ShareFrom, Type: t, Root: int16(root)}, count, func(data []byte) error {
 		if rank, holders := c.Path().Rank, holders(c.Path()); rank == root {
 			copy(data, src)
 		} else if holders[0] != rank || slices.Contains(holders, root) {

@@ -65,7 +65,7 @@ func (r Request) Plan(ranks int) (*Plan, error) {
 		for _, op := range ops {
 			s := call.Signature{Kind: kind, Type: t, Op: op}
 			if kind.Rooted() {
-				s.Root = int32(r.Root)
+				s.Root = int16(r.Root)
 			}
 			unsupported = cmp.Or(s.CheckOp(), r.checkOnGPU(s))
 			if unsupported != nil {

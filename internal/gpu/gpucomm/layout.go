@@ -152,7 +152,7 @@ func (l *layout) laneCall(p *plan, count int) call.Signature {
 	s := p.Signature
 	s.Type, s.Count = p.gather.Out, int64(count*s.Kind.Blocks(l.widest))
 	if s.Kind.Rooted() {
-		s.Root = int32(l.domainOf[s.Root])
+		s.Root = int16(l.domainOf[s.Root])
 	}
 	if p.deliver.Divisor > 0 {
 		s.Op = kernel.Sum
