@@ -140,7 +140,7 @@ func TestContainersShareMemoryThroughAFolder(t *testing.T) {
 	output := startOn(t, []int{0, 1}, "node0:29400", with("HIER_LOG=info"), sum...).Ends(0)
 	wantSums(t, output, 1, 1)
 	testkit.Contains(t, output, "ranks 0 and 1 run under one kernel", "HIER_SOCKET_DIR")
-	startOn(t, []int{0, 1}, "node0:29400", nil, hiercoll(t), "doctor").Ends(0, "warn  containers", "HIER_SOCKET_DIR")
+	testkit.Contains(t, startOn(t, []int{0, 1}, "node0:29400", nil, hiercoll(t), "doctor").Ends(0), "warn  containers", "HIER_SOCKET_DIR")
 	wantSums(t, startOn(t, twoByTwo, "node0:29400", with("HIER_SOCKET_DIR="+testkit.SocketDir(t)), sum...).Ends(0), 4, 4, 4, 4)
 }
 
@@ -185,7 +185,7 @@ func TestDoctorFindsAFirewall(t *testing.T) {
 	doctor := func() testkit.Job {
 		return startOn(t, []int{0, 1, 2, 3}, "node0:29400", nil, hiercoll(t), "doctor")
 	}
-	doctor().Ends(0, "each of 4 nodes reaches every other", "Gbit/s")
+	testkit.Contains(t, doctor().Ends(0), "each of 4 nodes reaches every other", "Gbit/s")
 	for _, from := range []string{"198.18.0.2", "198.18.0.3"} {
 		testkit.Heal(t, 3)
 		testkit.Filter(t, 3, "ip saddr "+from+" tcp flags syn reject with tcp reset")
