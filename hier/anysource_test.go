@@ -10,6 +10,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 var lengths = []int{0, 1, 73, 5000, 64 << 10, 64<<10 + 1, 300_000}
@@ -35,7 +36,7 @@ func receiveAny(ctx context.Context, c *hier.Comm, way int) (data []byte, source
 
 func TestAReceiveFromAnyRankGetsEachSendersMessagesInOrder(t *testing.T) {
 	for _, layout := range []string{"1", "4", "3x1", "2x2"} {
-		errs := failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+		errs := ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			var sends []*hier.Request
 			for i, length := range lengths {
 				sends = append(sends, hier.StartSend(ctx, c, letter(100*c.Rank()+i, length), 0, 5))
@@ -46,7 +47,7 @@ func TestAReceiveFromAnyRankGetsEachSendersMessagesInOrder(t *testing.T) {
 				if err != nil {
 					return err
 				}
-				if err := same(fmt.Sprint("from rank ", source), data, letter(100*source+got[source], lengths[got[source]])); err != nil {
+				if err := ranks.Same(fmt.Sprint("from rank ", source), data, letter(100*source+got[source], lengths[got[source]])); err != nil {
 					return err
 				}
 				got[source]++
@@ -61,7 +62,7 @@ func TestAReceiveFromAnyRankGetsEachSendersMessagesInOrder(t *testing.T) {
 
 func TestAMessageGoesToTheEarliestReceiveThatItFits(t *testing.T) {
 	for _, layout := range bothWays {
-		errs := failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+		errs := ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			got, want := make([]int, 5), []int{0, 1, 2, 3, 4}
 			var requests []*hier.Request
 			for i, from := range []int{hier.AnySource, 1, 1, hier.AnySource, 1} {
@@ -73,7 +74,7 @@ func TestAMessageGoesToTheEarliestReceiveThatItFits(t *testing.T) {
 			for i := 0; i < len(want) && c.Rank() == 1; i++ {
 				got[i], err = i, errors.Join(err, hier.Send(ctx, c, want[i:i+1], 0, 0))
 			}
-			return errors.Join(err, waitAll(requests), same("the receives", got, want))
+			return errors.Join(err, waitAll(requests), ranks.Same("the receives", got, want))
 		})
 		if err := errors.Join(errs...); err != nil {
 			t.Errorf("%s: %v", layout, err)
@@ -82,16 +83,16 @@ func TestAMessageGoesToTheEarliestReceiveThatItFits(t *testing.T) {
 }
 
 func TestAMessageThatDoesNotFitIsAMismatch(t *testing.T) {
-	for text, receive := range map[string]body{
+	for text, receive := range map[string]ranks.Body{
 		"had up to 2 int32": func(ctx context.Context, c *hier.Comm) error {
-			return second(hier.RecvUpTo(ctx, c, make([]int32, 2), hier.AnySource, 0))
+			return ranks.Second(hier.RecvUpTo(ctx, c, make([]int32, 2), hier.AnySource, 0))
 		},
 		"had any number of float32": func(ctx context.Context, c *hier.Comm) error {
 			_, _, err := hier.RecvNew[float32](ctx, c, 1, 0)
 			return err
 		},
 	} {
-		expect(t, failures(t, "2", exceptOn(0, receive, func(ctx context.Context, c *hier.Comm) error {
+		ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(0, receive, func(ctx context.Context, c *hier.Comm) error {
 			return errors.Join(hier.Send(ctx, c, make([]int32, 3), 0, 0), hier.Barrier(ctx, c))
 		})), hier.ErrMismatch, 1, "rank 1 sent 3 int32", text)
 	}
@@ -112,18 +113,18 @@ func TestAReceiveFromAnyRankOutlastsAllButTheLastToLeave(t *testing.T) {
 			}
 			return receiveFrom(hier.AnySource)(ctx, c)
 		})
-		expect(t, errs[:1], hier.ErrPeerFailed, anyRank, "all other ranks closed", "from any rank")
+		ranks.Expect(t, errs[:1], hier.ErrPeerFailed, ranks.Any, "all other ranks closed", "from any rank")
 	}
 }
 
 func TestAReceiveFromAnyRankTimesOut(t *testing.T) {
-	errs := failures(t, "2,1", exceptOn(0, receiveFrom(hier.AnySource), func(context.Context, *hier.Comm) error { return nil }),
+	errs := ranks.Failures(t, "2,1", ranks.ExceptOn(0, receiveFrom(hier.AnySource), func(context.Context, *hier.Comm) error { return nil }),
 		hier.WithTimeout(300*time.Millisecond))
-	expect(t, errs[:1], hier.ErrTimeout, 1, "to receive from any rank", "ranks 1, 2")
+	ranks.Expect(t, errs[:1], hier.ErrTimeout, 1, "to receive from any rank", "ranks 1, 2")
 }
 
 func TestOnlyAReceiveTakesAnySource(t *testing.T) {
-	expect(t, failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
 		return hier.Send(ctx, c, []int{1}, hier.AnySource, 0)
 	}), hier.ErrInvalid, 0, "is not a rank")
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/testing/bind"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 // onManyLayouts gives all ranks the same random numbers, and names their seed in a failure.
@@ -140,7 +141,7 @@ func TestVaryingCountsMatchANaiveCopy(t *testing.T) {
 			}
 			check := func(name string, want []byte, run func(dst []byte) error) {
 				dst := slices.Repeat([]byte{0xAA}, len(want))
-				err = errors.Join(err, run(dst), same(name, dst, want))
+				err = errors.Join(err, run(dst), ranks.Same(name, dst, want))
 			}
 			src, srcCounts := join(func(to int) []byte { return block(me, to) })
 			want, counts := join(func(from int) []byte { return block(from, me) })
@@ -178,7 +179,7 @@ func TestAllreduceFuncFoldsInRankOrder(t *testing.T) {
 					want[i] = combine(want[i], input(rank, i))
 				}
 			}
-			err = errors.Join(err, hier.AllreduceFunc(ctx, c, own, own, combine), same("fold", own, want))
+			err = errors.Join(err, hier.AllreduceFunc(ctx, c, own, own, combine), ranks.Same("fold", own, want))
 		}
 		return err
 	})
@@ -194,8 +195,8 @@ func TestSharedDataIsFilledOnceANode(t *testing.T) {
 				return nil
 			})
 			sent, sendErr := hier.ShareFrom(ctx, c, want[:bytes*(1-min(1, c.Rank()^root))], root)
-			err = errors.Join(err, fillErr, sendErr, same("Share", filled, want), same("ShareFrom", sent, want),
-				same("fills", []int{fills}, []int{1 - min(1, c.LocalRank())}), hier.Free(filled), hier.Free(sent))
+			err = errors.Join(err, fillErr, sendErr, ranks.Same("Share", filled, want), ranks.Same("ShareFrom", sent, want),
+				ranks.Same("fills", []int{fills}, []int{1 - min(1, c.LocalRank())}), hier.Free(filled), hier.Free(sent))
 		}
 		return err
 	})
@@ -243,21 +244,21 @@ func TestBlockCallsThatDisagreeChangeNothing(t *testing.T) {
 		},
 	} {
 		for layout, n := range map[string]int{"3": 2, "2,1": 10_000} {
-			expect(t, failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+			ranks.Expect(t, ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 				dst := slices.Repeat([]int32{7}, 3*n)
 				err := try(ctx, c, dst, n, c.Rank()%2)
 				if slices.ContainsFunc(dst, func(x int32) bool { return x != 7 }) {
 					return errors.New("dst was changed")
 				}
 				return err
-			}), hier.ErrMismatch, anyRank, text)
+			}), hier.ErrMismatch, ranks.Any, text)
 		}
 	}
 }
 
 func TestBadBlockCallsFailEveryRank(t *testing.T) {
 	x, y := make([]int, 6), make([]int, 6)
-	for text, bad := range map[string]body{
+	for text, bad := range map[string]ranks.Body{
 		"dst must have 4": func(ctx context.Context, c *hier.Comm) error { return hier.Gather(ctx, c, x, y[:2], 0) },
 		"root 2 is not":   func(ctx context.Context, c *hier.Comm) error { return hier.Scatter(ctx, c, x, y, 2) },
 		"a multiple of 2": func(ctx context.Context, c *hier.Comm) error { return hier.Alltoall(ctx, c, x[:3], y[:3]) },
@@ -270,16 +271,16 @@ func TestBadBlockCallsFailEveryRank(t *testing.T) {
 			return hier.AllreduceFunc(ctx, c, nil, nil, func(a, _ string) string { return a })
 		},
 	} {
-		expect(t, failures(t, "2", exceptOn(0, bad, hier.Barrier)), hier.ErrInvalid, 0, text)
+		ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(0, bad, hier.Barrier)), hier.ErrInvalid, 0, text)
 	}
 	for text, fill := range map[string]func([]int) error{
 		"no such file": func([]int) error { return errors.New("no such file") },
 		"panic":        func([]int) error { panic("oops") },
 	} {
-		errs := failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		errs := ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
 			_, err := hier.Share(ctx, c, 10, fill)
 			return err
 		})
-		expect(t, errs[1:], hier.ErrPeerFailed, 0, text)
+		ranks.Expect(t, errs[1:], hier.ErrPeerFailed, 0, text)
 	}
 }

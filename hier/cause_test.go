@@ -13,6 +13,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -47,11 +48,11 @@ func TestAFailureIsHeardAfterTheNeighboursHaveLeft(t *testing.T) {
 		}
 		return hier.Reduce(ctx, c, values, values, hier.Sum, 0)
 	}, hier.WithAlgorithm("reduce", "binomial"), hier.WithSetting("HIER_CHUNK", "64"), hier.WithTimeout(time.Minute))
-	expect(t, []error{errs[0], errs[2]}, context.Canceled, 2)
+	ranks.Expect(t, []error{errs[0], errs[2]}, context.Canceled, 2)
 }
 
 func TestAbortingTheWorldAbortsItsChildren(t *testing.T) {
-	expect(t, failures(t, "2,1", func(ctx context.Context, world *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "2,1", func(ctx context.Context, world *hier.Comm) error {
 		child, err := world.Split(ctx, 0, -world.Rank())
 		if err != nil {
 			return err
@@ -66,28 +67,17 @@ func TestAbortingTheWorldAbortsItsChildren(t *testing.T) {
 func TestTheFirstCauseIsKept(t *testing.T) {
 	// A program's own cause may be any error, even one of the library's.
 	cause := fmt.Errorf("another communicator: %w", hier.ErrClosed)
-	expect(t, failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
 		ctx, cancel := context.WithCancel(ctx)
 		c.Abort(cause)
 		cancel()
 		return hier.Barrier(ctx, c)
 	}), cause, 0, "aborted: another communicator")
-	expect(t, failures(t, "2", exceptOn(1, func(ctx context.Context, c *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(1, func(ctx context.Context, c *hier.Comm) error {
 		ctx, cancel := context.WithCancelCause(ctx)
 		cancel(cause)
 		return hier.Barrier(ctx, c)
 	}, hier.Barrier)), context.Canceled, 1, "another communicator")
-}
-
-func TestALargeAllocCanBeCancelled(t *testing.T) {
-	expect(t, failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
-		ctx, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
-		defer cancel()
-		return second(hier.Alloc[byte](ctx, c, 512<<20))
-	}), context.DeadlineExceeded, anyRank)
-	if left := mappings(); left != 0 {
-		t.Errorf("%d mappings are left", left)
-	}
 }
 
 func TestATraceIsWrittenWithoutClose(t *testing.T) {

@@ -9,10 +9,11 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 // keepLast reduces n copies of value, and complains if a call that fails has written to dst.
-func keepLast[T comparable](value T, n int) body {
+func keepLast[T comparable](value T, n int) ranks.Body {
 	return func(ctx context.Context, c *hier.Comm) error {
 		var zero T
 		dst := make([]T, n)
@@ -28,24 +29,24 @@ func TestAllreduceFuncRefusesAnotherTypeOfTheSameSize(t *testing.T) {
 	type span struct{ from, to int32 }
 	type pair struct{ from, to int32 }
 	for layout, n := range map[string]int{"3": 2, "1,1,1": 0, "2,1": 100_000} {
-		for text, odd := range map[string]body{
+		for text, odd := range map[string]ranks.Body{
 			"float64":                           keepLast(1.0, n),
 			"[2]int32":                          keepLast([2]int32{1, 2}, n),
 			"pair struct{from int32; to int32}": keepLast(pair{1, 2}, n),
-			"span struct{to int32; from int32}": func() body {
+			"span struct{to int32; from int32}": func() ranks.Body {
 				type span struct{ to, from int32 }
 				return keepLast(span{1, 2}, n)
 			}(),
 		} {
-			errs := failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+			errs := ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 				// A first call that agrees leaves a plan, which the second reuses.
 				if err := keepLast(span{1, 2}, n)(ctx, c); err != nil || c.Rank() != 1 {
 					return errors.Join(err, keepLast(span{1, 2}, n)(ctx, c))
 				}
 				return odd(ctx, c)
 			})
-			expect(t, errs, hier.ErrMismatch, 1, text)
-			expect(t, errs, hier.ErrMismatch, 1, "span struct{from int32; to int32}")
+			ranks.Expect(t, errs, hier.ErrMismatch, 1, text)
+			ranks.Expect(t, errs, hier.ErrMismatch, 1, "span struct{from int32; to int32}")
 		}
 	}
 }

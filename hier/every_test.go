@@ -18,19 +18,11 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 var collectives = call.Kinds(call.Collective)
-
-// numbers is a rank's input.
-func numbers(seed int64, rank, length int) []int64 {
-	values := make([]int64, length)
-	for i := range values {
-		values[i] = (seed + int64(rank)<<32 + int64(i)) * 0x2545F4914F6CDD1D
-	}
-	return values
-}
 
 // A collective is one rank's call through the typed API, with its right result.
 type collective struct {
@@ -55,9 +47,9 @@ func drawCollective(c *hier.Comm, index int, random *rand.Rand, buffer func(leng
 			to = 0
 		}
 		if senders != call.Owner {
-			return numbers(seed+int64(to)<<48, from, lengths[to])
+			return ranks.Numbers(seed+int64(to)<<48, from, lengths[to])
 		}
-		return numbers(seed+int64(to)<<48, from, lengths[from*size+to])
+		return ranks.Numbers(seed+int64(to)<<48, from, lengths[from*size+to])
 	}
 	var input []int64
 	for to := range receivers.Blocks(size) {
@@ -89,7 +81,7 @@ func drawCollective(c *hier.Comm, index int, random *rand.Rand, buffer func(leng
 	return k
 }
 
-func (k *collective) check() error { return same(k.kind.String(), k.dst, k.want) }
+func (k *collective) check() error { return ranks.Same(k.kind.String(), k.dst, k.want) }
 
 func add(a, b int64) int64 { return a + b }
 
@@ -196,15 +188,15 @@ func TestEveryCollectiveIsLoggedAndTraced(t *testing.T) {
 }
 
 func TestAPanicInAStartedFunctionFailsEveryRank(t *testing.T) {
-	errs := failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+	errs := ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
 		err := hier.StartAllreduceFunc(ctx, c, []int{0}, []int{1}, func(a, b int) int { return a / (b - c.Rank()) }).Wait()
 		return errors.Join(err, hier.Barrier(ctx, c))
 	})
-	expect(t, errs, hier.ErrPeerFailed, 1, "panicked", "divide by zero")
+	ranks.Expect(t, errs, hier.ErrPeerFailed, 1, "panicked", "divide by zero")
 }
 
 func TestAStartedFunctionThatEndsItsGoroutineIsNoSuccess(t *testing.T) {
-	for _, err := range failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+	for _, err := range ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
 		return hier.StartAllreduceFunc(ctx, c, []int{0}, []int{1}, func(int, int) int { runtime.Goexit(); return 0 }).Wait()
 	}) {
 		if err == nil {

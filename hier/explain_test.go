@@ -17,6 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -128,15 +129,15 @@ func TestLoneRanksSendEachBlockOfAnAllgatherOnce(t *testing.T) {
 func TestPredictRefusesBadInput(t *testing.T) {
 	good := hier.Call{Collective: "allreduce"}
 	for want, err := range map[string]error{
-		"is not a layout":      second(hier.Predict("2y4", good)),
-		"limit of 16384 ranks": second(hier.Predict("1000x1000", good)),
-		"limit for explaining": second(hier.Predict("16000", good)),
-		"is not a collective":  second(hier.Predict("2", hier.Call{})),
-		"is not a type":        second(hier.Predict("2", hier.Call{Collective: "bcast", Type: "float31"})),
-		"0 or more":            second(hier.Predict("2", hier.Call{Collective: "bcast", Count: -1})),
-		"root 2 is not a rank": second(hier.Predict("2", hier.Call{Collective: "bcast", Root: 2})),
-		"or use pairwise":      second(hier.Predict("2", good, hier.WithReproducible(true), hier.WithAlgorithm("allreduce", "ring"))),
-		"cannot run with":      second(hier.Predict("2", good, hier.WithSetting("hier_linear", "1"), hier.WithAlgorithm("bcast", "chain"))),
+		"is not a layout":      ranks.Second(hier.Predict("2y4", good)),
+		"limit of 16384 ranks": ranks.Second(hier.Predict("1000x1000", good)),
+		"limit for explaining": ranks.Second(hier.Predict("16000", good)),
+		"is not a collective":  ranks.Second(hier.Predict("2", hier.Call{})),
+		"is not a type":        ranks.Second(hier.Predict("2", hier.Call{Collective: "bcast", Type: "float31"})),
+		"0 or more":            ranks.Second(hier.Predict("2", hier.Call{Collective: "bcast", Count: -1})),
+		"root 2 is not a rank": ranks.Second(hier.Predict("2", hier.Call{Collective: "bcast", Root: 2})),
+		"or use pairwise":      ranks.Second(hier.Predict("2", good, hier.WithReproducible(true), hier.WithAlgorithm("allreduce", "ring"))),
+		"cannot run with":      ranks.Second(hier.Predict("2", good, hier.WithSetting("hier_linear", "1"), hier.WithAlgorithm("bcast", "chain"))),
 	} {
 		if testkit.Contains(t, fmt.Sprint(err), want); !errors.Is(err, hier.ErrInvalid) {
 			t.Errorf("%v is not ErrInvalid", err)
@@ -147,7 +148,7 @@ func TestPredictRefusesBadInput(t *testing.T) {
 func TestEachPlanIsLoggedOnceAndFallbacksToo(t *testing.T) {
 	core, logs := observer.New(zap.InfoLevel)
 	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
-		return errors.Join(sum(ctx, c, 1), sum(ctx, c, 500_000), sum(ctx, c, 2), sum(ctx, c, 600_000))
+		return errors.Join(ranks.Sum(ctx, c, 1), ranks.Sum(ctx, c, 500_000), ranks.Sum(ctx, c, 2), ranks.Sum(ctx, c, 600_000))
 	}, hier.WithLogger(zap.New(core)), hier.WithSharedMemory(false))
 	if plans := logs.FilterMessage("plan"); plans.Len() != 2 {
 		t.Errorf("got %v", plans.All())
@@ -158,7 +159,7 @@ func TestEachPlanIsLoggedOnceAndFallbacksToo(t *testing.T) {
 func TestThePlanInTheLogNamesATransportOnlyIfItUsesOne(t *testing.T) {
 	for layout, want := range map[string]string{"2": "none", "2x1": "tcp"} {
 		core, logs := observer.New(zap.InfoLevel)
-		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error { return sum(ctx, c, 1) },
+		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error { return ranks.Sum(ctx, c, 1) },
 			hier.WithLogger(zap.New(core)), hier.WithSetting("HIER_NET", "tcp"))
 		if logs.FilterMessage("plan").FilterField(zap.String("transport", want)).Len() != 1 {
 			t.Errorf("layout %s: got %v", layout, logs.All())
@@ -173,7 +174,7 @@ func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
 			for range 1000 {
 				err = errors.Join(err, hier.Barrier(ctx, c))
 			}
-			return errors.Join(err, sum(ctx, c, 1<<20))
+			return errors.Join(err, ranks.Sum(ctx, c, 1<<20))
 		}, hier.WithSetting("HIER_TRACE", path))
 	}
 	counts := map[string][5]int{}
@@ -193,7 +194,7 @@ func TestTraceHoldsEveryCallOfEveryRank(t *testing.T) {
 func TestTraceOverwritesNothingElse(t *testing.T) {
 	path := testkit.WriteFile(t, filepath.Join(t.TempDir(), "thesis.txt"), "precious")
 	errs, _ := hiertest.Errors(t.Context(), "2", hier.Barrier, hier.WithSetting("HIER_TRACE", path))
-	expect(t, errs, hier.ErrInvalid, anyRank, "is not a trace")
+	ranks.Expect(t, errs, hier.ErrInvalid, ranks.Any, "is not a trace")
 	if text, _ := os.ReadFile(path); string(text) != "precious" {
 		t.Errorf("the file now holds %q", text)
 	}

@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -16,6 +15,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -25,68 +25,6 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	goleak.VerifyTestMain(m)
-}
-
-type body = func(context.Context, *hier.Comm) error
-
-// anyRank is for a failure that more than one rank can be blamed for.
-const anyRank = -1
-
-// failures runs body, and returns each rank's error. No rank closes before all have returned.
-func failures(t *testing.T, layout string, run body, opts ...hier.Option) []error {
-	t.Helper()
-	var once sync.Once
-	var returned sync.WaitGroup
-	errs, err := hiertest.Errors(t.Context(), layout, func(ctx context.Context, c *hier.Comm) error {
-		once.Do(func() { returned.Add(c.Size()) })
-		defer returned.Wait()
-		defer returned.Done()
-		return run(ctx, c)
-	}, opts...)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return errs
-}
-
-func expect(t *testing.T, errs []error, kind error, culprit int, parts ...string) {
-	t.Helper()
-	for rank, err := range errs {
-		blamed, named := errors.AsType[*hier.RankError](err)
-		if !errors.Is(err, kind) || !named || culprit != anyRank && blamed.Rank != culprit {
-			t.Errorf("rank %d: got %v; want %q from rank %d", rank, err, kind, culprit)
-		}
-		testkit.Contains(t, fmt.Sprint(err), parts...)
-	}
-}
-
-func sum(ctx context.Context, c *hier.Comm, count int) error {
-	values := make([]float32, count)
-	return hier.Allreduce(ctx, c, values, values, hier.Sum)
-}
-
-// exceptOn runs odd on one rank, and usual on the others.
-func exceptOn(rank int, odd, usual body) body {
-	return func(ctx context.Context, c *hier.Comm) error {
-		if c.Rank() == rank {
-			return odd(ctx, c)
-		}
-		return usual(ctx, c)
-	}
-}
-
-func summing(count int) body {
-	return func(ctx context.Context, c *hier.Comm) error { return sum(ctx, c, count) }
-}
-
-func forever(run body) body {
-	return func(ctx context.Context, c *hier.Comm) error {
-		for {
-			if err := run(ctx, c); err != nil {
-				return err
-			}
-		}
-	}
 }
 
 func TestDisagreeingCalls(t *testing.T) {
@@ -119,8 +57,8 @@ func TestDisagreeingCalls(t *testing.T) {
 			return err
 		}, "Allreduce(", "Split"},
 	} {
-		for _, layout := range layouts {
-			errs := failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+		for _, layout := range ranks.Layouts {
+			errs := ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 				run, dst := k.usual, slices.Repeat([]float32{float32(c.Rank())}, 100_000)
 				if c.Rank() == 2 {
 					run = k.odd
@@ -134,17 +72,17 @@ func TestDisagreeingCalls(t *testing.T) {
 				}
 				return err
 			})
-			expect(t, errs, hier.ErrMismatch, anyRank, k.usualText, k.oddText)
+			ranks.Expect(t, errs, hier.ErrMismatch, ranks.Any, k.usualText, k.oddText)
 		}
 	}
 }
 
 func TestBadArgumentsFailEveryRank(t *testing.T) {
 	f, z := make([]float32, 12), make([]complex64, 2)
-	dup := func(opt hier.Option) body {
-		return func(ctx context.Context, c *hier.Comm) error { return second(c.Dup(ctx, opt)) }
+	dup := func(opt hier.Option) ranks.Body {
+		return func(ctx context.Context, c *hier.Comm) error { return ranks.Second(c.Dup(ctx, opt)) }
 	}
-	for want, bad := range map[string]body{
+	for want, bad := range map[string]ranks.Body{
 		"dst has 3 elements and src has 4": func(ctx context.Context, c *hier.Comm) error { return hier.Allreduce(ctx, c, f[:3], f[4:8], hier.Sum) },
 		"dst and src overlap":              func(ctx context.Context, c *hier.Comm) error { return hier.Allreduce(ctx, c, f[:4], f[3:7], hier.Sum) },
 		"pass the same slice twice":        func(ctx context.Context, c *hier.Comm) error { return hier.Reduce(ctx, c, f[3:7], f[:4], hier.Sum, 1) },
@@ -161,25 +99,23 @@ func TestBadArgumentsFailEveryRank(t *testing.T) {
 		"Min needs an ordered type":  func(ctx context.Context, c *hier.Comm) error { return hier.Allreduce(ctx, c, z, z, hier.Min) },
 		"Avg needs a floating type":  func(ctx context.Context, c *hier.Comm) error { return hier.Allreduce[int](ctx, c, nil, nil, hier.Avg) },
 		"the context is nil":         func(_ context.Context, c *hier.Comm) error { return hier.Barrier(nil, c) }, //nolint:staticcheck // the mistake
-		"-1 is not a usable number":  func(ctx context.Context, c *hier.Comm) error { return second(hier.Alloc[int8](ctx, c, -1)) },
-		"9 is not a level":           func(ctx context.Context, c *hier.Comm) error { return second(c.SplitType(ctx, 9)) },
+		"-1 is not a usable number":  func(ctx context.Context, c *hier.Comm) error { return ranks.Second(hier.Alloc[int8](ctx, c, -1)) },
+		"9 is not a level":           func(ctx context.Context, c *hier.Comm) error { return ranks.Second(c.SplitType(ctx, 9)) },
 		"use one of auto, linear":    dup(hier.WithAlgorithm("bcast", "ring")),
 		"is not a collective":        dup(hier.WithAlgorithm("alreduce", "ring")),
 		"did you mean HIER_CHUNK":    dup(hier.WithSetting("HIER_CHUNCK", "1k")),
 		"HIER_NODE cannot change":    dup(hier.WithNode("a")),
 	} {
 		for _, layout := range []string{"3", "2,1"} {
-			expect(t, failures(t, layout, exceptOn(1, bad, summing(4))), hier.ErrInvalid, 1, want)
+			ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(1, bad, ranks.Summing(4))), hier.ErrInvalid, 1, want)
 		}
 	}
 }
 
-func second[T any](_ T, err error) error { return err }
-
 func TestANilCommunicatorIsAnError(t *testing.T) {
 	var c *hier.Comm
 	c.Abort(nil)
-	for _, err := range []error{sum(t.Context(), c, 1), hier.StartBarrier(t.Context(), c).Wait(), second(c.Dup(t.Context())), second(c.Explain(hier.Call{}))} {
+	for _, err := range []error{ranks.Sum(t.Context(), c, 1), hier.StartBarrier(t.Context(), c).Wait(), ranks.Second(c.Dup(t.Context())), ranks.Second(c.Explain(hier.Call{}))} {
 		if !errors.Is(err, hier.ErrInvalid) {
 			t.Errorf("got %v", err)
 		}
@@ -190,26 +126,26 @@ func TestANilCommunicatorIsAnError(t *testing.T) {
 }
 
 func TestAnEndedContextReachesEveryRank(t *testing.T) {
-	for _, layout := range layouts {
+	for _, layout := range ranks.Layouts {
 		for _, after := range []time.Duration{0, 20 * time.Millisecond} {
 			for _, count := range []int{1, 500_000} {
-				expect(t, failures(t, layout, exceptOn(1, func(ctx context.Context, c *hier.Comm) error {
+				ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(1, func(ctx context.Context, c *hier.Comm) error {
 					ctx, cancel := context.WithTimeoutCause(ctx, after, errors.New("lunch"))
 					defer cancel()
-					return forever(summing(count))(ctx, c)
-				}, forever(summing(count)))), context.DeadlineExceeded, 1, "lunch")
+					return ranks.Forever(ranks.Summing(count))(ctx, c)
+				}, ranks.Forever(ranks.Summing(count)))), context.DeadlineExceeded, 1, "lunch")
 			}
 		}
 	}
 }
 
 func TestAbortReachesEveryRank(t *testing.T) {
-	for _, layout := range layouts {
-		expect(t, failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+	for _, layout := range ranks.Layouts {
+		ranks.Expect(t, ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			if c.Rank() == 2 {
 				defer time.AfterFunc(10*time.Millisecond, func() { c.Abort(errors.New("the disk is full")) }).Stop()
 			}
-			return forever(summing(50_000))(ctx, c)
+			return ranks.Forever(ranks.Summing(50_000))(ctx, c)
 		}), hier.ErrPeerFailed, 2, "aborted: the disk is full")
 	}
 }
@@ -217,24 +153,24 @@ func TestAbortReachesEveryRank(t *testing.T) {
 func TestAnAbsentRankIsNamed(t *testing.T) {
 	for _, layout := range []string{"4", "2x2", "4x1"} {
 		core, logs := observer.New(zap.WarnLevel)
-		errs := failures(t, layout, func(ctx context.Context, world *hier.Comm) error {
+		errs := ranks.Failures(t, layout, func(ctx context.Context, world *hier.Comm) error {
 			c, err := world.Dup(ctx, hier.WithTimeout(600*time.Millisecond))
 			if err == nil && c.Rank() != 3 {
-				err = sum(ctx, c, 8)
+				err = ranks.Sum(ctx, c, 8)
 			}
 			if done := hier.Barrier(ctx, world); err == nil {
 				return done
 			}
 			return err
 		}, hier.WithLogger(zap.New(core)))
-		expect(t, errs[:3], hier.ErrTimeout, 3, "Allreduce(8 float32, Sum)", "did not make the call")
+		ranks.Expect(t, errs[:3], hier.ErrTimeout, 3, "Allreduce(8 float32, Sum)", "did not make the call")
 		testkit.Contains(t, fmt.Sprint(logs.All()), "still waiting: rank 3", "Allreduce(8 float32, Sum)")
 	}
 }
 
 func TestAnyRankMayFinishFirst(t *testing.T) {
 	for range 5 {
-		for _, layout := range layouts {
+		for _, layout := range ranks.Layouts {
 			for _, count := range []int{1, 400_000} {
 				hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error { return hier.Bcast(ctx, c, make([]int32, count), 0) })
 			}
@@ -243,20 +179,20 @@ func TestAnyRankMayFinishFirst(t *testing.T) {
 }
 
 func TestLeavingFailsOnlyTheCallsThatNeededTheRank(t *testing.T) {
-	for _, layout := range layouts {
-		errs := failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
-			if err := sum(ctx, c, 100_000); err != nil {
+	for _, layout := range ranks.Layouts {
+		errs := ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+			if err := ranks.Sum(ctx, c, 100_000); err != nil {
 				return errors.New("the last common call failed: " + err.Error())
 			}
 			if c.Rank() == 0 {
-				return errors.Join(c.Close(), c.Close(), sum(ctx, c, 1))
+				return errors.Join(c.Close(), c.Close(), ranks.Sum(ctx, c, 1))
 			}
-			return sum(ctx, c, 1)
+			return ranks.Sum(ctx, c, 1)
 		})
 		if !errors.Is(errs[0], hier.ErrClosed) {
 			t.Errorf("a call after Close returned %v", errs[0])
 		}
-		expect(t, errs[1:], hier.ErrPeerFailed, 0, "closed the communicator")
+		ranks.Expect(t, errs[1:], hier.ErrPeerFailed, 0, "closed the communicator")
 	}
 }
 
@@ -280,18 +216,18 @@ func TestCloseEndsCallsInProgress(t *testing.T) {
 
 func TestTwoCallsAtOnceAreInvalid(t *testing.T) {
 	firstIsIn := make(chan error, 2)
-	errs := failures(t, "2", exceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+	errs := ranks.Failures(t, "2", ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
 		done := make(chan error)
 		for range 2 {
-			go func() { done <- forever(hier.Barrier)(ctx, c) }()
+			go func() { done <- ranks.Forever(hier.Barrier)(ctx, c) }()
 		}
 		firstIsIn <- <-done
 		return <-done
 	}, func(ctx context.Context, c *hier.Comm) error {
 		<-firstIsIn // until then, one of rank 0's calls waits for this rank
-		return forever(hier.Barrier)(ctx, c)
+		return ranks.Forever(hier.Barrier)(ctx, c)
 	}))
-	expect(t, errs, hier.ErrInvalid, 0, "at once", "Dup")
+	ranks.Expect(t, errs, hier.ErrInvalid, 0, "at once", "Dup")
 }
 
 func TestAFailureLeavesOtherCommunicatorsAlone(t *testing.T) {
@@ -300,15 +236,15 @@ func TestAFailureLeavesOtherCommunicatorsAlone(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		if err := sum(ctx, child, world.Rank()); !errors.Is(err, hier.ErrMismatch) {
+		if err := ranks.Sum(ctx, child, world.Rank()); !errors.Is(err, hier.ErrMismatch) {
 			return errors.Join(errors.New("no mismatch"), err)
 		}
-		return errors.Join(child.Close(), sum(ctx, world, 100_000))
+		return errors.Join(child.Close(), ranks.Sum(ctx, world, 100_000))
 	})
 }
 
 func TestAllocBeyondMemoryIsAnError(t *testing.T) {
-	for _, err := range failures(t, "2", func(ctx context.Context, c *hier.Comm) error { return second(hier.Alloc[byte](ctx, c, 1<<45)) }) {
+	for _, err := range ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error { return ranks.Second(hier.Alloc[byte](ctx, c, 1<<45)) }) {
 		testkit.Contains(t, fmt.Sprint(err), "MiB available", "allocate less")
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 // bothWays has a layout for rings, and one for the network.
@@ -31,14 +32,7 @@ func receiveLetter(ctx context.Context, c *hier.Comm, seed, length, from, tag in
 	if err := hier.Recv(ctx, c, got, from, tag); err != nil {
 		return err
 	}
-	return same(fmt.Sprint("letter ", seed), got, letter(seed, length))
-}
-
-func same[T comparable](what string, got, want []T) error {
-	if !slices.Equal(got, want) {
-		return fmt.Errorf("%s: got %.40s, want %.40s", what, []byte(fmt.Sprint(got[:min(20, len(got))])), []byte(fmt.Sprint(want[:min(20, len(want))])))
-	}
-	return nil
+	return ranks.Same(fmt.Sprint("letter ", seed), got, letter(seed, length))
 }
 
 func waitAll(requests []*hier.Request) (err error) {
@@ -71,7 +65,7 @@ func TestMessagesMatchTheirReceives(t *testing.T) {
 				for _, w := range wanted[tag] {
 					got := make([]byte, w[1])
 					requests = append(requests, hier.StartRecv(ctx, c, got, w[2], tag))
-					checks = append(checks, func() error { return same(fmt.Sprint(w), got, letter(w[0], w[1])) })
+					checks = append(checks, func() error { return ranks.Same(fmt.Sprint(w), got, letter(w[0], w[1])) })
 				}
 			}
 			err := waitAll(requests)
@@ -117,13 +111,13 @@ func TestMessagesMoveWhileTheRankIsElsewhere(t *testing.T) {
 		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			const bytes = 3 << 20
 			if c.Rank() == 0 {
-				return errors.Join(hier.Send(ctx, c, letter(1, bytes), 1, 0), sum(ctx, c, 5), hier.Send(ctx, c, []byte{7}, 1, 0))
+				return errors.Join(hier.Send(ctx, c, letter(1, bytes), 1, 0), ranks.Sum(ctx, c, 5), hier.Send(ctx, c, []byte{7}, 1, 0))
 			}
 			long, short := make([]byte, bytes), make([]byte, 1)
 			first, second := hier.StartRecv(ctx, c, long, 0, 0), hier.StartRecv(ctx, c, short, 0, 0)
-			err := sum(ctx, c, 5)
+			err := ranks.Sum(ctx, c, 5)
 			<-second.Done()
-			return errors.Join(err, first.Wait(), second.Wait(), same("long", long, letter(1, bytes)), same("short", short, []byte{7}))
+			return errors.Join(err, first.Wait(), second.Wait(), ranks.Same("long", long, letter(1, bytes)), ranks.Same("short", short, []byte{7}))
 		})
 	}
 }
@@ -137,12 +131,12 @@ func TestGoroutinesShareACommunicatorsMessages(t *testing.T) {
 				from, to := (c.Rank()+2)%3, (c.Rank()+1)%3
 				for i := 0; i < 100 && errs[tag] == nil; i++ {
 					got := make([]byte, i*i*tag*4)
-					errs[tag] = errors.Join(hier.SendRecv(ctx, c, got, from, letter(i+c.Rank(), len(got)), to, tag), same("ring", got, letter(i+from, len(got))))
+					errs[tag] = errors.Join(hier.SendRecv(ctx, c, got, from, letter(i+c.Rank(), len(got)), to, tag), ranks.Same("ring", got, letter(i+from, len(got))))
 				}
 			})
 		}
 		for range 50 {
-			errs[4] = errors.Join(errs[4], sum(ctx, c, 100))
+			errs[4] = errors.Join(errs[4], ranks.Sum(ctx, c, 100))
 		}
 		talkers.Wait()
 		return errors.Join(errs...)
@@ -179,7 +173,7 @@ func TestMulticastLeavesTheNodeOnceForEachOther(t *testing.T) {
 				err = receiveLetter(ctx, c, 1, bytes, 0, 0)
 			}
 			after := c.Stats()
-			return errors.Join(err, same("bytes and messages", []int64{after.BytesSent - before.BytesSent, after.Messages - before.Messages},
+			return errors.Join(err, ranks.Same("bytes and messages", []int64{after.BytesSent - before.BytesSent, after.Messages - before.Messages},
 				[]int64{want.BytesSent, want.Messages}))
 		})
 	}
@@ -188,15 +182,15 @@ func TestMulticastLeavesTheNodeOnceForEachOther(t *testing.T) {
 func TestAMessageOfAnotherLengthOrTypeIsAnError(t *testing.T) {
 	for _, layout := range bothWays {
 		for _, count := range []int{4, 100_000} {
-			for sent, send := range map[string]body{
+			for sent, send := range map[string]ranks.Body{
 				fmt.Sprint(count+1, " int32"): func(ctx context.Context, c *hier.Comm) error { return hier.Send(ctx, c, make([]int32, count+1), 1, 3) },
 				fmt.Sprint(count, " float32"): func(ctx context.Context, c *hier.Comm) error { return hier.Send(ctx, c, make([]float32, count), 1, 3) },
 			} {
 				got := slices.Repeat([]int32{9}, count)
-				errs := failures(t, layout, exceptOn(1,
+				errs := ranks.Failures(t, layout, ranks.ExceptOn(1,
 					func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, got, 0, 3) },
 					func(ctx context.Context, c *hier.Comm) error { return errors.Join(send(ctx, c), hier.Barrier(ctx, c)) }))
-				expect(t, errs, hier.ErrMismatch, 0, "sent "+sent, fmt.Sprint(count, " int32 with tag 3"))
+				ranks.Expect(t, errs, hier.ErrMismatch, 0, "sent "+sent, fmt.Sprint(count, " int32 with tag 3"))
 				if slices.Contains(got, 0) {
 					t.Error("the buffer was changed")
 				}
@@ -223,10 +217,10 @@ func TestShortBlockingCallsKeepTheOrderOfStartedOnes(t *testing.T) {
 				case from == c.Rank():
 					started = append(started, hier.StartSend(ctx, c, want, 1-from, tag).Wait)
 				case blocks:
-					err = errors.Join(err, hier.Recv(ctx, c, got, from, tag), same("blocking", got, want))
+					err = errors.Join(err, hier.Recv(ctx, c, got, from, tag), ranks.Same("blocking", got, want))
 				default:
 					r := hier.StartRecv(ctx, c, got, from, tag)
-					started = append(started, func() error { return errors.Join(r.Wait(), same("started", got, want)) })
+					started = append(started, func() error { return errors.Join(r.Wait(), ranks.Same("started", got, want)) })
 				}
 			}
 			for _, wait := range started {
@@ -256,7 +250,7 @@ func TestAShortReceiveChecksTheMessageThatIsReady(t *testing.T) {
 		}, context.Canceled},
 	} {
 		got = []int32{9, 9, 9, 9}
-		errs := failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+		errs := ranks.Failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
 			if err := errors.Join(hier.SendRecv(ctx, c, []int{0}, 0, []int{0}, 0, 0), hier.Send(ctx, c, make([]int32, 4), 0, 0)); err != nil {
 				return fmt.Errorf("too soon: %s", err.Error())
 			}
@@ -268,13 +262,13 @@ func TestAShortReceiveChecksTheMessageThatIsReady(t *testing.T) {
 	}
 }
 
-func receiveFrom(rank int) body {
+func receiveFrom(rank int) ranks.Body {
 	return func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, []int{0}, rank, 0) }
 }
 
 func TestBadMessagesFailThePeerToo(t *testing.T) {
 	x := make([]int, 4)
-	for text, bad := range map[string]body{
+	for text, bad := range map[string]ranks.Body{
 		"2 is not a rank":  func(ctx context.Context, c *hier.Comm) error { return hier.Send(ctx, c, x, 2, 0) },
 		"-1 is not a rank": func(ctx context.Context, c *hier.Comm) error { return hier.Multicast(ctx, c, x, []int{1, -1}, 0) },
 		"-1 is not a tag":  func(ctx context.Context, c *hier.Comm) error { return hier.StartRecv(ctx, c, x, 1, -1).Wait() },
@@ -282,14 +276,14 @@ func TestBadMessagesFailThePeerToo(t *testing.T) {
 		"twice":            func(ctx context.Context, c *hier.Comm) error { return hier.Multicast(ctx, c, x, []int{1, 1}, 0) },
 		"limit of 1024":    func(ctx context.Context, c *hier.Comm) error { return hier.Multicast(ctx, c, x, make([]int, 1025), 0) },
 	} {
-		expect(t, failures(t, "2", exceptOn(0, bad, receiveFrom(0))), hier.ErrInvalid, 0, text)
+		ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(0, bad, receiveFrom(0))), hier.ErrInvalid, 0, text)
 	}
 }
 
 func TestEveryWaitForAMessageEnds(t *testing.T) {
 	// Each rank waits for the one before, so only rank 1 sees rank 0 itself.
 	chain := func(ctx context.Context, c *hier.Comm) error { return receiveFrom(c.Rank()-1)(ctx, c) }
-	later := func(act func(*hier.Comm)) body {
+	later := func(act func(*hier.Comm)) ranks.Body {
 		return func(_ context.Context, c *hier.Comm) error {
 			time.Sleep(30 * time.Millisecond)
 			act(c)
@@ -299,11 +293,11 @@ func TestEveryWaitForAMessageEnds(t *testing.T) {
 	for _, layout := range []string{"3", "3x1"} {
 		t.Run(layout, func(t *testing.T) {
 			t.Parallel()
-			expect(t, failures(t, layout, exceptOn(0, later(func(c *hier.Comm) { c.Close() }), chain))[1:], hier.ErrPeerFailed, 0, "closed", "tag 0")
-			expect(t, failures(t, layout, exceptOn(0, later(func(c *hier.Comm) { c.Abort(errors.New("why")) }), chain))[1:], hier.ErrPeerFailed, 0, "why")
-			expect(t, failures(t, layout, exceptOn(0, later(func(*hier.Comm) {}), chain), hier.WithTimeout(400*time.Millisecond), hier.WithLogger(zap.NewNop()))[1:],
+			ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(0, later(func(c *hier.Comm) { c.Close() }), chain))[1:], hier.ErrPeerFailed, 0, "closed", "tag 0")
+			ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(0, later(func(c *hier.Comm) { c.Abort(errors.New("why")) }), chain))[1:], hier.ErrPeerFailed, 0, "why")
+			ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(0, later(func(*hier.Comm) {}), chain), hier.WithTimeout(400*time.Millisecond), hier.WithLogger(zap.NewNop()))[1:],
 				hier.ErrTimeout, 0, "did not make the call")
-			expect(t, failures(t, layout, exceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+			ranks.Expect(t, ranks.Failures(t, layout, ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
 				ctx, cancel := context.WithTimeout(ctx, 60*time.Millisecond)
 				defer cancel()
 				r := hier.StartSend(ctx, c, make([]byte, 1<<20), 2, 5)
@@ -312,11 +306,11 @@ func TestEveryWaitForAMessageEnds(t *testing.T) {
 			}, chain)), context.DeadlineExceeded, 0)
 
 			// One rank's early departure must not hide another's failure.
-			expect(t, failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
-				return []body{later(func(c *hier.Comm) { c.Abort(errors.New("why")) }), chain, func(context.Context, *hier.Comm) error { return c.Close() }}[c.Rank()](ctx, c)
+			ranks.Expect(t, ranks.Failures(t, layout, func(ctx context.Context, c *hier.Comm) error {
+				return []ranks.Body{later(func(c *hier.Comm) { c.Abort(errors.New("why")) }), chain, func(context.Context, *hier.Comm) error { return c.Close() }}[c.Rank()](ctx, c)
 			})[1:2], hier.ErrPeerFailed, 0, "why")
 
-			errs := failures(t, layout, exceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+			errs := ranks.Failures(t, layout, ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
 				r := hier.StartRecv(ctx, c, []int{0}, 1, 0)
 				return errors.Join(c.Close(), r.Wait(), hier.Send(ctx, c, []int{0}, 1, 0))
 			}, func(context.Context, *hier.Comm) error { return nil }))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 var (
@@ -131,9 +132,9 @@ func (p *program) derive(ctx context.Context) (*hier.Comm, error) {
 }
 
 func (p *program) share(ctx context.Context) error {
-	root, want := p.shared.IntN(p.comm.Size()), numbers(p.shared.Int64(), 0, anyBytes(p.shared)/8)
+	root, want := p.shared.IntN(p.comm.Size()), ranks.Numbers(p.shared.Int64(), 0, anyBytes(p.shared)/8)
 	got, err := hier.ShareFrom(ctx, p.comm, want, root)
-	return errors.Join(err, same("ShareFrom", got, want), hier.Free(got))
+	return errors.Join(err, ranks.Same("ShareFrom", got, want), hier.Free(got))
 }
 
 // message has one rank send to some others, or all send round a ring.
@@ -141,9 +142,11 @@ func (p *program) message(ctx context.Context) error {
 	c, tag, seed, length := p.comm, p.shared.IntN(3), p.shared.Int64(), anyBytes(p.shared)/8
 	me, size, got := c.Rank(), c.Size(), p.buffer(length)
 	came := func(from int) func() error {
-		return func() error { return same(fmt.Sprint("message from ", from), got, numbers(seed, from, length)) }
+		return func() error {
+			return ranks.Same(fmt.Sprint("message from ", from), got, ranks.Numbers(seed, from, length))
+		}
 	}
-	own := numbers(seed, me, length)
+	own := ranks.Numbers(seed, me, length)
 	if distance := p.shared.IntN(2 * size); distance < size {
 		from, to := (me+size-distance)%size, (me+distance)%size
 		return p.issue(func() error { return hier.SendRecv(ctx, c, got, from, own, to, tag) },

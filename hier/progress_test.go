@@ -11,6 +11,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 func TestCallsThatNeverWaitDoNotHoldUpOtherMessages(t *testing.T) {
@@ -38,19 +39,19 @@ func TestCallsThatNeverWaitDoNotHoldUpOtherMessages(t *testing.T) {
 }
 
 func TestATimeoutExplainsAMessageToTheRankItself(t *testing.T) {
-	expect(t, failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "1", func(ctx context.Context, c *hier.Comm) error {
 		return hier.Send(ctx, c, make([]byte, 1<<20), 0, 0)
 	}, hier.WithTimeout(50*time.Millisecond), hier.WithLogger(zap.NewNop())), hier.ErrTimeout, 0, "waits for itself", "SendRecv")
 }
 
 func TestATimeoutNamesAMessageWithAnotherTag(t *testing.T) {
-	errs := failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+	errs := ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
 		if c.Rank() == 0 {
 			return hier.Send(ctx, c, []int{0}, 1, 3)
 		}
 		return hier.Recv(ctx, c, []int{0}, 0, 4)
 	}, hier.WithTimeout(time.Second), hier.WithLogger(zap.NewNop()))
-	expect(t, errs[1:], hier.ErrTimeout, 0, "tag 4", "held its message with tag 3")
+	ranks.Expect(t, errs[1:], hier.ErrTimeout, 0, "tag 4", "held its message with tag 3")
 }
 
 func TestASocketThatCannotFillABufferDoesNotBlameTheSender(t *testing.T) {
@@ -62,7 +63,7 @@ func TestTLSThatCannotFillABufferDoesNotCrash(t *testing.T) {
 }
 
 func receiveIntoReadOnly(t *testing.T, options ...hier.Option) {
-	errs := failures(t, "2x1", func(ctx context.Context, c *hier.Comm) error {
+	errs := ranks.Failures(t, "2x1", func(ctx context.Context, c *hier.Comm) error {
 		readOnly, err := hier.ShareFrom(ctx, c, make([]byte, 100_000), 0)
 		if err != nil {
 			return err
@@ -71,5 +72,5 @@ func receiveIntoReadOnly(t *testing.T, options ...hier.Option) {
 		}
 		return errors.Join(hier.Recv(ctx, c, readOnly, 0, 0), hier.Free(readOnly))
 	}, append(options, hier.WithSetting("HIER_NET", "tcp"))...)
-	expect(t, errs, hier.ErrInvalid, 1, "read-only")
+	ranks.Expect(t, errs, hier.ErrInvalid, 1, "read-only")
 }

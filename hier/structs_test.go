@@ -8,6 +8,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -29,7 +30,7 @@ func TestStructsAreSummedFieldByField(t *testing.T) {
 			want[i].Count, want[i].sums[1].hessian = weight(3*i), 3
 		}
 		fields, backErr := hier.AsNumbers[float64](bins)
-		return errors.Join(err, viewErr, backErr, hier.Allreduce(ctx, c, fields, fields, hier.Sum), same("bins", bins, want))
+		return errors.Join(err, viewErr, backErr, hier.Allreduce(ctx, c, fields, fields, hier.Sum), ranks.Same("bins", bins, want))
 	})
 }
 
@@ -37,17 +38,17 @@ func TestStructsOfOtherFieldsAreRefused(t *testing.T) {
 	type small uint16
 	type half hier.Float16
 	for want, err := range map[string]error{
-		"bin.Count has type hier_test.weight, not float32": second(hier.AsNumbers[float32]([]bin{})),
-		".n[0] has type int64":                             second(hier.AsNumbers[float64]([]struct{ n [1]int64 }{})),
-		".p has type *float64":                             second(hier.AsNumbers[float64]([]struct{ p *float64 }{})),
-		"hier_test.small, not uint16":                      second(hier.AsNumbers[uint16]([]struct{ s small }{})),
-		"hier.Float16, not uint16":                         second(hier.AsNumbers[uint16]([]struct{ h hier.Float16 }{})),
-		"hier.BFloat16, not hier.Float16":                  second(hier.AsNumbers[hier.Float16]([]struct{ h hier.BFloat16 }{})),
-		"hier_test.half, not uint16":                       second(hier.AsNumbers[uint16]([]struct{ h half }{})),
-		"is a pointer":                                     second(hier.AsNumbers[float64]([]*bin{})),
-		"is empty":                                         second(hier.AsStructs[struct{}]([]int{1})),
-		"a multiple of 5":                                  second(hier.AsStructs[bin](make([]float64, 7))),
-		"has padding": second(hier.AsNumbers[int]([]struct {
+		"bin.Count has type hier_test.weight, not float32": ranks.Second(hier.AsNumbers[float32]([]bin{})),
+		".n[0] has type int64":                             ranks.Second(hier.AsNumbers[float64]([]struct{ n [1]int64 }{})),
+		".p has type *float64":                             ranks.Second(hier.AsNumbers[float64]([]struct{ p *float64 }{})),
+		"hier_test.small, not uint16":                      ranks.Second(hier.AsNumbers[uint16]([]struct{ s small }{})),
+		"hier.Float16, not uint16":                         ranks.Second(hier.AsNumbers[uint16]([]struct{ h hier.Float16 }{})),
+		"hier.BFloat16, not hier.Float16":                  ranks.Second(hier.AsNumbers[hier.Float16]([]struct{ h hier.BFloat16 }{})),
+		"hier_test.half, not uint16":                       ranks.Second(hier.AsNumbers[uint16]([]struct{ h half }{})),
+		"is a pointer":                                     ranks.Second(hier.AsNumbers[float64]([]*bin{})),
+		"is empty":                                         ranks.Second(hier.AsStructs[struct{}]([]int{1})),
+		"a multiple of 5":                                  ranks.Second(hier.AsStructs[bin](make([]float64, 7))),
+		"has padding": ranks.Second(hier.AsNumbers[int]([]struct {
 			n int
 			_ struct{}
 		}{})),

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -48,7 +49,7 @@ func checkUneven[T hier.Number](ctx context.Context, c *hier.Comm, counts []int,
 			return fmt.Errorf("counted %+v, but the explanation is\n%v", spent, e)
 		}
 	}
-	return same(fmt.Sprint(counts), whole, want)
+	return ranks.Same(fmt.Sprint(counts), whole, want)
 }
 
 func TestUnevenBlocksMatchANaiveSum(t *testing.T) {
@@ -103,7 +104,7 @@ func TestCountsToExplainAreChecked(t *testing.T) {
 		"use 0 or more":               {Collective: "reducescatterv", Counts: "1,-1,2"},
 		"only allgatherv":             {Collective: "allgather", Counts: "1,1,2"},
 	} {
-		testkit.Contains(t, fmt.Sprint(second(hier.Predict("3", what))), want)
+		testkit.Contains(t, fmt.Sprint(ranks.Second(hier.Predict("3", what))), want)
 	}
 	e, err := hier.Predict("3x1", hier.Call{Collective: "allgatherv", Counts: " [3, 0 7] "})
 	if err != nil || e.Call.Counts != "3,0,7" || e.Call.Count != 7 {
@@ -117,7 +118,7 @@ func TestTheRankWithOddCountsIsNamed(t *testing.T) {
 		counts []int
 	}{"counts[2] is 3": {4, []int{1, 2, 3}}, "the counts must agree": {3, []int{2, 1, 3}}} {
 		for _, reduces := range []bool{false, true} {
-			expect(t, failures(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
+			ranks.Expect(t, ranks.Failures(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
 				own, whole, counts := make([]int, 1+c.Rank()), make([]int, 6), []int{1, 2, 3}
 				if c.Rank() == 2 {
 					own, counts = make([]int, odd.own), odd.counts

@@ -14,9 +14,8 @@ import (
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
-
-var layouts = []string{"3", "3x1", "2,1", "2x3:cyclic"}
 
 // noise is floats of many magnitudes, whose sum depends on its order.
 func noise(rank, count int) []float32 {
@@ -63,7 +62,7 @@ func TestBitsDependOnNeitherRankNorRunNorAlloc(t *testing.T) {
 					return slices.Clone(shared), errors.Join(err, hier.Free(shared))
 				})
 			}
-			if first := sum(false); !bytes.Equal(first, sum(false)) || !bytes.Equal(first, sum(true)) {
+			if first := ranks.Sum(false); !bytes.Equal(first, ranks.Sum(false)) || !bytes.Equal(first, ranks.Sum(true)) {
 				t.Errorf("%s, %d elements: two runs differ", layout, count)
 			}
 		}
@@ -71,7 +70,7 @@ func TestBitsDependOnNeitherRankNorRunNorAlloc(t *testing.T) {
 }
 
 func TestMinAndMaxKeepNaN(t *testing.T) {
-	for _, layout := range layouts {
+	for _, layout := range ranks.Layouts {
 		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			for _, op := range []hier.Op{hier.Min, hier.Max} {
 				for _, count := range []int{1, 65, 100_000} {

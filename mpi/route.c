@@ -116,7 +116,10 @@ static bool choose(struct call *call) {
 	}
 	begin_call(call, c, call->described);
 	if (call->described.route != HIER_SERVED) return false;
-	return !job_has_devices || call->kind == HIER_BARRIER || !any_is_on_device(call, c);
+	if (!job_has_devices || call->kind == HIER_BARRIER || !any_is_on_device(call, c)) return true;
+	struct hier_log *log = &c->group->layer.log;
+	__atomic_store_n(&log->calls[(log->begun - 1) % HIER_LOGGED_CALLS].route, HIER_PASSED, __ATOMIC_RELAXED); // in case it hangs there
+	return false;
 }
 
 // A call that is passed on may take under half a microsecond, so this is compiled as one function.

@@ -62,7 +62,7 @@ func TestASlotIsNotReusedWhileADeviceReadsIt(t *testing.T) {
 }
 
 func TestALoneRankCopiesOnlyWhatItDoesNotReduce(t *testing.T) {
-	for _, algorithm := range inter.Algorithms(call.Allreduce)[2:] {
+	for _, algorithm := range []*inter.Algorithm{inter.RecursiveDoubling, inter.Rabenseifner, inter.Ring, inter.Pairwise} {
 		m := newModelOn(t, "4x1", false, config.Given{config.Allreduce: {Text: algorithm.Name}}, withInbox(config.MaxChunk))
 		k := oracle.Case{Signature: call.Signature{Kind: call.Allreduce, Type: kernel.Int32, Count: modelBytes / 4}, Size: 4}
 		if err := m.playAll([]oracle.Case{k}); err != nil {

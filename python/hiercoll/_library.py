@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from hiercoll._header import NUMBERS, struct_type
+from hiercoll._header import NUMBERS, prototypes, struct_type
 
 # A collective, a type, an op and a root; the address and bytes of the output, and of the input; and the address of
 # the counts, where they vary. These are the fields of a struct hier_call.
@@ -55,30 +55,11 @@ def _load() -> ctypes.CDLL:
     """Starts Go. That is left until a group is made, so that a program may fork its ranks after the import."""
     library = ctypes.CDLL(_PATH)
     os.register_at_fork(after_in_child=_note_fork)
-    number, address, text, flag = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool
-    signatures: list[tuple[Any, Any, Any]] = [
-        (library.hierOpen, number, [address]),
-        (library.hierShrink, number, [number, number, text, text]),
-        (library.hierJoined, flag, [number, number]),
-        (library.hierGetRootInfo, number, [number, address, number]),
-        (library.hierSetRootInfo, None, [number, text]),
-        (library.hierFailure, flag, [number, address]),
-        (library.hierStats, None, [number, address]),
-        (library.hierRun, flag, None),  # it takes bytes, which ctypes passes fastest unchecked
-        (library.hierRunOnGPU, flag, [text, number, address]),
-        (library.hierMessageOnGPU, flag, [number, flag, number, number, number, address, number, address]),
-        (library.hierAlloc, address, [number, number]),
-        (library.hierFree, None, [address]),
-        (library.hierSetTimeout, None, [number, number]),
-        (library.hierStartMessage, number, [number, flag, number, number, number, address, number]),
-        (library.hierAwaitMessage, number, [number] * 3),
-        (library.hierForgetMessage, number, [number]),
-        (library.hierCurrent, number, [number]),
-        (library.hierAbort, None, [number, text]),
-        (library.hierClose, None, [number]),
-    ]
-    for function, result, arguments in signatures:
+    for name, (result, arguments) in prototypes().items():
+        function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    # It takes bytes, which ctypes passes fastest unchecked.
+    library.hierRun.argtypes = None  # type: ignore[assignment]
     return library
 
 

@@ -15,6 +15,9 @@ from conftest import Ranks, stay_away
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from hiercoll._calls import calls_of
+from hiercoll._header import NUMBERS
+
 
 def ways_to_wait() -> dict[str, Callable[[], object]]:
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -215,3 +218,18 @@ def test_data_loader_workers_may_fork(ranks: Ranks) -> None:
             dist.barrier()
 
     ranks.run(2, body, killed=1)
+
+
+def test_an_error_has_its_kind_and_its_global_ranks_as_fields(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        group = dist.new_group([1, 2])
+        if rank > 0:
+            communicator = calls_of(group, "the test").runner.communicator
+            if rank == 2:
+                communicator.abort("a tensor of rank 1")
+            with pytest.raises(dist.DistBackendError, match="rank 2: aborted: a tensor of rank 1 "):
+                dist.barrier(group)
+            assert communicator.failure()[:2] == (NUMBERS["ERROR_ABORTED"], [2])
+        dist.barrier()
+
+    ranks.run(3, body)

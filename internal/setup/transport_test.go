@@ -1,4 +1,4 @@
-package hier_test
+package setup_test
 
 import (
 	"context"

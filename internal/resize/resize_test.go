@@ -1,4 +1,4 @@
-package hier_test
+package resize_test
 
 import (
 	"context"
@@ -11,9 +11,14 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // hasIDs checks a communicator's ranks, by what it says and by what they send.
 func hasIDs(ctx context.Context, c *hier.Comm, want ...int) error {
@@ -158,16 +163,14 @@ func TestAnAbsentRankIsLeftOutAndToldSo(t *testing.T) {
 		hiertest.Run(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
 			if c.Rank() != absent {
 				defer others.Done()
-				return shrinksTo(ctx, c, slices.Delete(c.IDs(), absent, absent+1), hier.WithTimeout(briefly), quiet)
+				return shrinksTo(ctx, c, slices.Delete(c.IDs(), absent, absent+1), hier.WithTimeout(briefly), ranks.Quiet)
 			}
 			others.Wait() // they have even closed the job
 			_, err := c.Shrink(ctx)
 			return failsWith(err, hier.ErrTimeout, "it was left out: 2 of the 3 ranks")
-		}, quiet)
+		}, ranks.Quiet)
 	}
 }
-
-var quiet = hier.WithSetting("HIER_LOG", "off")
 
 func TestARankThatIsHeldUpByAnAbsentOneIsKept(t *testing.T) {
 	var others sync.WaitGroup
@@ -183,7 +186,7 @@ func TestARankThatIsHeldUpByAnAbsentOneIsKept(t *testing.T) {
 			err = failsWith(hier.Recv(ctx, other, []int{0}, 1, 0), hier.ErrTimeout, "call Shrink too")
 		}
 		return errors.Join(err, shrinksTo(ctx, c, []int{0, 2, 3}, hier.WithTimeout(briefly)))
-	}, quiet)
+	}, ranks.Quiet)
 }
 
 func TestHalfOfTheLivingCannotGoOnButMayTryAgain(t *testing.T) {
@@ -197,7 +200,7 @@ func TestHalfOfTheLivingCannotGoOnButMayTryAgain(t *testing.T) {
 		}
 		failed.Wait()
 		return errors.Join(err, shrinksTo(ctx, c, []int{0, 1, 2, 3}))
-	}, quiet)
+	}, ranks.Quiet)
 }
 
 func TestShrinkEndsWithItsContextAndWithClose(t *testing.T) {
@@ -240,7 +243,7 @@ func TestBadOptionsLoseNothing(t *testing.T) {
 }
 
 func openJob() []hier.Option {
-	return []hier.Option{hier.WithSetting("HIER_JOIN", "@join-"+rand.Text()), hier.WithToken(rand.Text()), quiet}
+	return []hier.Option{hier.WithSetting("HIER_JOIN", "@join-"+rand.Text()), hier.WithToken(rand.Text()), ranks.Quiet}
 }
 
 func join(ctx context.Context, job []hier.Option, more ...hier.Option) (*hier.Comm, error) {

@@ -1,4 +1,4 @@
-package hier_test
+package setup_test
 
 import (
 	"context"
@@ -17,6 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -72,7 +73,7 @@ func TestANewProviderNeedsNoChangeToTheCore(t *testing.T) {
 			if err == nil && c.Rank() == 0 {
 				choice = e.Transport
 			}
-			return errors.Join(err, sum(ctx, c, 1<<20), hier.SendRecv(ctx, c, []int{0}, c.Rank()^2, []int{0}, c.Rank()^2, 0))
+			return errors.Join(err, ranks.Sum(ctx, c, 1<<20), hier.SendRecv(ctx, c, []int{0}, c.Rank()^2, []int{0}, c.Rank()^2, 0))
 		})
 		var used []string
 		p.sent.Range(func(name, sent any) bool {
@@ -118,7 +119,7 @@ func TestTheNextKindOfDeviceIsTried(t *testing.T) {
 				if err == nil && c != nil {
 					e, _ := c.Explain(hier.Call{Collective: "barrier"})
 					testkit.Contains(t, fmt.Sprint(e.Transport), want)
-					err = sum(ctx, c, 1<<16)
+					err = ranks.Sum(ctx, c, 1<<16)
 				}
 			}
 			return errors.Join(err, hier.SendRecv(ctx, c, []int{0}, (c.Rank()+3)%6, []int{0}, (c.Rank()+3)%6, 0))

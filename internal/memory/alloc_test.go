@@ -1,4 +1,4 @@
-package hier_test
+package memory_test
 
 import (
 	"context"
@@ -8,10 +8,16 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"go.uber.org/goleak"
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func mappings() int {
 	maps, _ := os.ReadFile("/proc/self/maps")
@@ -86,5 +92,16 @@ func TestWithoutSharedMemoryNothingIsMapped(t *testing.T) {
 			}
 			return hier.Free(values)
 		}, hier.WithSharedMemory(shm))
+	}
+}
+
+func TestALargeAllocCanBeCancelled(t *testing.T) {
+	ranks.Expect(t, ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		ctx, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
+		defer cancel()
+		return ranks.Second(hier.Alloc[byte](ctx, c, 512<<20))
+	}), context.DeadlineExceeded, ranks.Any)
+	if left := mappings(); left != 0 {
+		t.Errorf("%d mappings are left", left)
 	}
 }

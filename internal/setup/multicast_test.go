@@ -1,4 +1,4 @@
-package hier_test
+package setup_test
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
 
 var byMulticast = hier.WithAlgorithm("bcast", "multicast")
@@ -16,12 +17,12 @@ var byMulticast = hier.WithAlgorithm("bcast", "multicast")
 func multicastsFromEachRoot(ctx context.Context, c *hier.Comm, seed int64) error {
 	const count = 100_000
 	for root := range c.Size() {
-		want, got, before := numbers(seed, root, count), make([]int64, count), c.Stats().BytesSent
+		want, got, before := ranks.Numbers(seed, root, count), make([]int64, count), c.Stats().BytesSent
 		if c.Rank() == root {
 			copy(got, want)
 		}
 		err := hier.Bcast(ctx, c, got, root)
-		if err := errors.Join(err, same("Bcast", got, want), sentOnce(ctx, c, before, 8*count)); err != nil {
+		if err := errors.Join(err, ranks.Same("Bcast", got, want), sentOnce(ctx, c, before, 8*count)); err != nil {
 			return fmt.Errorf("root %d: %w", root, err)
 		}
 	}
@@ -52,14 +53,14 @@ func TestTheChildrenOfASplitMulticastSideBySide(t *testing.T) {
 
 func TestShareFromMulticasts(t *testing.T) {
 	hiertest.Run(t, "2,1,3", func(ctx context.Context, c *hier.Comm) error {
-		want, before := numbers(1, 0, 300_001), c.Stats().BytesSent
+		want, before := ranks.Numbers(1, 0, 300_001), c.Stats().BytesSent
 		got, err := hier.ShareFrom(ctx, c, want, 4)
-		return errors.Join(err, same("ShareFrom", got, want), hier.Free(got), sentOnce(ctx, c, before, 8*300_001))
+		return errors.Join(err, ranks.Same("ShareFrom", got, want), hier.Free(got), sentOnce(ctx, c, before, 8*300_001))
 	}, byMulticast)
 }
 
 func TestTheSurvivorsOfAShrinkMulticast(t *testing.T) {
-	hiertest.Run(t, "4x1", exceptOn(0, func(_ context.Context, c *hier.Comm) error { return c.Close() }, func(ctx context.Context, c *hier.Comm) error {
+	hiertest.Run(t, "4x1", ranks.ExceptOn(0, func(_ context.Context, c *hier.Comm) error { return c.Close() }, func(ctx context.Context, c *hier.Comm) error {
 		next, err := c.Shrink(ctx)
 		if err != nil {
 			return err

@@ -1,4 +1,4 @@
-package hier_test
+package comm_test
 
 import (
 	"context"

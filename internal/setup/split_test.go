@@ -1,4 +1,4 @@
-package hier_test
+package setup_test
 
 import (
 	"context"
@@ -8,11 +8,16 @@ import (
 	"sync"
 	"testing"
 
+	"go.uber.org/goleak"
+
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // hasMembers checks a child's ranks, by their numbers in the world.
 func hasMembers(ctx context.Context, world, child *hier.Comm, want []int) error {
@@ -23,7 +28,7 @@ func hasMembers(ctx context.Context, world, child *hier.Comm, want []int) error 
 	if err := hier.Allgather(ctx, child, got, []int{world.Rank()}); err != nil || !slices.Equal(got, want) {
 		return errors.Join(err, fmt.Errorf("the members are %v, not %v", got, want))
 	}
-	return sum(ctx, child, 200_000)
+	return ranks.Sum(ctx, child, 200_000)
 }
 
 func TestSplitOrdersByKeyAndKeepsTheHierarchy(t *testing.T) {
@@ -103,7 +108,7 @@ func TestDupAgreesOnOptions(t *testing.T) {
 			opts = append(opts, hier.WithAlgorithm("All_Reduce", "Rabenseifner"))
 		}
 		c, err := world.Dup(ctx, opts...)
-		if err := errors.Join(err, sum(ctx, c, 10)); err != nil {
+		if err := errors.Join(err, ranks.Sum(ctx, c, 10)); err != nil {
 			return err
 		}
 		e, err := c.Explain(c.Stats().Last)
@@ -112,7 +117,7 @@ func TestDupAgreesOnOptions(t *testing.T) {
 		}
 		return err
 	})
-	expect(t, failures(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
-		return second(c.Dup(ctx, hier.WithLeaders(1+c.Rank()/2)))
+	ranks.Expect(t, ranks.Failures(t, "2,1", func(ctx context.Context, c *hier.Comm) error {
+		return ranks.Second(c.Dup(ctx, hier.WithLeaders(1+c.Rank()/2)))
 	}), hier.ErrMismatch, 2, `HIER_LEADERS is "1" on rank 0 but "2" on rank 2`)
 }

@@ -1,4 +1,4 @@
-package hier_test
+package comm_test
 
 import (
 	"context"
@@ -7,13 +7,18 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // Each call works on the result of the one before, so only one order gives the answer.
 func TestRequestsRunInTheOrderStarted(t *testing.T) {
-	for _, layout := range layouts {
+	for _, layout := range ranks.Layouts {
 		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error {
 			values, want := make([]uint64, 20_000), uint64(1)
 			values[0] = 1
@@ -49,7 +54,7 @@ func TestRequestsRunInTheOrderStarted(t *testing.T) {
 
 func TestARequestAdvancesWithoutBeingWaitedFor(t *testing.T) {
 	finished := make(chan struct{})
-	hiertest.Run(t, "2x1", exceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+	hiertest.Run(t, "2x1", ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
 		values := make([]float32, 1<<20)
 		r := hier.StartAllreduce(ctx, c, values, values, hier.Sum)
 		<-finished
@@ -57,13 +62,13 @@ func TestARequestAdvancesWithoutBeingWaitedFor(t *testing.T) {
 		return r.Wait()
 	}, func(ctx context.Context, c *hier.Comm) error {
 		defer close(finished)
-		return sum(ctx, c, 1<<20)
+		return ranks.Sum(ctx, c, 1<<20)
 	}))
 }
 
 func TestAContextEndsACallThatWaitsForItsTurn(t *testing.T) {
 	gaveUp := make(chan struct{})
-	expect(t, failures(t, "2", exceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+	ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
 		defer close(gaveUp)
 		stuck := hier.StartBarrier(ctx, c)
 		if done, _ := stuck.Test(); done {
@@ -77,6 +82,6 @@ func TestAContextEndsACallThatWaitsForItsTurn(t *testing.T) {
 		return stuck.Wait()
 	}, func(ctx context.Context, c *hier.Comm) error {
 		<-gaveUp
-		return forever(hier.Barrier)(ctx, c)
+		return ranks.Forever(hier.Barrier)(ctx, c)
 	})), context.DeadlineExceeded, 0)
 }
