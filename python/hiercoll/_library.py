@@ -157,10 +157,10 @@ class Communicator:
             raise
 
     def _start(self, setup: Setup) -> int:
-        global_ranks = _pack(*setup.global_ranks)
+        global_ranks = (ctypes.c_int64 * self.size)(*setup.global_ranks)
         if setup.parent is not None:
             return int(self._go.hierShrink(setup.parent.number, self.size, _pack(*setup.kept), global_ranks))
-        options = _Options(rank=self.rank, size=self.size, world_ranks=ctypes.cast(global_ranks, ctypes.c_void_p))
+        options = _Options(rank=self.rank, size=self.size, world_ranks=ctypes.addressof(global_ranks))
         options.job, options.name = _job_of(setup.store), setup.name.encode()
         options.timeout = _timeout_setting(setup.timeout).encode()
         return int(self._go.hierOpen(ctypes.byref(options)))
