@@ -64,7 +64,7 @@ func TestPredictedChoices(t *testing.T) {
 		{"6x4", hier.Call{Collective: "allreduce", Count: 1 << 20, Type: "bf16"}, nil, "node, network large pairwise"},
 		{"6x4", hier.Call{Collective: "Broadcast", Count: 40_000_000}, nil, "node, network large chain"},
 		{"6x4", hier.Call{Collective: "bcast", Count: 2}, hier.WithAlgorithm("bcast", "multicast"), "node, network large multicast"},
-		{"4", hier.Call{Collective: "bcast", Count: 1 << 20}, byMulticast, "node large none"},
+		{"4", hier.Call{Collective: "bcast", Count: 1 << 20}, hier.WithAlgorithm("bcast", "multicast"), "node large none"},
 		{"64x2", hier.Call{Collective: "allreduce", Count: 20_000}, nil, "node, network large rabenseifner"},
 		{"2x2", hier.Call{Collective: "allreduce", Count: 255}, ranged, "node, network large reduce-bcast"},
 		{"2x2", hier.Call{Collective: "allreduce", Count: 256}, ranged, "node, network small recursive-doubling"},

@@ -236,7 +236,7 @@ func TestAShortReceiveChecksTheMessageThatIsReady(t *testing.T) {
 	var got []int32
 	receive := func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, got, 0, 0) }
 	for name, test := range map[string]struct {
-		receive body
+		receive ranks.Body
 		want    error
 	}{
 		"length": {func(ctx context.Context, c *hier.Comm) error { return hier.Recv(ctx, c, got[1:], 0, 0) }, hier.ErrMismatch},

@@ -62,7 +62,7 @@ func TestBitsDependOnNeitherRankNorRunNorAlloc(t *testing.T) {
 					return slices.Clone(shared), errors.Join(err, hier.Free(shared))
 				})
 			}
-			if first := ranks.Sum(false); !bytes.Equal(first, ranks.Sum(false)) || !bytes.Equal(first, ranks.Sum(true)) {
+			if first := sum(false); !bytes.Equal(first, sum(false)) || !bytes.Equal(first, sum(true)) {
 				t.Errorf("%s, %d elements: two runs differ", layout, count)
 			}
 		}
