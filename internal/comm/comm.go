@@ -14,6 +14,7 @@ package comm
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -106,7 +107,7 @@ func (c *Comm) Abort(cause error) {
 		cause = errors.New("no cause was given")
 	}
 	c.monitor.programKnows.Store(true)
-	c.Failures().Revoke(fault.New(fault.Aborted, c.rank, "aborted: %w", cause))
+	c.Failures().Revoke(fault.New(fault.Aborted, c.rank, "aborted: %w", fmt.Errorf("%w", cause))) // any ranks in it are another communicator's, so it becomes text
 	if c.path.IsWorld {
 		for _, child := range c.family.openChildren() {
 			child.Abort(cause)

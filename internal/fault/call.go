@@ -3,6 +3,7 @@ package fault
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
@@ -11,6 +12,9 @@ import (
 type CallError struct {
 	Call string
 	Err  error
+
+	once     sync.Once
+	withRank error // see frontError
 }
 
 // InCall returns err as the error of the function name. Nil stays nil.
@@ -23,7 +27,7 @@ func InCall(name any, err error) error {
 		err = fmt.Errorf("%w; call Close only after its last use, and note that closing the world closes all, "+
 			"and that Shrink and Grow return the communicator to use from then on", ErrClosed)
 	}
-	return &CallError{fmt.Sprint(name), err}
+	return &CallError{Call: fmt.Sprint(name), Err: err}
 }
 
 // BadArgument is the error of an argument to the function name that concerns no other rank.
@@ -71,11 +75,18 @@ type frontError struct {
 
 func (e frontError) Error() string { return e.front.Name + ": " + e.call.Error() }
 
-func (e frontError) Phrase() phrase.Phrase { return e.call.Phrase() }
+// WithoutFront is the reverse of Front.Error.
+func WithoutFront(err error) error {
+	if e, hasFront := err.(frontError); hasFront { //nolint:errorlint // as there
+		return e.call
+	}
+	return err
+}
 
 func (e frontError) Unwrap() error {
 	if rank := Culprit(e.call); rank != NoRank {
-		return e.front.WithRank(rank, e.call.Err)
+		e.call.once.Do(func() { e.call.withRank = e.front.WithRank(rank, e.call.Err) }) // errors.Is must find what errors.As has
+		return e.call.withRank
 	}
 	return e.call.Err
 }

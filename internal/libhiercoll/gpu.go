@@ -75,5 +75,5 @@ func (g *group) noteOnGPU(err error) (ok bool) {
 	if err != nil && !fault.IsClosed(err) {
 		g.comm.Failures().Revoke(fault.From(err, g.comm.Rank()).Root())
 	}
-	return g.note(err)
+	return g.note(fault.WithoutFront(err))
 }

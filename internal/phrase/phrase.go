@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -37,19 +38,22 @@ var Timeout = Phrase{{Kind: timeout}}
 // A Phraser is a value whose text names ranks.
 type Phraser interface{ Phrase() Phrase }
 
-var verbs = regexp.MustCompile(`%[-+# .0-9]*[a-zA-Z%]`)
+var verbs = regexp.MustCompile(`%[-+# .0-9]*(?:\[(\d+)\])?[a-zA-Z%]`)
 
 // Of is fmt.Sprintf, except that it keeps each Rank as a value, also inside a Phraser.
 func Of(format string, args ...any) (p Phrase) {
-	end := 0
-	for _, at := range verbs.FindAllStringIndex(format, -1) {
+	end, next := 0, 0
+	for _, at := range verbs.FindAllStringSubmatchIndex(format, -1) {
 		verb := format[at[0]:at[1]]
 		p, end = p.plus(format[end:at[0]]), at[1]
 		if verb == "%%" {
 			p = p.plus("%")
 			continue
+		} else if at[2] >= 0 { // as in %[2]d
+			index, _ := strconv.Atoi(format[at[2]:at[3]])
+			verb, next = format[at[0]:at[2]-1]+format[at[3]+1:at[1]], index-1
 		}
-		switch arg := args[0].(type) {
+		switch arg := args[next].(type) {
 		case Rank:
 			p = append(p, part{Kind: rank, Rank: int(arg)})
 		case Phraser:
@@ -57,7 +61,7 @@ func Of(format string, args ...any) (p Phrase) {
 		default:
 			p = p.plus(fmt.Errorf(verb, arg).Error()) // Errorf knows %w too
 		}
-		args = args[1:]
+		next++
 	}
 	return p.plus(format[end:])
 }

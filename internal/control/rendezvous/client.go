@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"strings"
@@ -94,7 +93,7 @@ func (p *participant) share(ctx context.Context, mine rootInfo) (roots rootInfo,
 		err = json.Unmarshal([]byte(shared), &roots)
 	}
 	if err == nil && len(roots.IPs) == 0 {
-		err = errors.New("rank 0's host has no interface that is up: run `ip link set lo up` there")
+		err = phrase.Errorf("%v's host has no interface that is up: run `ip link set lo up` there", rankZero)
 	}
 	return roots, err
 }
@@ -232,7 +231,7 @@ func (c *client) close()        { _ = c.conn.Close() }
 
 func (c *client) exchangeHello(ctx context.Context, h hello) (w welcome, err error) {
 	if err := wire.Within(ctx, c.conn, func() error { return c.checkUser(c.conn) }); err != nil {
-		return w, fmt.Errorf("meeting rank 0 at %s: %w; ranks of different users need the same %s", c.Addr, err, config.Token)
+		return w, phrase.Errorf("meeting %v at %s: %w; ranks of different users need the same %s", rankZero, c.Addr, err, config.Token)
 	}
 	if c.deadline > 0 {
 		h.Patience = max(time.Millisecond, c.deadline-c.clock.Elapsed())

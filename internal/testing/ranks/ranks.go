@@ -49,7 +49,7 @@ func Expect(t *testing.T, errs []error, kind error, culprit int, parts ...string
 	t.Helper()
 	for rank, err := range errs {
 		blamed, named := errors.AsType[*hier.RankError](err)
-		if !errors.Is(err, kind) || !named || culprit != Any && blamed.Rank != culprit {
+		if !errors.Is(err, kind) || !named || !errors.Is(err, blamed) || culprit != Any && blamed.Rank != culprit {
 			t.Errorf("rank %d: got %v; want %q from rank %d", rank, err, kind, culprit)
 		}
 		testkit.Contains(t, fmt.Sprint(err), parts...)
