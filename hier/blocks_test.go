@@ -79,16 +79,11 @@ func checkBlockCall(ctx context.Context, c *hier.Comm, k oracle.Case, dst, src [
 	if wrong := k.Wrong(c.Rank(), dst); wrong > 0 {
 		return fmt.Errorf("%v: %d elements are wrong", k.Signature, wrong)
 	}
-	after, what := c.Stats(), hier.Call{Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root)}
-	if !k.Kind.Is(call.Pattern) {
-		what = after.Last
+	what := c.Stats().Last
+	if k.Kind.Is(call.Pattern) {
+		what = hier.Call{Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root)}
 	}
-	e, err := c.Explain(what)
-	spent := hier.Cost{BytesSent: after.BytesSent - before.BytesSent, Messages: after.Messages - before.Messages, Operations: after.Operations - before.Operations}
-	if err == nil && e.Ranks[c.Rank()] != spent {
-		err = fmt.Errorf("%v: counted %+v, but the explanation is\n%v", k.Signature, spent, e)
-	}
-	return err
+	return checkCost(c, before, what)
 }
 
 func TestSmallBlocksCrossOnceBetweenTwoNodes(t *testing.T) {
@@ -278,8 +273,7 @@ func TestBadBlockCallsFailEveryRank(t *testing.T) {
 		"panic":        func([]int) error { panic("oops") },
 	} {
 		errs := ranks.Failures(t, "2", func(ctx context.Context, c *hier.Comm) error {
-			_, err := hier.Share(ctx, c, 10, fill)
-			return err
+			return ranks.Second(hier.Share(ctx, c, 10, fill))
 		})
 		ranks.Expect(t, errs[1:], hier.ErrPeerFailed, 0, text)
 	}

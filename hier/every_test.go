@@ -135,23 +135,30 @@ func (k *collective) start(ctx context.Context) *hier.Request {
 
 func ordinary(length int) []int64 { return make([]int64, length) }
 
-// costOf returns what run costs this rank, and what the explanation of its last collective says.
-func costOf(c *hier.Comm, run func() error) (spent hier.Cost, e *hier.Explanation, err error) {
-	before := c.Stats()
-	if err := run(); err != nil {
-		return spent, nil, err
-	}
+// costSince returns what this rank has spent since it took some Stats.
+func costSince(c *hier.Comm, before hier.Stats) hier.Cost {
 	after := c.Stats()
-	e, err = c.Explain(after.Last)
-	return hier.Cost{BytesSent: after.BytesSent - before.BytesSent, Messages: after.Messages - before.Messages, Operations: after.Operations - before.Operations}, e, err
+	return hier.Cost{BytesSent: after.BytesSent - before.BytesSent, Messages: after.Messages - before.Messages, Operations: after.Operations - before.Operations}
+}
+
+// checkCost compares costSince with the explanation of a call.
+func checkCost(c *hier.Comm, before hier.Stats, what hier.Call) error {
+	spent := costSince(c, before)
+	e, err := c.Explain(what)
+	if err == nil && e.Ranks[c.Rank()] != spent {
+		err = fmt.Errorf("%+v: counted %+v, but the explanation is\n%v", what, spent, e)
+	}
+	return err
 }
 
 func TestEveryCollectiveIsExplainedAsItRan(t *testing.T) {
 	onManyLayouts(t, func(ctx context.Context, c *hier.Comm, random *rand.Rand) error {
 		for i := range 2 * len(collectives) {
-			k := drawCollective(c, i%len(collectives), random, ordinary)
-			spent, e, err := costOf(c, func() error { return errors.Join(k.run(ctx), k.check()) })
-			if err != nil {
+			k, before := drawCollective(c, i%len(collectives), random, ordinary), c.Stats()
+			err := errors.Join(k.run(ctx), k.check())
+			spent := costSince(c, before)
+			e, explainErr := c.Explain(c.Stats().Last)
+			if err := errors.Join(err, explainErr); err != nil {
 				return err
 			}
 			// Where only some ranks know the counts, the explanation takes all blocks to be the longest.

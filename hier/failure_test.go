@@ -53,8 +53,7 @@ func TestDisagreeingCalls(t *testing.T) {
 			return hier.Allreduce(ctx, c, make([]int32, 4), make([]int32, 4), hier.Sum)
 		}, "float32", "int32"},
 		{allreduce(4, hier.Sum), func(ctx context.Context, c *hier.Comm, _, _ []float32) error {
-			_, err := c.Split(ctx, 0, 0)
-			return err
+			return ranks.Second(c.Split(ctx, 0, 0))
 		}, "Allreduce(", "Split"},
 	} {
 		for _, layout := range ranks.Layouts {

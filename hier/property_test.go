@@ -229,14 +229,8 @@ func compareWithExplanation(ctx context.Context, c *hier.Comm, s call.Signature,
 	if err := bind.Call(ctx, c, s, dst, src)(); err != nil {
 		return err
 	}
-	after := c.Stats()
-	explanation, err := c.Explain(after.Last)
-	if err != nil {
-		return err
+	if calls := c.Stats().Calls - before.Calls; calls != 1 {
+		return fmt.Errorf("it counted as %d calls", calls)
 	}
-	spent := hier.Cost{BytesSent: after.BytesSent - before.BytesSent, Messages: after.Messages - before.Messages, Operations: after.Operations - before.Operations}
-	if predicted := explanation.Ranks[c.Rank()]; predicted != spent || after.Calls != before.Calls+1 {
-		return fmt.Errorf("counted %+v in %d calls, but the explanation is\n%v", spent, after.Calls-before.Calls, explanation)
-	}
-	return nil
+	return checkCost(c, before, c.Stats().Last)
 }

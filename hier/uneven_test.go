@@ -42,11 +42,9 @@ func checkUneven[T hier.Number](ctx context.Context, c *hier.Comm, counts []int,
 		func() error { return hier.ReduceScatterV(ctx, c, own, whole, counts, hier.Sum) },
 		func() error { return hier.AllgatherV(ctx, c, whole, own, counts) },
 	} {
-		spent, e, err := costOf(c, run)
-		if err != nil {
+		before := c.Stats()
+		if err := errors.Join(run(), checkCost(c, before, c.Stats().Last)); err != nil {
 			return err
-		} else if spent != e.Ranks[c.Rank()] {
-			return fmt.Errorf("counted %+v, but the explanation is\n%v", spent, e)
 		}
 	}
 	return ranks.Same(fmt.Sprint(counts), whole, want)
@@ -82,11 +80,10 @@ func TestAllgatherVSendsEachBlockOnceToEachOtherNode(t *testing.T) {
 	for layout, nodes := range map[string]int64{"6x1": 6, "3x2": 3, "1,3,2:cyclic": 3} {
 		var sent atomic.Int64
 		hiertest.Run(t, layout, func(ctx context.Context, c *hier.Comm) error {
-			spent, _, err := costOf(c, func() error {
-				return hier.AllgatherV(ctx, c, make([]byte, total), make([]byte, counts[c.Rank()]), counts)
-			})
-			sent.Add(spent.BytesSent)
-			return err
+			before := c.Stats()
+			err := hier.AllgatherV(ctx, c, make([]byte, total), make([]byte, counts[c.Rank()]), counts)
+			sent.Add(costSince(c, before).BytesSent)
+			return errors.Join(err, ranks.Second(c.Explain(c.Stats().Last)))
 		})
 		// The rest is signatures and the check of the counts.
 		if extra := sent.Load() - (nodes-1)*total; extra < 0 || extra > 2<<10 {
