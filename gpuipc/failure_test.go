@@ -76,21 +76,15 @@ var mistakes = []mistake{
 	}},
 }
 
-var makeMistakes = register("mistakes", func(ctx context.Context, r *rank) (err error) {
-	values := []float32{1, 2, 3, 4, 5, 6, 7, 8}
+// tryEach has try make each mistake on a new communicator, with a buffer whose values must not change.
+// It closes the communicator, and then expects afterClose to be refused.
+func tryEach(ctx context.Context, r *rank, mistakes []mistake, values []float32, try func(mistake, floats) error, afterClose func(floats) error) error {
 	for _, mistake := range mistakes {
 		b, err := filled(ctx, r, values...)
 		if err != nil {
 			return err
 		}
-		if r.Rank() == 3 {
-			err = mistake.make(ctx, r.Comm, b)
-		} else {
-			err = gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0)
-		}
-		again := gpuipc.Bcast(ctx, r.Comm, b, 0, 0)
-		err = cmp.Or(expect(err, mistake.kind, 3, mistake.says), expect(again, err, 3), holds(ctx, r, b, values...),
-			hier.Barrier(ctx, r.host), r.Close(), leaks(), expect(gpuipc.Bcast(ctx, r.Comm, b, 0, 0), hier.ErrClosed, -1))
+		err = cmp.Or(try(mistake, b), holds(ctx, r, b, values...), hier.Barrier(ctx, r.host), r.Close(), leaks(), expect(afterClose(b), hier.ErrClosed, -1))
 		if err != nil {
 			return err
 		}
@@ -100,6 +94,18 @@ var makeMistakes = register("mistakes", func(ctx context.Context, r *rank) (err 
 		}
 	}
 	return nil
+}
+
+var makeMistakes = register("mistakes", func(ctx context.Context, r *rank) error {
+	bcast := func(b floats) error { return gpuipc.Bcast(ctx, r.Comm, b, 0, 0) }
+	return tryEach(ctx, r, mistakes, []float32{1, 2, 3, 4, 5, 6, 7, 8}, func(mistake mistake, b floats) (err error) {
+		if r.Rank() == 3 {
+			err = mistake.make(ctx, r.Comm, b)
+		} else {
+			err = gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0)
+		}
+		return cmp.Or(expect(err, mistake.kind, 3, mistake.says), expect(bcast(b), err, 3))
+	}, bcast)
 })
 
 func TestOneRanksMistakeFailsAll(t *testing.T) { run(t, "2x2", smallChunks, makeMistakes...) }
@@ -165,16 +171,21 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 	return report(expect(err, want, -1, says))
 })
 
-func TestEveryWaitCanEnd(t *testing.T) {
-	t.Parallel()
-	for how, env := range map[string][]string{
-		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "kernel": {"HIER_TIMEOUT=2s", "STANDIN_STALL=1"}, "deserted": {"STANDIN_STALL=1"},
-	} {
+// awaitEachEnd gives a command on two ranks each name as its argument, with that name's environment, and checks rank 0's report.
+func awaitEachEnd(t *testing.T, command []string, envs map[string][]string) {
+	for how, env := range envs {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			awaitReports(t, testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stall, how)...)[:1])
+			awaitReports(t, testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(command, how)...)[:1])
 		})
 	}
+}
+
+func TestEveryWaitCanEnd(t *testing.T) {
+	t.Parallel()
+	awaitEachEnd(t, stall, map[string][]string{
+		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "kernel": {"HIER_TIMEOUT=2s", "STANDIN_STALL=1"}, "deserted": {"STANDIN_STALL=1"},
+	})
 }
 
 var newFails = testkit.Register("new-fails", func(ctx context.Context, args []string) error {

@@ -63,10 +63,8 @@ var senderMistakes = []mistake{
 }
 
 var makeSenderMistakes = register("sender-mistakes", func(ctx context.Context, r *rank) error {
-	values := slices.Repeat([]float32{float32(r.Rank())}, 8)
-	for _, mistake := range senderMistakes {
-		b, err := filled(ctx, r, values...)
-		if err := cmp.Or(err, hier.Barrier(ctx, r.host)); err != nil {
+	return tryEach(ctx, r, senderMistakes, slices.Repeat([]float32{float32(r.Rank())}, 8), func(mistake mistake, b floats) (err error) {
+		if err := hier.Barrier(ctx, r.host); err != nil {
 			return err
 		}
 		if r.Rank() == 0 {
@@ -74,18 +72,9 @@ var makeSenderMistakes = register("sender-mistakes", func(ctx context.Context, r
 		} else {
 			err = gpuipc.Recv(ctx, r.Comm, b, 0, 7, 0)
 		}
-		err = cmp.Or(expect(err, mistake.kind, 0, "gpuipc: ", mistake.says), expect(gpuipc.Bcast(ctx, r.Comm, b, 0, 0), mistake.kind, 0),
-			expect(gpuipc.Recv(ctx, r.Comm, b, 0, 7, 0), mistake.kind, 0), holds(ctx, r, b, values...),
-			hier.Barrier(ctx, r.host), r.Close(), leaks(), expect(gpuipc.Send(ctx, r.Comm, b, 0, 7, 0), hier.ErrClosed, -1))
-		if err != nil {
-			return err
-		}
-		r.stream = 0
-		if r.Comm, err = gpuipc.New(ctx, r.host, r.device); err != nil {
-			return err
-		}
-	}
-	return nil
+		return cmp.Or(expect(err, mistake.kind, 0, "gpuipc: ", mistake.says), expect(gpuipc.Bcast(ctx, r.Comm, b, 0, 0), mistake.kind, 0),
+			expect(gpuipc.Recv(ctx, r.Comm, b, 0, 7, 0), mistake.kind, 0))
+	}, func(b floats) error { return gpuipc.Send(ctx, r.Comm, b, 0, 7, 0) })
 })
 
 func TestAMistakeInAMessageFailsAll(t *testing.T) { run(t, "2,1", smallChunks, makeSenderMistakes...) }
@@ -196,15 +185,10 @@ var stallMessage = register("stall-message", func(ctx context.Context, r *rank) 
 
 func TestEveryWaitOfAMessageCanEnd(t *testing.T) {
 	t.Parallel()
-	for how, env := range map[string][]string{
+	awaitEachEnd(t, stallMessage, map[string][]string{
 		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "left": nil, "deserted": {"STANDIN_STALL=1"},
 		"closed behind a kernel": {"STANDIN_STALL=1", "HIER_GPU_IPC=off"},
-	} {
-		t.Run(how, func(t *testing.T) {
-			t.Parallel()
-			awaitReports(t, testkit.StartRanks(t, "2", slices.Concat(standin.Env(t), env), append(stallMessage, how)...)[:1])
-		})
-	}
+	})
 }
 
 // bystanderLeaves has rank 2 go, while a message between the others stays queued for longer than the failure model's grace.
