@@ -11,6 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/ddp"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/hiertest"
+	"github.com/hiercoll/hiercoll/internal/testing/ranks"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -79,20 +80,17 @@ func TestGradientsAreTheMeanOverAllSamples(t *testing.T) {
 }
 
 func TestMistakesReachEveryRank(t *testing.T) {
-	for want, body := range map[string]func(context.Context, *hier.Comm) error{
+	for want, body := range map[string]ranks.Body{
 		"parameter 1: hier: Bcast": func(ctx context.Context, c *hier.Comm) error {
-			_, err := ddp.New(ctx, c, parameters(0, 5, 5+c.Rank()))
-			return err
+			return ranks.Second(ddp.New(ctx, c, parameters(0, 5, 5+c.Rank())))
 		},
 		"a bucket of 0 bytes": func(ctx context.Context, c *hier.Comm) error {
-			_, err := ddp.New(ctx, c, parameters(0, 5), ddp.WithBucketBytes(c.Rank()))
-			return err
+			return ranks.Second(ddp.New(ctx, c, parameters(0, 5), ddp.WithBucketBytes(c.Rank())))
 		},
 		"parameter 0 is ready twice": withModel(func(ctx context.Context, m *ddp.Model) error { return errors.Join(m.Ready(ctx, 0), m.Ready(ctx, 0)) }),
 		"there is no parameter 2":    withModel(func(ctx context.Context, m *ddp.Model) error { return m.Ready(ctx, 2) }),
 		"-1 is not a number of samples": withModel(func(ctx context.Context, m *ddp.Model) error {
-			_, err := m.Finish(ctx, -1)
-			return err
+			return ranks.Second(m.Finish(ctx, -1))
 		}),
 	} {
 		errs, _ := hiertest.Errors(t.Context(), "2", body)
@@ -103,7 +101,7 @@ func TestMistakesReachEveryRank(t *testing.T) {
 }
 
 // withModel makes a mistake on rank 1, while rank 0 takes a step.
-func withModel(mistake func(context.Context, *ddp.Model) error) func(context.Context, *hier.Comm) error {
+func withModel(mistake func(context.Context, *ddp.Model) error) ranks.Body {
 	return func(ctx context.Context, c *hier.Comm) error {
 		m, err := ddp.New(ctx, c, parameters(0, 5, 5))
 		if err != nil {
