@@ -14,6 +14,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
 type idleOwner struct{}
@@ -21,12 +22,6 @@ type idleOwner struct{}
 func (idleOwner) InCall() bool                 { return false }
 func (idleOwner) Wake()                        {}
 func (idleOwner) Completed(int) (uint64, bool) { return 0, false }
-
-func eventually(holds func() bool) {
-	for began := time.Now(); !holds() && time.Since(began) < 10*time.Second; {
-		time.Sleep(time.Millisecond)
-	}
-}
 
 // twoNodes returns the worlds of two ranks that have no link yet.
 func twoNodes(t *testing.T) (worlds [2]*Group) {
@@ -76,7 +71,7 @@ func TestARankThatFailsUnlinkedStillSaysWhy(t *testing.T) {
 	worlds[0].Failures.Revoke(fault.New(fault.Invalid, 0, "its own mistake"))
 	worlds[0].SpreadFailure()
 	worlds[0].plane.Close()
-	eventually(worlds[1].Failures.Revoked)
+	testkit.Eventually(worlds[1].Failures.Revoked)
 	if f := worlds[1].Failures.Limit(); f == nil || f.Kind != fault.Invalid {
 		t.Errorf("the other rank has heard %v", f)
 	}
@@ -89,7 +84,7 @@ func TestARankThatIsClosingIsNeitherLostNorCrashed(t *testing.T) {
 		worlds[0].plane.Peer(1).Node = node
 		worlds[1].Leave()
 		call(worlds[0])
-		eventually(func() bool { return worlds[0].Failures.Gone(1) != nil })
+		testkit.Eventually(func() bool { return worlds[0].Failures.Gone(1) != nil })
 		return worlds[0].Failures.Gone(1)
 	}
 	for node, name := range []string{"unix", "tcp"} {
@@ -117,7 +112,7 @@ func TestARankThatCannotTakeACallEndsMessagesToo(t *testing.T) {
 		t.Fatal(err)
 	}
 	worlds[1].plane.revokeAll(syscall.EMFILE)
-	eventually(worlds[0].Failures.Revoked)
+	testkit.Eventually(worlds[0].Failures.Revoked)
 	if f := worlds[0].Failures.Limit(); !worlds[0].Failures.Revoked() || f.Rank != 1 || !strings.Contains(f.Error(), "ulimit -n") {
 		t.Errorf("the other rank has heard %v", f)
 	}

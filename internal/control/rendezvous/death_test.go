@@ -11,15 +11,12 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
-	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // The launcher ends the report when the last rank has exited, which can be before rank 0's answer is read.
 func TestADeathReportAwaitsItsAnswerPastTheEndOfTheJob(t *testing.T) {
-	if err := sys.Supported(); err != nil {
-		t.Skip(err)
-	}
+	needSupport(t)
 	for name, test := range map[string]struct {
 		act      func(*root, event)
 		wasHeard bool
@@ -57,9 +54,7 @@ func TestADeathReportAwaitsItsAnswerPastTheEndOfTheJob(t *testing.T) {
 }
 
 func TestTheDeathOfRankZeroIsToldToARankThatComesLate(t *testing.T) {
-	if err := sys.Supported(); err != nil {
-		t.Skip(err)
-	}
+	needSupport(t)
 	t.Parallel()
 	launch, token := launchenv.Launch{Size: 2, Addr: "@hiercoll-" + rand.Text()}, rand.Text()
 	wasHeard := make(chan bool, 1)

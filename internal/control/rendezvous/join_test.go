@@ -21,6 +21,12 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
+func needSupport(t *testing.T) {
+	if err := sys.Supported(); err != nil {
+		t.Skip(err)
+	}
+}
+
 // A lastingStore is a store that outlives a job, as torchrun's does.
 type lastingStore struct {
 	mu    sync.Mutex
@@ -44,9 +50,7 @@ func (s rankStore) Share(_ context.Context, value string) (string, error) {
 }
 
 func TestAStaleStoreIsReadAgain(t *testing.T) {
-	if err := sys.Supported(); err != nil {
-		t.Skip(err)
-	}
+	needSupport(t)
 	old, _ := json.Marshal(rootInfo{IPs: []string{"127.0.0.1"}, Port: "0", Secret: "old"})
 	store, ids := &lastingStore{value: string(old)}, map[string]int{}
 	for range 2 {
@@ -104,9 +108,7 @@ func TestSimulatedNodesNeedNoExplanation(t *testing.T) {
 }
 
 func TestNoAnswerTurnsEncryptionOff(t *testing.T) {
-	if err := sys.Supported(); err != nil {
-		t.Skip(err)
-	}
+	needSupport(t)
 	c, err := config.Load(nil, []string{"HIER_ENCRYPT=on", "HIER_TOKEN=" + t.Name()})
 	if err != nil {
 		t.Fatal(err)
@@ -126,9 +128,7 @@ func TestNoAnswerTurnsEncryptionOff(t *testing.T) {
 
 // The network has carried the store's secret, so whoever saw that must still be kept out of TLS.
 func TestAStoresSecretAloneKeysNoTLS(t *testing.T) {
-	if err := sys.Supported(); err != nil {
-		t.Skip(err)
-	}
+	needSupport(t)
 	t.Setenv("HOME", t.TempDir())
 	c, err := config.Load(nil, []string{"HIER_ENCRYPT=on"})
 	p := &participant{config: c}

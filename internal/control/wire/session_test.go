@@ -19,21 +19,15 @@ const secret = "a pattern that must not be seen"
 
 // intercept returns the address of a proxy that hands both connections to meddle, and what the server then heard.
 func intercept(t *testing.T, server Credential, meddle func(caller, server *net.TCPConn)) (address string, heard chan string) {
-	s, err := Listen("127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
 	heard = make(chan string, 1)
-	Serve(s, server, func(_ context.Context, conn net.Conn, request string) {
+	toServer := connect(t, serve(t, server, func(_ context.Context, conn net.Conn, request string) {
 		heard <- request
 		_ = conn.Close()
-	}, func(err error) { t.Error(err) })
-	t.Cleanup(s.Close)
+	}))
 	proxy, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	toServer := connect(t, s.Addr().String())
 	go func() {
 		defer proxy.Close()
 		if conn, err := proxy.Accept(); err == nil {
@@ -116,19 +110,14 @@ func asking(forTLS bool) Credential {
 
 // The rest of such a record never comes, so TLS alone would wait for it.
 func TestARaisedLengthIsFoundAtOnce(t *testing.T) {
-	s, err := Listen("127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer s.Close()
-	Serve(s, asking(true), func(ctx context.Context, conn net.Conn, _ string) {
+	address := serve(t, asking(true), func(ctx context.Context, conn net.Conn, _ string) {
 		defer conn.Close()
 		record, _ := conn.(*Session).Seal([]byte(secret))
 		record[4]++
 		_, _ = Socket(conn).Write(record)
 		<-ctx.Done()
-	}, func(err error) { t.Error(err) })
-	conn, err := Dial(t.Context(), s.Addr().String(), key, "")
+	})
+	conn, err := Dial(t.Context(), address, key, "")
 	if err != nil {
 		t.Fatal(err)
 	}

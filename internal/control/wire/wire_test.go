@@ -15,18 +15,23 @@ import (
 
 var key = Credential{Key: Key("the job's key")}
 
-// echo starts a server that answers a request with itself.
-func echo(t *testing.T) (address string) {
+// serve starts a server that lasts as long as the test.
+func serve(t *testing.T, key Credential, handle func(ctx context.Context, conn net.Conn, request string)) (address string) {
 	server, err := Listen("127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	Serve(server, key, func(_ context.Context, conn net.Conn, request string) {
-		defer conn.Close()
-		_ = Write(conn, request)
-	}, func(err error) { t.Error(err) })
+	Serve(server, key, handle, func(err error) { t.Error(err) })
 	t.Cleanup(server.Close)
 	return server.Addr().String()
+}
+
+// echo starts a server that answers a request with itself.
+func echo(t *testing.T) (address string) {
+	return serve(t, key, func(_ context.Context, conn net.Conn, request string) {
+		defer conn.Close()
+		_ = Write(conn, request)
+	})
 }
 
 func wantEcho(t *testing.T, address string) {
