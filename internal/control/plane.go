@@ -255,12 +255,7 @@ func (p *Plane) answer(ctx context.Context, conn net.Conn, r request) {
 
 // IsOwnFailure reports whether err comes from this process's limits, not from a peer or the network.
 func IsOwnFailure(err error) bool {
-	for _, own := range ownFailures {
-		if errors.Is(err, own) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(ownFailures, func(own error) bool { return errors.Is(err, own) })
 }
 
 var ownFailures = []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ETOOMANYREFS, wire.ErrNoKey}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -43,12 +44,7 @@ type environment struct {
 func (e *environment) get(name string) string { return e.values[name] }
 
 func (e *environment) has(names ...string) bool {
-	for _, name := range names {
-		if e.get(name) == "" {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(names, func(name string) bool { return e.get(name) == "" })
 }
 
 func (e *environment) number(name string) int {

@@ -141,11 +141,7 @@ func (p *pmi) read(want string) (map[string]string, error) {
 	if !p.replies.Scan() {
 		return nil, errors.Join(fmt.Errorf("no %s came: %w", want, errNoReply), p.replies.Err())
 	}
-	reply := map[string]string{}
-	for field := range strings.FieldsSeq(p.replies.Text()) {
-		key, value, _ := strings.Cut(field, "=")
-		reply[key] = value
-	}
+	reply := environmentOf(strings.Fields(p.replies.Text())).values
 	if rc, given := reply["rc"]; reply["cmd"] != want || given && rc != "0" {
 		return nil, fmt.Errorf("expected %s, but got %.128q", want, p.replies.Text())
 	}
