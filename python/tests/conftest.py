@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -83,6 +84,10 @@ def held_up(ranks: Ranks) -> Iterator[None]:
 def stay_away(ranks: Ranks) -> None:
     while not (ranks.folder / "over").exists():
         time.sleep(0.01)
+
+
+def resources() -> tuple[int, int]:
+    return len(os.listdir("/proc/self/fd")), threading.active_count()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import cuda_checks as checks
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import Ranks, held_up, stay_away
+from conftest import Ranks, held_up, resources, stay_away
 from cuda_checks import BACKEND, expect, total, values
 from cuda_double import Double, Stream
 
@@ -175,9 +175,6 @@ def test_a_message_that_does_not_fit_breaks_the_group(ranks: Ranks, open_gpu: Op
 
 
 def test_destroying_a_group_ends_its_calls_and_frees_all(ranks: Ranks, open_gpu: OpenGPU) -> None:
-    def resources() -> tuple[int, int]:
-        return len(os.listdir("/proc/self/fd")), threading.active_count()
-
     def body(rank: int) -> None:
         one, seen = torch.ones(1, device=open_gpu(rank).device), []
         for _ in range(3):

@@ -113,14 +113,12 @@ def test_threads_exchange_messages_beside_collectives(ranks: Ranks, nodes: str) 
                 good.append(all(work.wait() for work in works) and bool((got == turn).all()))
                 other.join()
 
-        threads = [threading.Thread(target=exchange, args=[tag]) for tag in range(3)]
-        for thread in threads:
-            thread.start()
-        for _ in range(10):
-            dist.all_to_all_single(got := torch.zeros(LONG), torch.ones(LONG))
-            assert got.all()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(3) as pool:
+            exchanges = pool.map(exchange, range(3))
+            for _ in range(10):
+                dist.all_to_all_single(got := torch.zeros(LONG), torch.ones(LONG))
+                assert got.all()
+            list(exchanges)
         assert good == [True] * 30
 
     ranks.run(2, body, nodes=nodes)

@@ -1,15 +1,14 @@
 """Tensors of unusual kinds, groups, and the order of calls."""
 
 import gc
-import os
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from conftest import Ranks
+from conftest import Ranks, resources
 from torch.distributed.device_mesh import init_device_mesh
 
 
@@ -184,11 +183,8 @@ def test_threads_may_share_a_group(ranks: Ranks) -> None:
                 if work := dist.all_reduce(tensor, async_op=row % 2 == 0):
                     work.wait()
 
-        threads = [threading.Thread(target=sum_each, args=[row]) for row in range(4)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(sum_each, range(4)))
         assert tensors.unique().tolist() == [2]
 
     ranks.run(2, body)
@@ -196,11 +192,8 @@ def test_threads_may_share_a_group(ranks: Ranks) -> None:
 
 def test_groups(ranks: Ranks) -> None:
     def body(rank: int) -> None:
-        def holdings() -> tuple[int, int]:
-            return len(os.listdir("/proc/self/fd")), threading.active_count()
-
         dist.barrier()
-        before = holdings()
+        before = resources()
         for members in [[0, 2], [1], [0, 1, 2]] * 3:
             group = dist.new_group(members)
             if rank in members:
@@ -212,7 +205,7 @@ def test_groups(ranks: Ranks) -> None:
                 dist.destroy_process_group(group)
                 with pytest.raises(dist.DistBackendError, match="has been destroyed"):
                     group.allreduce([tensor])
-        assert holdings() == before
+        assert resources() == before
         dist.barrier()
 
     ranks.run(3, body)
