@@ -38,13 +38,13 @@ func main() {
 	for i := range dst { // untouched pages would all be one
 		dst[i], src[i] = 0, 0
 	}
-	fmt.Printf("%s, %s kernels: time over gcc's, median of %d\n\n| Kernel | 8 KiB | 256 KiB | 128 MiB |\n|---|---|---|---|\n",
+	fmt.Printf("%s, %s kernels: time over gcc's, median of %d\n\n| Kernel | 8 bytes | 72 bytes | 8 KiB | 256 KiB | 128 MiB |\n|---|---|---|---|---|---|\n",
 		host.CPUName(), kernel.InstructionSet(), rounds)
 	for which, v := range variants() {
 		fmt.Printf("| %v %v |", v.op, v.t)
 		reducer := kernel.New(v.op, v.t, v.t, 1)
-		for _, bytes := range []int{8 << 10, 256 << 10, largest} {
-			srcs, repeats := [][]byte{dst[:bytes], src[:bytes]}, max(1, (16<<20)/bytes)
+		for _, bytes := range []int{8, 72, 8 << 10, 256 << 10, largest} {
+			srcs, repeats := [][]byte{dst[:bytes], src[:bytes]}, max(1, (16<<20)/max(bytes, 1<<10))
 			var ratios []float64
 			for range rounds {
 				ours := timed(func() {

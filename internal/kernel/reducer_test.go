@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
+	"regexp"
 	"slices"
 	"testing"
 
@@ -48,7 +50,7 @@ func TestVectorKernelsMatchPureGo(t *testing.T) {
 		t.Run(set.name, func(t *testing.T) {
 			random, table := rand.New(rand.NewPCG(1, 2)), set.table()
 			for _, v := range allVariants() {
-				for _, count := range []int{0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 255, 256, 257, 1111} {
+				for _, count := range slices.Repeat([]int{0, 1, 2, 3, 4, 5, 6, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 255, 256, 257, 1111}, 4) {
 					srcs := make([][]byte, 1+random.IntN(5))
 					for i := range srcs {
 						srcs[i] = awkward(random, count*v.in.Size())
@@ -60,7 +62,7 @@ func TestVectorKernelsMatchPureGo(t *testing.T) {
 
 					fenced := bytes.Repeat([]byte{0xA5}, size+128)
 					dsts := [][]byte{fenced[64 : 64+size]}
-					if v.in == v.out {
+					if v.in == v.out && random.IntN(3) > 0 {
 						dsts = append(dsts, srcs[len(srcs)-1])
 					}
 					kernel.Apply(dsts, srcs)
@@ -75,6 +77,31 @@ func TestVectorKernelsMatchPureGo(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestEveryReductionHasAVectorKernel(t *testing.T) {
+	for _, set := range available[:len(available)-1] {
+		table := set.table()
+		for _, v := range allVariants() {
+			if (v.in == v.out || v.op.Rounds()) && table.reducer(v.op, v.in, v.out, 1).vector.run == nil { // only sums and products are widened
+				t.Errorf("%s has none for %v", set.name, v)
+			}
+		}
+	}
+}
+
+// One SSE instruction among AVX ones costs a call 110 ns on Zen 3.
+func TestTheAVXKernelsHaveNoSSEInstruction(t *testing.T) {
+	assembly, err := os.ReadFile("vector_amd64.s")
+	vectorInstructions := regexp.MustCompile(`(?m)^\t(\w+) .*\b[XYZ]\d+\b.*`).FindAllSubmatch(assembly, -1)
+	if len(vectorInstructions) == 0 {
+		t.Fatal("no vector instruction is found", err)
+	}
+	for _, line := range vectorInstructions {
+		if line[1][0] != 'V' {
+			t.Errorf("%s", line[0])
+		}
 	}
 }
 
@@ -134,7 +161,7 @@ func TestBFloat16RoundsTiesToEven(t *testing.T) {
 func BenchmarkApply(b *testing.B) {
 	for _, set := range available {
 		for _, v := range []variant{{Sum, Float32, Float32}, {Max, Float32, Float32}, {Sum, BFloat16, BFloat16}} {
-			for _, size := range []int{8, 16 << 10, 64 << 20} {
+			for _, size := range []int{8, 72, 700, 16 << 10, 64 << 20} {
 				b.Run(fmt.Sprintf("%s/%v/%v/%d", set.name, v.op, v.in, size), func(b *testing.B) {
 					r := set.table().reducer(v.op, v.in, v.out, 1)
 					srcs := [][]byte{bytes.Repeat([]byte{0}, size), bytes.Repeat([]byte{0x3C}, size)}

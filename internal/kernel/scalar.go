@@ -10,7 +10,7 @@ import (
 // small because the accumulator is cleared on every call, however short.
 const scalarBlock = 32
 
-// fewElements is the most that are summed faster one by one. It covers what AVX2 and NEON leave over.
+// fewElements is the most that are summed faster one by one. It covers what NEON leaves over.
 const fewElements = 7
 
 type integer interface {

@@ -2,16 +2,23 @@
 
 package kernel
 
-import "golang.org/x/sys/cpu"
+import (
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/cpu"
+)
 
 func vectorSets() []instructionSet {
-	var sets []instructionSet
-	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL {
-		sets = append(sets, instructionSet{"avx512", avx512Kernels})
-	}
 	// The half-float kernels also use F16C, which x86-64-v3 has along with these two.
-	if cpu.X86.HasAVX2 && cpu.X86.HasFMA {
-		sets = append(sets, instructionSet{"avx2", avx2Kernels})
+	if !cpu.X86.HasAVX2 || !cpu.X86.HasFMA {
+		return nil
+	}
+	sets := []instructionSet{{"avx2", avx2Kernels}}
+	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL {
+		kernels := maps.Clone(avx2Kernels)
+		maps.Copy(kernels, avx512Kernels)
+		sets = slices.Insert(sets, 0, instructionSet{"avx512", kernels})
 	}
 	return sets
 }

@@ -67,35 +67,59 @@ func avx512SumBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func avx512SumFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)
 
 var avx2Kernels = map[variant]vectorKernel{
-	{Sum, Float32, Float32}:   {avx2SumFloat32, 8},
-	{Sum, Float64, Float64}:   {avx2SumFloat64, 4},
-	{Sum, Float16, Float16}:   {avx2SumFloat16, 8},
-	{Sum, BFloat16, BFloat16}: {avx2SumBFloat16, 8},
-	{Sum, Int32, Int32}:       {avx2SumInt32, 8},
-	{Sum, Int64, Int64}:       {avx2SumInt64, 4},
-	{Min, Float32, Float32}:   {avx2MinFloat32, 8},
-	{Min, Float64, Float64}:   {avx2MinFloat64, 4},
-	{Min, Float16, Float16}:   {avx2MinFloat16, 8},
-	{Min, BFloat16, BFloat16}: {avx2MinBFloat16, 8},
-	{Min, Int32, Int32}:       {avx2MinInt32, 8},
-	{Min, Int64, Int64}:       {avx2MinInt64, 4},
-	{Max, Float32, Float32}:   {avx2MaxFloat32, 8},
-	{Max, Float64, Float64}:   {avx2MaxFloat64, 4},
-	{Max, Float16, Float16}:   {avx2MaxFloat16, 8},
-	{Max, BFloat16, BFloat16}: {avx2MaxBFloat16, 8},
-	{Max, Int32, Int32}:       {avx2MaxInt32, 8},
-	{Max, Int64, Int64}:       {avx2MaxInt64, 4},
-	{Sum, Int8, Int8}:         {avx2SumInt8, 32},
-	{Sum, Int16, Int16}:       {avx2SumInt16, 16},
-	{Prod, Float32, Float32}:  {avx2ProdFloat32, 8},
-	{Prod, Float64, Float64}:  {avx2ProdFloat64, 4},
-	{And, Uint8, Uint8}:       {avx2AndUint8, 32},
-	{Or, Uint8, Uint8}:        {avx2OrUint8, 32},
-	{Xor, Uint8, Uint8}:       {avx2XorUint8, 32},
-	{Sum, Float16, Float32}:   {avx2SumFloat16ToFloat32, 8},
-	{Sum, Float32, Float16}:   {avx2SumFloat32ToFloat16, 8},
-	{Sum, BFloat16, Float32}:  {avx2SumBFloat16ToFloat32, 8},
-	{Sum, Float32, BFloat16}:  {avx2SumFloat32ToBFloat16, 8},
+	{Sum, Float32, Float32}:        {avx2SumFloat32, 1},
+	{Sum, Float64, Float64}:        {avx2SumFloat64, 1},
+	{Sum, Float16, Float16}:        {avx2SumFloat16, 1},
+	{Sum, BFloat16, BFloat16}:      {avx2SumBFloat16, 1},
+	{Sum, Int32, Int32}:            {avx2SumInt32, 1},
+	{Sum, Int64, Int64}:            {avx2SumInt64, 1},
+	{Min, Float32, Float32}:        {avx2MinFloat32, 1},
+	{Min, Float64, Float64}:        {avx2MinFloat64, 1},
+	{Min, Float16, Float16}:        {avx2MinFloat16, 1},
+	{Min, BFloat16, BFloat16}:      {avx2MinBFloat16, 1},
+	{Min, Int32, Int32}:            {avx2MinInt32, 1},
+	{Min, Int64, Int64}:            {avx2MinInt64, 1},
+	{Max, Float32, Float32}:        {avx2MaxFloat32, 1},
+	{Max, Float64, Float64}:        {avx2MaxFloat64, 1},
+	{Max, Float16, Float16}:        {avx2MaxFloat16, 1},
+	{Max, BFloat16, BFloat16}:      {avx2MaxBFloat16, 1},
+	{Max, Int32, Int32}:            {avx2MaxInt32, 1},
+	{Max, Int64, Int64}:            {avx2MaxInt64, 1},
+	{Sum, Int8, Int8}:              {avx2SumInt8, 1},
+	{Sum, Int16, Int16}:            {avx2SumInt16, 1},
+	{Prod, Float32, Float32}:       {avx2ProdFloat32, 1},
+	{Prod, Float64, Float64}:       {avx2ProdFloat64, 1},
+	{And, Uint8, Uint8}:            {avx2AndUint8, 1},
+	{Or, Uint8, Uint8}:             {avx2OrUint8, 1},
+	{Xor, Uint8, Uint8}:            {avx2XorUint8, 1},
+	{Sum, Float16, Float32}:        {avx2SumFloat16ToFloat32, 1},
+	{Sum, Float32, Float16}:        {avx2SumFloat32ToFloat16, 1},
+	{Sum, BFloat16, Float32}:       {avx2SumBFloat16ToFloat32, 1},
+	{Sum, Float32, BFloat16}:       {avx2SumFloat32ToBFloat16, 1},
+	{Min, Int8, Int8}:              {avx2MinInt8, 1},
+	{Min, Int16, Int16}:            {avx2MinInt16, 1},
+	{Min, Uint8, Uint8}:            {avx2MinUint8, 1},
+	{Min, Uint16, Uint16}:          {avx2MinUint16, 1},
+	{Min, Uint32, Uint32}:          {avx2MinUint32, 1},
+	{Min, Uint64, Uint64}:          {avx2MinUint64, 1},
+	{Max, Int8, Int8}:              {avx2MaxInt8, 1},
+	{Max, Int16, Int16}:            {avx2MaxInt16, 1},
+	{Max, Uint8, Uint8}:            {avx2MaxUint8, 1},
+	{Max, Uint16, Uint16}:          {avx2MaxUint16, 1},
+	{Max, Uint32, Uint32}:          {avx2MaxUint32, 1},
+	{Max, Uint64, Uint64}:          {avx2MaxUint64, 1},
+	{Prod, Int8, Int8}:             {avx2ProdInt8, 1},
+	{Prod, Int16, Int16}:           {avx2ProdInt16, 1},
+	{Prod, Int32, Int32}:           {avx2ProdInt32, 1},
+	{Prod, Int64, Int64}:           {avx2ProdInt64, 1},
+	{Prod, Float16, Float16}:       {avx2ProdFloat16, 1},
+	{Prod, BFloat16, BFloat16}:     {avx2ProdBFloat16, 1},
+	{Prod, Complex64, Complex64}:   {avx2ProdComplex64, 1},
+	{Prod, Complex128, Complex128}: {avx2ProdComplex128, 1},
+	{Prod, Float16, Float32}:       {avx2ProdFloat16ToFloat32, 1},
+	{Prod, Float32, Float16}:       {avx2ProdFloat32ToFloat16, 1},
+	{Prod, BFloat16, Float32}:      {avx2ProdBFloat16ToFloat32, 1},
+	{Prod, Float32, BFloat16}:      {avx2ProdFloat32ToBFloat16, 1},
 }
 
 func avx2SumFloat32(dsts, srcs [][]byte, count int, divisor float64)
@@ -127,3 +151,27 @@ func avx2SumFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func avx2SumFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
 func avx2SumBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func avx2SumFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinInt8(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinInt16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinUint8(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinUint16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinUint32(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MinUint64(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxInt8(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxInt16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxUint8(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxUint16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxUint32(dsts, srcs [][]byte, count int, divisor float64)
+func avx2MaxUint64(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdInt8(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdInt16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdInt32(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdInt64(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdComplex64(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdComplex128(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
+func avx2ProdFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)

@@ -3,7 +3,7 @@
 //go:build !purego
 
 // func avx512SumFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512SumFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -18,8 +18,8 @@ TEXT ·avx512SumFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
 	MOVQ         srcs_len+32(FP), R9
@@ -97,10 +97,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z2
 	VMOVUPS 64(R11)(DI*4), Z3
@@ -108,9 +108,9 @@ step4:
 	VMOVUPS 192(R11)(DI*4), Z5
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z6
 	VADDPS  Z6, Z2, Z2
@@ -122,17 +122,17 @@ fold4:
 	VADDPS  Z6, Z5, Z5
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z1, Z2, Z2
 	VDIVPS Z1, Z3, Z3
 	VDIVPS Z1, Z4, Z4
 	VDIVPS Z1, Z5, Z5
 
-divided4:
+divided64:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	VCMPPS  $0x03, Z3, Z3, K1
@@ -143,7 +143,7 @@ divided4:
 	VMOVAPS Z0, K1, Z5
 	MOVQ    DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	VMOVUPS Z3, 64(R11)(DI*4)
@@ -151,49 +151,49 @@ store4:
 	VMOVUPS Z5, 192(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z2
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z3
 	VADDPS  Z3, Z2, Z2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z1, Z2, Z2
 
-divided1:
+divided16:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	MOVQ    DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -238,7 +238,7 @@ doneMasked:
 	RET
 
 // func avx512SumFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, SSE2
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·avx512SumFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -253,8 +253,8 @@ TEXT ·avx512SumFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VBROADCASTSD X1, Z1
 	MOVQ         srcs_len+32(FP), R9
 	CMPQ         R9, $0x02
@@ -331,10 +331,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*8), Z2
 	VMOVUPS 64(R11)(DI*8), Z3
@@ -342,9 +342,9 @@ step4:
 	VMOVUPS 192(R11)(DI*8), Z5
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*8), Z6
 	VADDPD  Z6, Z2, Z2
@@ -356,17 +356,17 @@ fold4:
 	VADDPD  Z6, Z5, Z5
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPD Z1, Z2, Z2
 	VDIVPD Z1, Z3, Z3
 	VDIVPD Z1, Z4, Z4
 	VDIVPD Z1, Z5, Z5
 
-divided4:
+divided32:
 	VCMPPD  $0x03, Z2, Z2, K1
 	VMOVAPD Z0, K1, Z2
 	VCMPPD  $0x03, Z3, Z3, K1
@@ -377,7 +377,7 @@ divided4:
 	VMOVAPD Z0, K1, Z5
 	MOVQ    DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*8)
 	VMOVUPS Z3, 64(R11)(DI*8)
@@ -385,49 +385,49 @@ store4:
 	VMOVUPS Z5, 192(R11)(DI*8)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*8), Z2
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*8), Z3
 	VADDPD  Z3, Z2, Z2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided8
 	VDIVPD Z1, Z2, Z2
 
-divided1:
+divided8:
 	VCMPPD  $0x03, Z2, Z2, K1
 	VMOVAPD Z0, K1, Z2
 	MOVQ    DX, R10
 
-store1:
+store8:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*8)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -472,7 +472,7 @@ doneMasked:
 	RET
 
 // func avx512SumFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL
 TEXT ·avx512SumFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -487,8 +487,8 @@ TEXT ·avx512SumFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
 	MOVQ         srcs_len+32(FP), R9
@@ -570,10 +570,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Z2
 	VCVTPH2PS 32(R11)(DI*2), Z3
@@ -581,9 +581,9 @@ step4:
 	VCVTPH2PS 96(R11)(DI*2), Z5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Z6
 	VADDPS    Z6, Z2, Z2
@@ -595,17 +595,17 @@ fold4:
 	VADDPS    Z6, Z5, Z5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z1, Z2, Z2
 	VDIVPS Z1, Z3, Z3
 	VDIVPS Z1, Z4, Z4
 	VDIVPS Z1, Z5, Z5
 
-divided4:
+divided64:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
 	VCVTPS2PH $0x00, Z2, Y2
@@ -620,7 +620,7 @@ divided4:
 	VCVTPS2PH $0x00, Z5, Y5
 	MOVQ      DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*2)
 	VMOVUPS Y3, 32(R11)(DI*2)
@@ -628,50 +628,50 @@ store4:
 	VMOVUPS Y5, 96(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R9
 	CMPQ      R9, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Z2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Z3
 	VADDPS    Z3, Z2, Z2
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z1, Z2, Z2
 
-divided1:
+divided16:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
 	VCVTPS2PH $0x00, Z2, Y2
 	MOVQ      DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -717,7 +717,7 @@ doneMasked:
 	RET
 
 // func avx512SumBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512SumBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -738,8 +738,8 @@ TEXT ·avx512SumBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Z2
-	MOVSD        divisor+56(FP), X3
-	VMOVQ        X3, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X3
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Z3
 	MOVQ         srcs_len+32(FP), R9
@@ -849,10 +849,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Z4
 	VPSLLD    $0x10, Z4, Z4
@@ -864,9 +864,9 @@ step4:
 	VPSLLD    $0x10, Z7, Z7
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Z8
 	VPSLLD    $0x10, Z8, Z8
@@ -882,17 +882,17 @@ fold4:
 	VADDPS    Z8, Z7, Z7
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z3, Z4, Z4
 	VDIVPS Z3, Z5, Z5
 	VDIVPS Z3, Z6, Z6
 	VDIVPS Z3, Z7, Z7
 
-divided4:
+divided64:
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
 	VPSRLD  $0x10, Z4, Z8
@@ -927,7 +927,7 @@ divided4:
 	VPMOVDW Z7, Y7
 	MOVQ    DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Y4, (R11)(DI*2)
 	VMOVUPS Y5, 32(R11)(DI*2)
@@ -935,37 +935,37 @@ store4:
 	VMOVUPS Y7, 96(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R9
 	CMPQ      R9, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Z4
 	VPSLLD    $0x10, Z4, Z4
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Z5
 	VPSLLD    $0x10, Z5, Z5
 	VADDPS    Z5, Z4, Z4
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z3, Z4, Z4
 
-divided1:
+divided16:
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
 	VPSRLD  $0x10, Z4, Z5
@@ -976,16 +976,16 @@ divided1:
 	VPMOVDW Z4, Y4
 	MOVQ    DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Y4, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -1113,10 +1113,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	VMOVUPS 64(R10)(DI*4), Z1
@@ -1124,9 +1124,9 @@ step4:
 	VMOVUPS 192(R10)(DI*4), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z4
 	VPADDD  Z4, Z0, Z0
@@ -1138,12 +1138,12 @@ fold4:
 	VPADDD  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	MOVQ DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	VMOVUPS Z1, 64(R10)(DI*4)
@@ -1151,42 +1151,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z1
 	VPADDD  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	MOVQ DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -1299,10 +1299,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	VMOVUPS 64(R10)(DI*8), Z1
@@ -1310,9 +1310,9 @@ step4:
 	VMOVUPS 192(R10)(DI*8), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z4
 	VPADDQ  Z4, Z0, Z0
@@ -1324,12 +1324,12 @@ fold4:
 	VPADDQ  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	VMOVUPS Z1, 64(R10)(DI*8)
@@ -1337,42 +1337,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z1
 	VPADDQ  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	MOVQ DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -1504,10 +1504,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z1
 	VMOVUPS 64(R10)(DI*4), Z2
@@ -1515,9 +1515,9 @@ step4:
 	VMOVUPS 192(R10)(DI*4), Z4
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z5
 	VMINPS  Z1, Z5, Z6
@@ -1537,9 +1537,9 @@ fold4:
 	VORPS   Z6, Z4, Z4
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	VCMPPS  $0x03, Z1, Z1, K1
 	VMOVAPS Z0, K1, Z1
 	VCMPPS  $0x03, Z2, Z2, K1
@@ -1550,7 +1550,7 @@ folded4:
 	VMOVAPS Z0, K1, Z4
 	MOVQ    DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*4)
 	VMOVUPS Z2, 64(R10)(DI*4)
@@ -1558,22 +1558,22 @@ store4:
 	VMOVUPS Z4, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z2
 	VMINPS  Z1, Z2, Z3
@@ -1581,23 +1581,23 @@ fold1:
 	VORPS   Z3, Z1, Z1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	VCMPPS  $0x03, Z1, Z1, K1
 	VMOVAPS Z0, K1, Z1
 	MOVQ    DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -1733,10 +1733,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z1
 	VMOVUPS 64(R10)(DI*8), Z2
@@ -1744,9 +1744,9 @@ step4:
 	VMOVUPS 192(R10)(DI*8), Z4
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z5
 	VMINPD  Z1, Z5, Z6
@@ -1766,9 +1766,9 @@ fold4:
 	VORPS   Z6, Z4, Z4
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	VCMPPD  $0x03, Z1, Z1, K1
 	VMOVAPD Z0, K1, Z1
 	VCMPPD  $0x03, Z2, Z2, K1
@@ -1779,7 +1779,7 @@ folded4:
 	VMOVAPD Z0, K1, Z4
 	MOVQ    DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*8)
 	VMOVUPS Z2, 64(R10)(DI*8)
@@ -1787,22 +1787,22 @@ store4:
 	VMOVUPS Z4, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z2
 	VMINPD  Z1, Z2, Z3
@@ -1810,23 +1810,23 @@ fold1:
 	VORPS   Z3, Z1, Z1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VCMPPD  $0x03, Z1, Z1, K1
 	VMOVAPD Z0, K1, Z1
 	MOVQ    DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -1966,10 +1966,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Z1
 	VCVTPH2PS 32(R10)(DI*2), Z2
@@ -1977,9 +1977,9 @@ step4:
 	VCVTPH2PS 96(R10)(DI*2), Z4
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Z5
 	VMINPS    Z1, Z5, Z6
@@ -1999,9 +1999,9 @@ fold4:
 	VORPS     Z6, Z4, Z4
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	VCMPPS    $0x03, Z1, Z1, K1
 	VMOVAPS   Z0, K1, Z1
 	VCVTPS2PH $0x00, Z1, Y1
@@ -2016,7 +2016,7 @@ folded4:
 	VCVTPS2PH $0x00, Z4, Y4
 	MOVQ      DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*2)
 	VMOVUPS Y2, 32(R10)(DI*2)
@@ -2024,22 +2024,22 @@ store4:
 	VMOVUPS Y4, 96(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R8
 	CMPQ      R8, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Z1
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Z2
 	VMINPS    Z1, Z2, Z3
@@ -2047,24 +2047,24 @@ fold1:
 	VORPS     Z3, Z1, Z1
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	VCMPPS    $0x03, Z1, Z1, K1
 	VMOVAPS   Z0, K1, Z1
 	VCVTPS2PH $0x00, Z1, Y1
 	MOVQ      DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -2239,10 +2239,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Z3
 	VPSLLD    $0x10, Z3, Z3
@@ -2254,9 +2254,9 @@ step4:
 	VPSLLD    $0x10, Z6, Z6
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Z7
 	VPSLLD    $0x10, Z7, Z7
@@ -2280,9 +2280,9 @@ fold4:
 	VORPS     Z8, Z6, Z6
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	VCMPPS  $0x03, Z3, Z3, K1
 	VMOVAPS Z0, K1, Z3
 	VPSRLD  $0x10, Z3, Z7
@@ -2317,7 +2317,7 @@ folded4:
 	VPMOVDW Z6, Y6
 	MOVQ    DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Y3, (R10)(DI*2)
 	VMOVUPS Y4, 32(R10)(DI*2)
@@ -2325,23 +2325,23 @@ store4:
 	VMOVUPS Y6, 96(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R8
 	CMPQ      R8, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Z3
 	VPSLLD    $0x10, Z3, Z3
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Z4
 	VPSLLD    $0x10, Z4, Z4
@@ -2350,9 +2350,9 @@ fold1:
 	VORPS     Z5, Z3, Z3
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	VCMPPS  $0x03, Z3, Z3, K1
 	VMOVAPS Z0, K1, Z3
 	VPSRLD  $0x10, Z3, Z4
@@ -2363,16 +2363,16 @@ folded1:
 	VPMOVDW Z3, Y3
 	MOVQ    DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Y3, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -2497,10 +2497,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	VMOVUPS 64(R10)(DI*4), Z1
@@ -2508,9 +2508,9 @@ step4:
 	VMOVUPS 192(R10)(DI*4), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z4
 	VPMINSD Z4, Z0, Z0
@@ -2522,12 +2522,12 @@ fold4:
 	VPMINSD Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	MOVQ DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	VMOVUPS Z1, 64(R10)(DI*4)
@@ -2535,42 +2535,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z1
 	VPMINSD Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	MOVQ DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -2683,10 +2683,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	VMOVUPS 64(R10)(DI*8), Z1
@@ -2694,9 +2694,9 @@ step4:
 	VMOVUPS 192(R10)(DI*8), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z4
 	VPMINSQ Z4, Z0, Z0
@@ -2708,12 +2708,12 @@ fold4:
 	VPMINSQ Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	VMOVUPS Z1, 64(R10)(DI*8)
@@ -2721,42 +2721,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z1
 	VPMINSQ Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	MOVQ DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -2903,10 +2903,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z2
 	VXORPS  Z1, Z2, Z2
@@ -2918,9 +2918,9 @@ step4:
 	VXORPS  Z1, Z5, Z5
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z6
 	VXORPS  Z1, Z6, Z6
@@ -2944,9 +2944,9 @@ fold4:
 	VORPS   Z7, Z5, Z5
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	VXORPS  Z1, Z2, Z2
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
@@ -2961,7 +2961,7 @@ folded4:
 	VMOVAPS Z0, K1, Z5
 	MOVQ    DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z2, (R10)(DI*4)
 	VMOVUPS Z3, 64(R10)(DI*4)
@@ -2969,23 +2969,23 @@ store4:
 	VMOVUPS Z5, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z2
 	VXORPS  Z1, Z2, Z2
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z3
 	VXORPS  Z1, Z3, Z3
@@ -2994,24 +2994,24 @@ fold1:
 	VORPS   Z4, Z2, Z2
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	VXORPS  Z1, Z2, Z2
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	MOVQ    DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z2, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -3165,10 +3165,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z2
 	VXORPS  Z1, Z2, Z2
@@ -3180,9 +3180,9 @@ step4:
 	VXORPS  Z1, Z5, Z5
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z6
 	VXORPS  Z1, Z6, Z6
@@ -3206,9 +3206,9 @@ fold4:
 	VORPS   Z7, Z5, Z5
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	VXORPS  Z1, Z2, Z2
 	VCMPPD  $0x03, Z2, Z2, K1
 	VMOVAPD Z0, K1, Z2
@@ -3223,7 +3223,7 @@ folded4:
 	VMOVAPD Z0, K1, Z5
 	MOVQ    DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z2, (R10)(DI*8)
 	VMOVUPS Z3, 64(R10)(DI*8)
@@ -3231,23 +3231,23 @@ store4:
 	VMOVUPS Z5, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z2
 	VXORPS  Z1, Z2, Z2
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z3
 	VXORPS  Z1, Z3, Z3
@@ -3256,24 +3256,24 @@ fold1:
 	VORPS   Z4, Z2, Z2
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VXORPS  Z1, Z2, Z2
 	VCMPPD  $0x03, Z2, Z2, K1
 	VMOVAPD Z0, K1, Z2
 	MOVQ    DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z2, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -3431,10 +3431,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Z2
 	VXORPS    Z1, Z2, Z2
@@ -3446,9 +3446,9 @@ step4:
 	VXORPS    Z1, Z5, Z5
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Z6
 	VXORPS    Z1, Z6, Z6
@@ -3472,9 +3472,9 @@ fold4:
 	VORPS     Z7, Z5, Z5
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	VXORPS    Z1, Z2, Z2
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
@@ -3493,7 +3493,7 @@ folded4:
 	VCVTPS2PH $0x00, Z5, Y5
 	MOVQ      DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*2)
 	VMOVUPS Y3, 32(R10)(DI*2)
@@ -3501,23 +3501,23 @@ store4:
 	VMOVUPS Y5, 96(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R8
 	CMPQ      R8, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Z2
 	VXORPS    Z1, Z2, Z2
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Z3
 	VXORPS    Z1, Z3, Z3
@@ -3526,25 +3526,25 @@ fold1:
 	VORPS     Z4, Z2, Z2
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	VXORPS    Z1, Z2, Z2
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
 	VCVTPS2PH $0x00, Z2, Y2
 	MOVQ      DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -3737,10 +3737,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Z4
 	VPSLLD    $0x10, Z4, Z4
@@ -3756,9 +3756,9 @@ step4:
 	VXORPS    Z1, Z7, Z7
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Z8
 	VPSLLD    $0x10, Z8, Z8
@@ -3786,9 +3786,9 @@ fold4:
 	VORPS     Z9, Z7, Z7
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	VXORPS  Z1, Z4, Z4
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
@@ -3827,7 +3827,7 @@ folded4:
 	VPMOVDW Z7, Y7
 	MOVQ    DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Y4, (R10)(DI*2)
 	VMOVUPS Y5, 32(R10)(DI*2)
@@ -3835,24 +3835,24 @@ store4:
 	VMOVUPS Y7, 96(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R8
 	CMPQ      R8, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Z4
 	VPSLLD    $0x10, Z4, Z4
 	VXORPS    Z1, Z4, Z4
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Z5
 	VPSLLD    $0x10, Z5, Z5
@@ -3862,9 +3862,9 @@ fold1:
 	VORPS     Z6, Z4, Z4
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	VXORPS  Z1, Z4, Z4
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
@@ -3876,16 +3876,16 @@ folded1:
 	VPMOVDW Z4, Y4
 	MOVQ    DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Y4, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -4013,10 +4013,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	VMOVUPS 64(R10)(DI*4), Z1
@@ -4024,9 +4024,9 @@ step4:
 	VMOVUPS 192(R10)(DI*4), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z4
 	VPMAXSD Z4, Z0, Z0
@@ -4038,12 +4038,12 @@ fold4:
 	VPMAXSD Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	MOVQ DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	VMOVUPS Z1, 64(R10)(DI*4)
@@ -4051,42 +4051,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z1
 	VPMAXSD Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	MOVQ DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -4199,10 +4199,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	VMOVUPS 64(R10)(DI*8), Z1
@@ -4210,9 +4210,9 @@ step4:
 	VMOVUPS 192(R10)(DI*8), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z4
 	VPMAXSQ Z4, Z0, Z0
@@ -4224,12 +4224,12 @@ fold4:
 	VPMAXSQ Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	VMOVUPS Z1, 64(R10)(DI*8)
@@ -4237,42 +4237,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z1
 	VPMAXSQ Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	MOVQ DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -4385,10 +4385,10 @@ pairTo2end:
 	SUBQ $0x00000080, DI
 
 pairedTo2:
-step4:
+step256:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done256
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	VMOVUPS 64(R10)(DI*1), Z1
@@ -4396,9 +4396,9 @@ step4:
 	VMOVUPS 192(R10)(DI*1), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded256
 
-fold4:
+fold256:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z4
 	VPADDB  Z4, Z0, Z0
@@ -4410,12 +4410,12 @@ fold4:
 	VPADDB  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold256
 
-folded4:
+folded256:
 	MOVQ DX, R9
 
-store4:
+store256:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	VMOVUPS Z1, 64(R10)(DI*1)
@@ -4423,42 +4423,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store256
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step256
 
-done4:
-step1:
+done256:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded64
 
-fold1:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z1
 	VPADDB  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold64
 
-folded1:
+folded64:
 	MOVQ DX, R9
 
-store1:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step64
 
-done1:
+done64:
 	SUBQ       DI, SI
 	JLE        doneMasked
 	XORQ       R8, R8
@@ -4571,10 +4571,10 @@ pairTo2end:
 	SUBQ $0x00000040, DI
 
 pairedTo2:
-step4:
+step128:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done128
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*2), Z0
 	VMOVUPS 64(R10)(DI*2), Z1
@@ -4582,9 +4582,9 @@ step4:
 	VMOVUPS 192(R10)(DI*2), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded128
 
-fold4:
+fold128:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*2), Z4
 	VPADDW  Z4, Z0, Z0
@@ -4596,12 +4596,12 @@ fold4:
 	VPADDW  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold128
 
-folded4:
+folded128:
 	MOVQ DX, R9
 
-store4:
+store128:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*2)
 	VMOVUPS Z1, 64(R10)(DI*2)
@@ -4609,42 +4609,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store128
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step128
 
-done4:
-step1:
+done128:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*2), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded32
 
-fold1:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*2), Z1
 	VPADDW  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold32
 
-folded1:
+folded32:
 	MOVQ DX, R9
 
-store1:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step32
 
-done1:
+done32:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -4768,10 +4768,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z1
 	VMOVUPS 64(R10)(DI*4), Z2
@@ -4779,9 +4779,9 @@ step4:
 	VMOVUPS 192(R10)(DI*4), Z4
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z5
 	VMULPS  Z5, Z1, Z1
@@ -4793,9 +4793,9 @@ fold4:
 	VMULPS  Z5, Z4, Z4
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	VCMPPS  $0x03, Z1, Z1, K1
 	VMOVAPS Z0, K1, Z1
 	VCMPPS  $0x03, Z2, Z2, K1
@@ -4806,7 +4806,7 @@ folded4:
 	VMOVAPS Z0, K1, Z4
 	MOVQ    DX, R9
 
-store4:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*4)
 	VMOVUPS Z2, 64(R10)(DI*4)
@@ -4814,44 +4814,44 @@ store4:
 	VMOVUPS Z4, 192(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Z1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Z2
 	VMULPS  Z2, Z1, Z1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	VCMPPS  $0x03, Z1, Z1, K1
 	VMOVAPS Z0, K1, Z1
 	MOVQ    DX, R9
 
-store1:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -4977,10 +4977,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z1
 	VMOVUPS 64(R10)(DI*8), Z2
@@ -4988,9 +4988,9 @@ step4:
 	VMOVUPS 192(R10)(DI*8), Z4
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z5
 	VMULPD  Z5, Z1, Z1
@@ -5002,9 +5002,9 @@ fold4:
 	VMULPD  Z5, Z4, Z4
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	VCMPPD  $0x03, Z1, Z1, K1
 	VMOVAPD Z0, K1, Z1
 	VCMPPD  $0x03, Z2, Z2, K1
@@ -5015,7 +5015,7 @@ folded4:
 	VMOVAPD Z0, K1, Z4
 	MOVQ    DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*8)
 	VMOVUPS Z2, 64(R10)(DI*8)
@@ -5023,44 +5023,44 @@ store4:
 	VMOVUPS Z4, 192(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Z1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Z2
 	VMULPD  Z2, Z1, Z1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VCMPPD  $0x03, Z1, Z1, K1
 	VMOVAPD Z0, K1, Z1
 	MOVQ    DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Z1, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
 
-done1:
+done8:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R8, R8
@@ -5175,10 +5175,10 @@ pairTo2end:
 	SUBQ $0x00000080, DI
 
 pairedTo2:
-step4:
+step256:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done256
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	VMOVUPS 64(R10)(DI*1), Z1
@@ -5186,9 +5186,9 @@ step4:
 	VMOVUPS 192(R10)(DI*1), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded256
 
-fold4:
+fold256:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z4
 	VANDPS  Z4, Z0, Z0
@@ -5200,12 +5200,12 @@ fold4:
 	VANDPS  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold256
 
-folded4:
+folded256:
 	MOVQ DX, R9
 
-store4:
+store256:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	VMOVUPS Z1, 64(R10)(DI*1)
@@ -5213,42 +5213,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store256
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step256
 
-done4:
-step1:
+done256:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded64
 
-fold1:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z1
 	VANDPS  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold64
 
-folded1:
+folded64:
 	MOVQ DX, R9
 
-store1:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step64
 
-done1:
+done64:
 	SUBQ       DI, SI
 	JLE        doneMasked
 	XORQ       R8, R8
@@ -5361,10 +5361,10 @@ pairTo2end:
 	SUBQ $0x00000080, DI
 
 pairedTo2:
-step4:
+step256:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done256
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	VMOVUPS 64(R10)(DI*1), Z1
@@ -5372,9 +5372,9 @@ step4:
 	VMOVUPS 192(R10)(DI*1), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded256
 
-fold4:
+fold256:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z4
 	VORPS   Z4, Z0, Z0
@@ -5386,12 +5386,12 @@ fold4:
 	VORPS   Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold256
 
-folded4:
+folded256:
 	MOVQ DX, R9
 
-store4:
+store256:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	VMOVUPS Z1, 64(R10)(DI*1)
@@ -5399,42 +5399,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store256
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step256
 
-done4:
-step1:
+done256:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded64
 
-fold1:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z1
 	VORPS   Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold64
 
-folded1:
+folded64:
 	MOVQ DX, R9
 
-store1:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step64
 
-done1:
+done64:
 	SUBQ       DI, SI
 	JLE        doneMasked
 	XORQ       R8, R8
@@ -5547,10 +5547,10 @@ pairTo2end:
 	SUBQ $0x00000080, DI
 
 pairedTo2:
-step4:
+step256:
 	LEAQ    256(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done256
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	VMOVUPS 64(R10)(DI*1), Z1
@@ -5558,9 +5558,9 @@ step4:
 	VMOVUPS 192(R10)(DI*1), Z3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded256
 
-fold4:
+fold256:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z4
 	VXORPS  Z4, Z0, Z0
@@ -5572,12 +5572,12 @@ fold4:
 	VXORPS  Z4, Z3, Z3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold256
 
-folded4:
+folded256:
 	MOVQ DX, R9
 
-store4:
+store256:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	VMOVUPS Z1, 64(R10)(DI*1)
@@ -5585,42 +5585,42 @@ store4:
 	VMOVUPS Z3, 192(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store256
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step256
 
-done4:
-step1:
+done256:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Z0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded64
 
-fold1:
+fold64:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*1), Z1
 	VXORPS  Z1, Z0, Z0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold64
 
-folded1:
+folded64:
 	MOVQ DX, R9
 
-store1:
+store64:
 	MOVQ    (R9), R10
 	VMOVUPS Z0, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store64
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step64
 
-done1:
+done64:
 	SUBQ       DI, SI
 	JLE        doneMasked
 	XORQ       R8, R8
@@ -5658,7 +5658,7 @@ doneMasked:
 	RET
 
 // func avx512SumFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL
 TEXT ·avx512SumFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -5673,8 +5673,8 @@ TEXT ·avx512SumFloat16ToFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
 	MOVQ         srcs_len+32(FP), R9
@@ -5752,10 +5752,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Z2
 	VCVTPH2PS 32(R11)(DI*2), Z3
@@ -5763,9 +5763,9 @@ step4:
 	VCVTPH2PS 96(R11)(DI*2), Z5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Z6
 	VADDPS    Z6, Z2, Z2
@@ -5777,17 +5777,17 @@ fold4:
 	VADDPS    Z6, Z5, Z5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z1, Z2, Z2
 	VDIVPS Z1, Z3, Z3
 	VDIVPS Z1, Z4, Z4
 	VDIVPS Z1, Z5, Z5
 
-divided4:
+divided64:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	VCMPPS  $0x03, Z3, Z3, K1
@@ -5798,7 +5798,7 @@ divided4:
 	VMOVAPS Z0, K1, Z5
 	MOVQ    DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	VMOVUPS Z3, 64(R11)(DI*4)
@@ -5806,49 +5806,49 @@ store4:
 	VMOVUPS Z5, 192(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R9
 	CMPQ      R9, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Z2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Z3
 	VADDPS    Z3, Z2, Z2
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z1, Z2, Z2
 
-divided1:
+divided16:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	MOVQ    DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -5893,7 +5893,7 @@ doneMasked:
 	RET
 
 // func avx512SumFloat32ToFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL
 TEXT ·avx512SumFloat32ToFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -5908,8 +5908,8 @@ TEXT ·avx512SumFloat32ToFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
 	MOVQ         srcs_len+32(FP), R9
@@ -5991,10 +5991,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z2
 	VMOVUPS 64(R11)(DI*4), Z3
@@ -6002,9 +6002,9 @@ step4:
 	VMOVUPS 192(R11)(DI*4), Z5
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z6
 	VADDPS  Z6, Z2, Z2
@@ -6016,17 +6016,17 @@ fold4:
 	VADDPS  Z6, Z5, Z5
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z1, Z2, Z2
 	VDIVPS Z1, Z3, Z3
 	VDIVPS Z1, Z4, Z4
 	VDIVPS Z1, Z5, Z5
 
-divided4:
+divided64:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
 	VCVTPS2PH $0x00, Z2, Y2
@@ -6041,7 +6041,7 @@ divided4:
 	VCVTPS2PH $0x00, Z5, Y5
 	MOVQ      DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*2)
 	VMOVUPS Y3, 32(R11)(DI*2)
@@ -6049,50 +6049,50 @@ store4:
 	VMOVUPS Y5, 96(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z2
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z3
 	VADDPS  Z3, Z2, Z2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z1, Z2, Z2
 
-divided1:
+divided16:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z0, K1, Z2
 	VCVTPS2PH $0x00, Z2, Y2
 	MOVQ      DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -6138,7 +6138,7 @@ doneMasked:
 	RET
 
 // func avx512SumBFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512F, AVX512VL
 TEXT ·avx512SumBFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -6153,8 +6153,8 @@ TEXT ·avx512SumBFloat16ToFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Z0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Z1
 	MOVQ         srcs_len+32(FP), R9
@@ -6240,10 +6240,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ      64(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done64
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Z2
 	VPSLLD    $0x10, Z2, Z2
@@ -6255,9 +6255,9 @@ step4:
 	VPSLLD    $0x10, Z5, Z5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded64
 
-fold4:
+fold64:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Z6
 	VPSLLD    $0x10, Z6, Z6
@@ -6273,17 +6273,17 @@ fold4:
 	VADDPS    Z6, Z5, Z5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z1, Z2, Z2
 	VDIVPS Z1, Z3, Z3
 	VDIVPS Z1, Z4, Z4
 	VDIVPS Z1, Z5, Z5
 
-divided4:
+divided64:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	VCMPPS  $0x03, Z3, Z3, K1
@@ -6294,7 +6294,7 @@ divided4:
 	VMOVAPS Z0, K1, Z5
 	MOVQ    DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	VMOVUPS Z3, 64(R11)(DI*4)
@@ -6302,51 +6302,51 @@ store4:
 	VMOVUPS Z5, 192(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ      16(DI), R9
 	CMPQ      R9, SI
-	JG        done1
+	JG        done16
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Z2
 	VPSLLD    $0x10, Z2, Z2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded1
+	JE        folded16
 
-fold1:
+fold16:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Z3
 	VPSLLD    $0x10, Z3, Z3
 	VADDPS    Z3, Z2, Z2
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold1
+	JNE       fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z1, Z2, Z2
 
-divided1:
+divided16:
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z0, K1, Z2
 	MOVQ    DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Z2, (R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -6393,7 +6393,7 @@ doneMasked:
 	RET
 
 // func avx512SumFloat32ToBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL, SSE2
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
 TEXT ·avx512SumFloat32ToBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -6414,8 +6414,8 @@ TEXT ·avx512SumFloat32ToBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Z2
-	MOVSD        divisor+56(FP), X3
-	VMOVQ        X3, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X3
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Z3
 	MOVQ         srcs_len+32(FP), R9
@@ -6517,10 +6517,10 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z4
 	VMOVUPS 64(R11)(DI*4), Z5
@@ -6528,9 +6528,9 @@ step4:
 	VMOVUPS 192(R11)(DI*4), Z7
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z8
 	VADDPS  Z8, Z4, Z4
@@ -6542,17 +6542,17 @@ fold4:
 	VADDPS  Z8, Z7, Z7
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold64
 
-folded4:
+folded64:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided64
 	VDIVPS Z3, Z4, Z4
 	VDIVPS Z3, Z5, Z5
 	VDIVPS Z3, Z6, Z6
 	VDIVPS Z3, Z7, Z7
 
-divided4:
+divided64:
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
 	VPSRLD  $0x10, Z4, Z8
@@ -6587,7 +6587,7 @@ divided4:
 	VPMOVDW Z7, Y7
 	MOVQ    DX, R10
 
-store4:
+store64:
 	MOVQ    (R10), R11
 	VMOVUPS Y4, (R11)(DI*2)
 	VMOVUPS Y5, 32(R11)(DI*2)
@@ -6595,35 +6595,35 @@ store4:
 	VMOVUPS Y7, 96(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store64
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step64
 
-done4:
-step1:
+done64:
+step16:
 	LEAQ    16(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done16
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Z4
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded16
 
-fold1:
+fold16:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Z5
 	VADDPS  Z5, Z4, Z4
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold16
 
-folded1:
+folded16:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided16
 	VDIVPS Z3, Z4, Z4
 
-divided1:
+divided16:
 	VCMPPS  $0x03, Z4, Z4, K1
 	VMOVAPS Z0, K1, Z4
 	VPSRLD  $0x10, Z4, Z5
@@ -6634,16 +6634,16 @@ divided1:
 	VPMOVDW Z4, Y4
 	MOVQ    DX, R10
 
-store1:
+store16:
 	MOVQ    (R10), R11
 	VMOVUPS Y4, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store16
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step16
 
-done1:
+done16:
 	SUBQ        DI, SI
 	JLE         doneMasked
 	XORQ        R9, R9
@@ -6694,7 +6694,7 @@ doneMasked:
 	RET
 
 // func avx2SumFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2
 TEXT ·avx2SumFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -6709,8 +6709,8 @@ TEXT ·avx2SumFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
 	MOVQ         srcs_len+32(FP), R9
@@ -6788,108 +6788,184 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y2
 	VMOVUPS 32(R11)(DI*4), Y3
-	VMOVUPS 64(R11)(DI*4), Y4
-	VMOVUPS 96(R11)(DI*4), Y5
+	VMOVUPS 64(R11)(DI*4), Y7
+	VMOVUPS 96(R11)(DI*4), Y8
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R10), R11
-	VMOVUPS (R11)(DI*4), Y6
-	VADDPS  Y6, Y2, Y2
-	VMOVUPS 32(R11)(DI*4), Y6
-	VADDPS  Y6, Y3, Y3
-	VMOVUPS 64(R11)(DI*4), Y6
-	VADDPS  Y6, Y4, Y4
-	VMOVUPS 96(R11)(DI*4), Y6
-	VADDPS  Y6, Y5, Y5
+	VMOVUPS (R11)(DI*4), Y9
+	VADDPS  Y9, Y2, Y2
+	VMOVUPS 32(R11)(DI*4), Y9
+	VADDPS  Y9, Y3, Y3
+	VMOVUPS 64(R11)(DI*4), Y9
+	VADDPS  Y9, Y7, Y7
+	VMOVUPS 96(R11)(DI*4), Y9
+	VADDPS  Y9, Y8, Y8
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y1, Y2, Y2
 	VDIVPS Y1, Y3, Y3
-	VDIVPS Y1, Y4, Y4
-	VDIVPS Y1, Y5, Y5
+	VDIVPS Y1, Y7, Y7
+	VDIVPS Y1, Y8, Y8
 
-divided4:
-	VCMPPS    $0x03, Y2, Y2, Y6
-	VBLENDVPS Y6, Y0, Y2, Y2
-	VCMPPS    $0x03, Y3, Y3, Y6
-	VBLENDVPS Y6, Y0, Y3, Y3
-	VCMPPS    $0x03, Y4, Y4, Y6
-	VBLENDVPS Y6, Y0, Y4, Y4
-	VCMPPS    $0x03, Y5, Y5, Y6
-	VBLENDVPS Y6, Y0, Y5, Y5
+divided32:
+	VCMPPS    $0x03, Y2, Y2, Y9
+	VBLENDVPS Y9, Y0, Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y9
+	VBLENDVPS Y9, Y0, Y3, Y3
+	VCMPPS    $0x03, Y7, Y7, Y9
+	VBLENDVPS Y9, Y0, Y7, Y7
+	VCMPPS    $0x03, Y8, Y8, Y9
+	VBLENDVPS Y9, Y0, Y8, Y8
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*4)
 	VMOVUPS Y3, 32(R11)(DI*4)
-	VMOVUPS Y4, 64(R11)(DI*4)
-	VMOVUPS Y5, 96(R11)(DI*4)
+	VMOVUPS Y7, 64(R11)(DI*4)
+	VMOVUPS Y8, 96(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y2
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Y3
 	VADDPS  Y3, Y2, Y2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided8
 	VDIVPS Y1, Y2, Y2
 
-divided1:
+divided8:
 	VCMPPS    $0x03, Y2, Y2, Y3
 	VBLENDVPS Y3, Y0, Y2, Y2
 	MOVQ      DX, R10
 
-store1:
+store8:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R9, DI
-	JMP     step1
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R9
+	CMPQ  R9, SI
+	JG    done2
+	MOVQ  (AX), R11
+	VMOVQ (R11)(DI*4), X4
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R10), R11
+	VMOVQ  (R11)(DI*4), X5
+	VADDPS Y5, Y4, Y4
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y1, Y4, Y4
+
+divided2:
+	VCMPPS    $0x03, Y4, Y4, Y2
+	VBLENDVPS Y2, Y0, Y4, Y4
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVQ X4, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R9
+	CMPQ  R9, SI
+	JG    done1
+	MOVQ  (AX), R11
+	VMOVD (R11)(DI*4), X5
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R10), R11
+	VMOVD  (R11)(DI*4), X6
+	VADDPS Y6, Y5, Y5
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold1
+
+folded1:
+	TESTQ  R8, R8
+	JE     divided1
+	VDIVPS Y1, Y5, Y5
+
+divided1:
+	VCMPPS    $0x03, Y5, Y5, Y2
+	VBLENDVPS Y2, Y0, Y5, Y5
+	MOVQ      DX, R10
+
+store1:
+	MOVQ  (R10), R11
+	VMOVD X5, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store1
+	MOVQ  R9, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
 	RET
 
 // func avx2SumFloat64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2
 TEXT ·avx2SumFloat64(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -6904,8 +6980,8 @@ TEXT ·avx2SumFloat64(SB), $0-64
 	MOVQ         $0x7ff8000000000000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VBROADCASTSD X1, Y1
 	MOVQ         srcs_len+32(FP), R9
 	CMPQ         R9, $0x02
@@ -6982,29 +7058,79 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R9
+	CMPQ    R9, SI
+	JG      done16
+	MOVQ    (AX), R11
+	VMOVUPS (R11)(DI*8), Y2
+	VMOVUPS 32(R11)(DI*8), Y3
+	VMOVUPS 64(R11)(DI*8), Y6
+	VMOVUPS 96(R11)(DI*8), Y7
+	LEAQ    24(AX), R10
+	CMPQ    R10, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R10), R11
+	VMOVUPS (R11)(DI*8), Y8
+	VADDPD  Y8, Y2, Y2
+	VMOVUPS 32(R11)(DI*8), Y8
+	VADDPD  Y8, Y3, Y3
+	VMOVUPS 64(R11)(DI*8), Y8
+	VADDPD  Y8, Y6, Y6
+	VMOVUPS 96(R11)(DI*8), Y8
+	VADDPD  Y8, Y7, Y7
+	ADDQ    $0x18, R10
+	CMPQ    R10, CX
+	JNE     fold16
+
+folded16:
+	TESTQ  R8, R8
+	JE     divided16
+	VDIVPD Y1, Y2, Y2
+	VDIVPD Y1, Y3, Y3
+	VDIVPD Y1, Y6, Y6
+	VDIVPD Y1, Y7, Y7
+
+divided16:
+	VCMPPD    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y0, Y2, Y2
+	VCMPPD    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, Y0, Y3, Y3
+	VCMPPD    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, Y0, Y6, Y6
+	VCMPPD    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y0, Y7, Y7
+	MOVQ      DX, R10
+
+store16:
+	MOVQ    (R10), R11
+	VMOVUPS Y2, (R11)(DI*8)
+	VMOVUPS Y3, 32(R11)(DI*8)
+	VMOVUPS Y6, 64(R11)(DI*8)
+	VMOVUPS Y7, 96(R11)(DI*8)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store16
+	MOVQ    R9, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R9
 	CMPQ    R9, SI
 	JG      done4
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*8), Y2
-	VMOVUPS 32(R11)(DI*8), Y3
-	VMOVUPS 64(R11)(DI*8), Y4
-	VMOVUPS 96(R11)(DI*8), Y5
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
 	JE      folded4
 
 fold4:
 	MOVQ    (R10), R11
-	VMOVUPS (R11)(DI*8), Y6
-	VADDPD  Y6, Y2, Y2
-	VMOVUPS 32(R11)(DI*8), Y6
-	VADDPD  Y6, Y3, Y3
-	VMOVUPS 64(R11)(DI*8), Y6
-	VADDPD  Y6, Y4, Y4
-	VMOVUPS 96(R11)(DI*8), Y6
-	VADDPD  Y6, Y5, Y5
+	VMOVUPS (R11)(DI*8), Y3
+	VADDPD  Y3, Y2, Y2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
 	JNE     fold4
@@ -7013,27 +7139,15 @@ folded4:
 	TESTQ  R8, R8
 	JE     divided4
 	VDIVPD Y1, Y2, Y2
-	VDIVPD Y1, Y3, Y3
-	VDIVPD Y1, Y4, Y4
-	VDIVPD Y1, Y5, Y5
 
 divided4:
-	VCMPPD    $0x03, Y2, Y2, Y6
-	VBLENDVPS Y6, Y0, Y2, Y2
-	VCMPPD    $0x03, Y3, Y3, Y6
-	VBLENDVPS Y6, Y0, Y3, Y3
-	VCMPPD    $0x03, Y4, Y4, Y6
-	VBLENDVPS Y6, Y0, Y4, Y4
-	VCMPPD    $0x03, Y5, Y5, Y6
-	VBLENDVPS Y6, Y0, Y5, Y5
+	VCMPPD    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
 	MOVQ      DX, R10
 
 store4:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*8)
-	VMOVUPS Y3, 32(R11)(DI*8)
-	VMOVUPS Y4, 64(R11)(DI*8)
-	VMOVUPS Y5, 96(R11)(DI*8)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
 	JNE     store4
@@ -7042,48 +7156,48 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R9
-	CMPQ    R9, SI
-	JG      done1
-	MOVQ    (AX), R11
-	VMOVUPS (R11)(DI*8), Y2
-	LEAQ    24(AX), R10
-	CMPQ    R10, CX
-	JE      folded1
+	LEAQ  1(DI), R9
+	CMPQ  R9, SI
+	JG    done1
+	MOVQ  (AX), R11
+	VMOVQ (R11)(DI*8), X4
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded1
 
 fold1:
-	MOVQ    (R10), R11
-	VMOVUPS (R11)(DI*8), Y3
-	VADDPD  Y3, Y2, Y2
-	ADDQ    $0x18, R10
-	CMPQ    R10, CX
-	JNE     fold1
+	MOVQ   (R10), R11
+	VMOVQ  (R11)(DI*8), X5
+	VADDPD Y5, Y4, Y4
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold1
 
 folded1:
 	TESTQ  R8, R8
 	JE     divided1
-	VDIVPD Y1, Y2, Y2
+	VDIVPD Y1, Y4, Y4
 
 divided1:
-	VCMPPD    $0x03, Y2, Y2, Y3
-	VBLENDVPS Y3, Y0, Y2, Y2
+	VCMPPD    $0x03, Y4, Y4, Y2
+	VBLENDVPS Y2, Y0, Y4, Y4
 	MOVQ      DX, R10
 
 store1:
-	MOVQ    (R10), R11
-	VMOVUPS Y2, (R11)(DI*8)
-	ADDQ    $0x18, R10
-	CMPQ    R10, BX
-	JNE     store1
-	MOVQ    R9, DI
-	JMP     step1
+	MOVQ  (R10), R11
+	VMOVQ X4, (R11)(DI*8)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store1
+	MOVQ  R9, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
 	RET
 
 // func avx2SumFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, F16C, SSE2
+// Requires: AVX, AVX2, F16C
 TEXT ·avx2SumFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -7098,8 +7212,8 @@ TEXT ·avx2SumFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
 	MOVQ         srcs_len+32(FP), R9
@@ -7181,10 +7295,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Y2
 	VCVTPH2PS 16(R11)(DI*2), Y3
@@ -7192,9 +7306,9 @@ step4:
 	VCVTPH2PS 48(R11)(DI*2), Y5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Y6
 	VADDPS    Y6, Y2, Y2
@@ -7206,17 +7320,17 @@ fold4:
 	VADDPS    Y6, Y5, Y5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y1, Y2, Y2
 	VDIVPS Y1, Y3, Y3
 	VDIVPS Y1, Y4, Y4
 	VDIVPS Y1, Y5, Y5
 
-divided4:
+divided32:
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y0, Y2, Y2
 	VCVTPS2PH $0x00, Y2, X2
@@ -7231,7 +7345,7 @@ divided4:
 	VCVTPS2PH $0x00, Y5, X5
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS X2, (R11)(DI*2)
 	VMOVUPS X3, 16(R11)(DI*2)
@@ -7239,24 +7353,108 @@ store4:
 	VMOVUPS X5, 48(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R9
+	CMPQ      R9, SI
+	JG        done8
+	MOVQ      (AX), R11
+	VCVTPH2PS (R11)(DI*2), Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R10), R11
+	VCVTPH2PS (R11)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold8
+
+folded8:
+	TESTQ  R8, R8
+	JE     divided8
+	VDIVPS Y1, Y2, Y2
+
+divided8:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	MOVQ      DX, R10
+
+store8:
+	MOVQ    (R10), R11
+	VMOVUPS X2, (R11)(DI*2)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R9
+	CMPQ      R9, SI
+	JG        done2
+	MOVQ      (AX), R11
+	VMOVD     (R11)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R10), R11
+	VMOVD     (R11)(DI*2), X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y1, Y2, Y2
+
+divided2:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVD X2, (R11)(DI*2)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R9
 	CMPQ      R9, SI
 	JG        done1
 	MOVQ      (AX), R11
-	VCVTPH2PS (R11)(DI*2), Y2
+	MOVWLZX   (R11)(DI*2), R10
+	VMOVD     R10, X2
+	VCVTPH2PS X2, Y2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
 	JE        folded1
 
 fold1:
 	MOVQ      (R10), R11
-	VCVTPH2PS (R11)(DI*2), Y3
+	MOVWLZX   (R11)(DI*2), R11
+	VMOVD     R11, X3
+	VCVTPH2PS X3, Y3
 	VADDPS    Y3, Y2, Y2
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
@@ -7275,7 +7473,7 @@ divided1:
 
 store1:
 	MOVQ    (R10), R11
-	VMOVUPS X2, (R11)(DI*2)
+	VPEXTRW $0x00, X2, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
 	JNE     store1
@@ -7287,7 +7485,7 @@ done1:
 	RET
 
 // func avx2SumBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2
 TEXT ·avx2SumBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -7308,8 +7506,8 @@ TEXT ·avx2SumBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Y2
-	MOVSD        divisor+56(FP), X3
-	VMOVQ        X3, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X3
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Y3
 	MOVQ         srcs_len+32(FP), R9
@@ -7423,10 +7621,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Y4
 	VPSLLD    $0x10, Y4, Y4
@@ -7438,9 +7636,9 @@ step4:
 	VPSLLD    $0x10, Y7, Y7
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Y8
 	VPSLLD    $0x10, Y8, Y8
@@ -7456,17 +7654,17 @@ fold4:
 	VADDPS    Y8, Y7, Y7
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y3, Y4, Y4
 	VDIVPS Y3, Y5, Y5
 	VDIVPS Y3, Y6, Y6
 	VDIVPS Y3, Y7, Y7
 
-divided4:
+divided32:
 	VCMPPS    $0x03, Y4, Y4, Y8
 	VBLENDVPS Y8, Y0, Y4, Y4
 	VPSRLD    $0x10, Y4, Y8
@@ -7505,7 +7703,7 @@ divided4:
 	VPERMQ    $0x08, Y7, Y7
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS X4, (R11)(DI*2)
 	VMOVUPS X5, 16(R11)(DI*2)
@@ -7513,17 +7711,115 @@ store4:
 	VMOVUPS X7, 48(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R9
+	CMPQ      R9, SI
+	JG        done8
+	MOVQ      (AX), R11
+	VPMOVZXWD (R11)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R10), R11
+	VPMOVZXWD (R11)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold8
+
+folded8:
+	TESTQ  R8, R8
+	JE     divided8
+	VDIVPS Y3, Y4, Y4
+
+divided8:
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	MOVQ      DX, R10
+
+store8:
+	MOVQ    (R10), R11
+	VMOVUPS X4, (R11)(DI*2)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R9
+	CMPQ      R9, SI
+	JG        done2
+	MOVQ      (AX), R11
+	VMOVD     (R11)(DI*2), X4
+	VPMOVZXWD X4, Y4
+	VPSLLD    $0x10, Y4, Y4
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R10), R11
+	VMOVD     (R11)(DI*2), X5
+	VPMOVZXWD X5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VADDPS    Y5, Y4, Y4
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y3, Y4, Y4
+
+divided2:
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y1, Y5, Y5
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVD X4, (R11)(DI*2)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R9
 	CMPQ      R9, SI
 	JG        done1
 	MOVQ      (AX), R11
-	VPMOVZXWD (R11)(DI*2), Y4
+	MOVWLZX   (R11)(DI*2), R10
+	VMOVD     R10, X4
+	VPMOVZXWD X4, Y4
 	VPSLLD    $0x10, Y4, Y4
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
@@ -7531,7 +7827,9 @@ step1:
 
 fold1:
 	MOVQ      (R10), R11
-	VPMOVZXWD (R11)(DI*2), Y5
+	MOVWLZX   (R11)(DI*2), R11
+	VMOVD     R11, X5
+	VPMOVZXWD X5, Y5
 	VPSLLD    $0x10, Y5, Y5
 	VADDPS    Y5, Y4, Y4
 	ADDQ      $0x18, R10
@@ -7557,7 +7855,7 @@ divided1:
 
 store1:
 	MOVQ    (R10), R11
-	VMOVUPS X4, (R11)(DI*2)
+	VPEXTRW $0x00, X4, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
 	JNE     store1
@@ -7644,78 +7942,140 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	VMOVUPS 32(R10)(DI*4), Y1
-	VMOVUPS 64(R10)(DI*4), Y2
-	VMOVUPS 96(R10)(DI*4), Y3
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y4
-	VPADDD  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*4), Y4
-	VPADDD  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*4), Y4
-	VPADDD  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*4), Y4
-	VPADDD  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*4), Y7
+	VPADDD  Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPADDD  Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPADDD  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPADDD  Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*4)
 	VMOVUPS Y1, 32(R10)(DI*4)
-	VMOVUPS Y2, 64(R10)(DI*4)
-	VMOVUPS Y3, 96(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y1
 	VPADDD  Y1, Y0, Y0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X3
+	VPADDD Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X4
+	VPADDD Y4, Y3, Y3
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
 
 folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*4)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -7797,29 +8157,63 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y0
+	VMOVUPS 32(R10)(DI*8), Y1
+	VMOVUPS 64(R10)(DI*8), Y4
+	VMOVUPS 96(R10)(DI*8), Y5
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*8), Y6
+	VPADDQ  Y6, Y0, Y0
+	VMOVUPS 32(R10)(DI*8), Y6
+	VPADDQ  Y6, Y1, Y1
+	VMOVUPS 64(R10)(DI*8), Y6
+	VPADDQ  Y6, Y4, Y4
+	VMOVUPS 96(R10)(DI*8), Y6
+	VPADDQ  Y6, Y5, Y5
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*8)
+	VMOVUPS Y1, 32(R10)(DI*8)
+	VMOVUPS Y4, 64(R10)(DI*8)
+	VMOVUPS Y5, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
 	CMPQ    R8, SI
 	JG      done4
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y0
-	VMOVUPS 32(R10)(DI*8), Y1
-	VMOVUPS 64(R10)(DI*8), Y2
-	VMOVUPS 96(R10)(DI*8), Y3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded4
 
 fold4:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y4
-	VPADDQ  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*8), Y4
-	VPADDQ  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*8), Y4
-	VPADDQ  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*8), Y4
-	VPADDQ  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*8), Y1
+	VPADDQ  Y1, Y0, Y0
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold4
@@ -7830,9 +8224,6 @@ folded4:
 store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*8)
-	VMOVUPS Y1, 32(R10)(DI*8)
-	VMOVUPS Y2, 64(R10)(DI*8)
-	VMOVUPS Y3, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store4
@@ -7841,34 +8232,34 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R8
-	CMPQ    R8, SI
-	JG      done1
-	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*8), Y0
-	LEAQ    24(AX), R9
-	CMPQ    R9, CX
-	JE      folded1
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
 
 fold1:
-	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y1
-	VPADDQ  Y1, Y0, Y0
-	ADDQ    $0x18, R9
-	CMPQ    R9, CX
-	JNE     fold1
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*8), X3
+	VPADDQ Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
 
 folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*8)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -7969,76 +8360,76 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y1
 	VMOVUPS 32(R10)(DI*4), Y2
 	VMOVUPS 64(R10)(DI*4), Y3
-	VMOVUPS 96(R10)(DI*4), Y4
+	VMOVUPS 96(R10)(DI*4), Y7
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y5
-	VMINPS  Y1, Y5, Y6
-	VMINPS  Y5, Y1, Y1
-	VORPS   Y6, Y1, Y1
-	VMOVUPS 32(R10)(DI*4), Y5
-	VMINPS  Y2, Y5, Y6
-	VMINPS  Y5, Y2, Y2
-	VORPS   Y6, Y2, Y2
-	VMOVUPS 64(R10)(DI*4), Y5
-	VMINPS  Y3, Y5, Y6
-	VMINPS  Y5, Y3, Y3
-	VORPS   Y6, Y3, Y3
-	VMOVUPS 96(R10)(DI*4), Y5
-	VMINPS  Y4, Y5, Y6
-	VMINPS  Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
+	VMOVUPS (R10)(DI*4), Y8
+	VMINPS  Y1, Y8, Y9
+	VMINPS  Y8, Y1, Y1
+	VORPS   Y9, Y1, Y1
+	VMOVUPS 32(R10)(DI*4), Y8
+	VMINPS  Y2, Y8, Y9
+	VMINPS  Y8, Y2, Y2
+	VORPS   Y9, Y2, Y2
+	VMOVUPS 64(R10)(DI*4), Y8
+	VMINPS  Y3, Y8, Y9
+	VMINPS  Y8, Y3, Y3
+	VORPS   Y9, Y3, Y3
+	VMOVUPS 96(R10)(DI*4), Y8
+	VMINPS  Y7, Y8, Y9
+	VMINPS  Y8, Y7, Y7
+	VORPS   Y9, Y7, Y7
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
-	VCMPPS    $0x03, Y1, Y1, Y5
-	VBLENDVPS Y5, Y0, Y1, Y1
-	VCMPPS    $0x03, Y2, Y2, Y5
-	VBLENDVPS Y5, Y0, Y2, Y2
-	VCMPPS    $0x03, Y3, Y3, Y5
-	VBLENDVPS Y5, Y0, Y3, Y3
-	VCMPPS    $0x03, Y4, Y4, Y5
-	VBLENDVPS Y5, Y0, Y4, Y4
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, Y0, Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y0, Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, Y0, Y3, Y3
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y0, Y7, Y7
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*4)
 	VMOVUPS Y2, 32(R10)(DI*4)
 	VMOVUPS Y3, 64(R10)(DI*4)
-	VMOVUPS Y4, 96(R10)(DI*4)
+	VMOVUPS Y7, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y2
 	VMINPS  Y1, Y2, Y3
@@ -8046,21 +8437,91 @@ fold1:
 	VORPS   Y3, Y1, Y1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VCMPPS    $0x03, Y1, Y1, Y2
 	VBLENDVPS Y2, Y0, Y1, Y1
 	MOVQ      DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X5
+	VMINPS Y4, Y5, Y1
+	VMINPS Y5, Y4, Y4
+	VORPS  Y1, Y4, Y4
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	VCMPPS    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X5
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X6
+	VMINPS Y5, Y6, Y1
+	VMINPS Y6, Y5, Y5
+	VORPS  Y1, Y5, Y5
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VCMPPS    $0x03, Y5, Y5, Y1
+	VBLENDVPS Y1, Y0, Y5, Y5
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X5, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -8161,58 +8622,93 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y1
 	VMOVUPS 32(R10)(DI*8), Y2
 	VMOVUPS 64(R10)(DI*8), Y3
-	VMOVUPS 96(R10)(DI*8), Y4
+	VMOVUPS 96(R10)(DI*8), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*8), Y7
+	VMINPD  Y1, Y7, Y8
+	VMINPD  Y7, Y1, Y1
+	VORPS   Y8, Y1, Y1
+	VMOVUPS 32(R10)(DI*8), Y7
+	VMINPD  Y2, Y7, Y8
+	VMINPD  Y7, Y2, Y2
+	VORPS   Y8, Y2, Y2
+	VMOVUPS 64(R10)(DI*8), Y7
+	VMINPD  Y3, Y7, Y8
+	VMINPD  Y7, Y3, Y3
+	VORPS   Y8, Y3, Y3
+	VMOVUPS 96(R10)(DI*8), Y7
+	VMINPD  Y6, Y7, Y8
+	VMINPD  Y7, Y6, Y6
+	VORPS   Y8, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	VCMPPD    $0x03, Y1, Y1, Y7
+	VBLENDVPS Y7, Y0, Y1, Y1
+	VCMPPD    $0x03, Y2, Y2, Y7
+	VBLENDVPS Y7, Y0, Y2, Y2
+	VCMPPD    $0x03, Y3, Y3, Y7
+	VBLENDVPS Y7, Y0, Y3, Y3
+	VCMPPD    $0x03, Y6, Y6, Y7
+	VBLENDVPS Y7, Y0, Y6, Y6
+	MOVQ      DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	VMOVUPS Y2, 32(R10)(DI*8)
+	VMOVUPS Y3, 64(R10)(DI*8)
+	VMOVUPS Y6, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded4
 
 fold4:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y5
-	VMINPD  Y1, Y5, Y6
-	VMINPD  Y5, Y1, Y1
-	VORPS   Y6, Y1, Y1
-	VMOVUPS 32(R10)(DI*8), Y5
-	VMINPD  Y2, Y5, Y6
-	VMINPD  Y5, Y2, Y2
-	VORPS   Y6, Y2, Y2
-	VMOVUPS 64(R10)(DI*8), Y5
-	VMINPD  Y3, Y5, Y6
-	VMINPD  Y5, Y3, Y3
-	VORPS   Y6, Y3, Y3
-	VMOVUPS 96(R10)(DI*8), Y5
-	VMINPD  Y4, Y5, Y6
-	VMINPD  Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
+	VMOVUPS (R10)(DI*8), Y2
+	VMINPD  Y1, Y2, Y3
+	VMINPD  Y2, Y1, Y1
+	VORPS   Y3, Y1, Y1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold4
 
 folded4:
-	VCMPPD    $0x03, Y1, Y1, Y5
-	VBLENDVPS Y5, Y0, Y1, Y1
-	VCMPPD    $0x03, Y2, Y2, Y5
-	VBLENDVPS Y5, Y0, Y2, Y2
-	VCMPPD    $0x03, Y3, Y3, Y5
-	VBLENDVPS Y5, Y0, Y3, Y3
-	VCMPPD    $0x03, Y4, Y4, Y5
-	VBLENDVPS Y5, Y0, Y4, Y4
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
 	MOVQ      DX, R9
 
 store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*8)
-	VMOVUPS Y2, 32(R10)(DI*8)
-	VMOVUPS Y3, 64(R10)(DI*8)
-	VMOVUPS Y4, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store4
@@ -8221,38 +8717,38 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R8
-	CMPQ    R8, SI
-	JG      done1
-	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*8), Y1
-	LEAQ    24(AX), R9
-	CMPQ    R9, CX
-	JE      folded1
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
 
 fold1:
-	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y2
-	VMINPD  Y1, Y2, Y3
-	VMINPD  Y2, Y1, Y1
-	VORPS   Y3, Y1, Y1
-	ADDQ    $0x18, R9
-	CMPQ    R9, CX
-	JNE     fold1
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*8), X5
+	VMINPD Y4, Y5, Y1
+	VMINPD Y5, Y4, Y4
+	VORPS  Y1, Y4, Y4
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
 
 folded1:
-	VCMPPD    $0x03, Y1, Y1, Y2
-	VBLENDVPS Y2, Y0, Y1, Y1
+	VCMPPD    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
 	MOVQ      DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y1, (R10)(DI*8)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -8357,10 +8853,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Y1
 	VCVTPH2PS 16(R10)(DI*2), Y2
@@ -8368,9 +8864,9 @@ step4:
 	VCVTPH2PS 48(R10)(DI*2), Y4
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Y5
 	VMINPS    Y1, Y5, Y6
@@ -8390,9 +8886,9 @@ fold4:
 	VORPS     Y6, Y4, Y4
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	VCMPPS    $0x03, Y1, Y1, Y5
 	VBLENDVPS Y5, Y0, Y1, Y1
 	VCVTPS2PH $0x00, Y1, X1
@@ -8407,7 +8903,7 @@ folded4:
 	VCVTPS2PH $0x00, Y4, X4
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS X1, (R10)(DI*2)
 	VMOVUPS X2, 16(R10)(DI*2)
@@ -8415,24 +8911,102 @@ store4:
 	VMOVUPS X4, 48(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X1, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X1
+	VCVTPH2PS X1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	VMINPS    Y1, Y2, Y3
+	VMINPS    Y2, Y1, Y1
+	VORPS     Y3, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X1, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
 	CMPQ      R8, SI
 	JG        done1
 	MOVQ      (AX), R10
-	VCVTPH2PS (R10)(DI*2), Y1
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X1
+	VCVTPH2PS X1, Y1
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
 	JE        folded1
 
 fold1:
 	MOVQ      (R9), R10
-	VCVTPH2PS (R10)(DI*2), Y2
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X2
+	VCVTPH2PS X2, Y2
 	VMINPS    Y1, Y2, Y3
 	VMINPS    Y2, Y1, Y1
 	VORPS     Y3, Y1, Y1
@@ -8448,7 +9022,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS X1, (R10)(DI*2)
+	VPEXTRW $0x00, X1, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -8596,10 +9170,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Y3
 	VPSLLD    $0x10, Y3, Y3
@@ -8611,9 +9185,9 @@ step4:
 	VPSLLD    $0x10, Y6, Y6
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Y7
 	VPSLLD    $0x10, Y7, Y7
@@ -8637,9 +9211,9 @@ fold4:
 	VORPS     Y8, Y6, Y6
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	VCMPPS    $0x03, Y3, Y3, Y7
 	VBLENDVPS Y7, Y0, Y3, Y3
 	VPSRLD    $0x10, Y3, Y7
@@ -8678,7 +9252,7 @@ folded4:
 	VPERMQ    $0x08, Y6, Y6
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS X3, (R10)(DI*2)
 	VMOVUPS X4, 16(R10)(DI*2)
@@ -8686,17 +9260,109 @@ store4:
 	VMOVUPS X6, 48(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X3
+	VPMOVZXWD X3, Y3
+	VPSLLD    $0x10, Y3, Y3
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X4
+	VPMOVZXWD X4, Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y4, Y5
+	VMINPS    Y4, Y3, Y3
+	VORPS     Y5, Y3, Y3
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
 	CMPQ      R8, SI
 	JG        done1
 	MOVQ      (AX), R10
-	VPMOVZXWD (R10)(DI*2), Y3
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X3
+	VPMOVZXWD X3, Y3
 	VPSLLD    $0x10, Y3, Y3
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
@@ -8704,7 +9370,9 @@ step1:
 
 fold1:
 	MOVQ      (R9), R10
-	VPMOVZXWD (R10)(DI*2), Y4
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X4
+	VPMOVZXWD X4, Y4
 	VPSLLD    $0x10, Y4, Y4
 	VMINPS    Y3, Y4, Y5
 	VMINPS    Y4, Y3, Y3
@@ -8727,7 +9395,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS X3, (R10)(DI*2)
+	VPEXTRW $0x00, X3, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -8814,63 +9482,125 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	VMOVUPS 32(R10)(DI*4), Y1
-	VMOVUPS 64(R10)(DI*4), Y2
-	VMOVUPS 96(R10)(DI*4), Y3
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y4
-	VPMINSD Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*4), Y4
-	VPMINSD Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*4), Y4
-	VPMINSD Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*4), Y4
-	VPMINSD Y4, Y3, Y3
+	VMOVUPS (R10)(DI*4), Y7
+	VPMINSD Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPMINSD Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPMINSD Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPMINSD Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*4)
 	VMOVUPS Y1, 32(R10)(DI*4)
-	VMOVUPS Y2, 64(R10)(DI*4)
-	VMOVUPS Y3, 96(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y1
 	VPMINSD Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*4), X3
+	VPMINSD Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ    (R9), R10
+	VMOVD   (R10)(DI*4), X4
+	VPMINSD Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -8879,13 +9609,13 @@ folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*4)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -8971,33 +9701,68 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y0
 	VMOVUPS 32(R10)(DI*8), Y1
 	VMOVUPS 64(R10)(DI*8), Y2
-	VMOVUPS 96(R10)(DI*8), Y3
+	VMOVUPS 96(R10)(DI*8), Y5
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y6
+	VPCMPGTQ  Y6, Y0, Y7
+	VBLENDVPD Y7, Y6, Y0, Y0
+	VMOVUPS   32(R10)(DI*8), Y6
+	VPCMPGTQ  Y6, Y1, Y7
+	VBLENDVPD Y7, Y6, Y1, Y1
+	VMOVUPS   64(R10)(DI*8), Y6
+	VPCMPGTQ  Y6, Y2, Y7
+	VBLENDVPD Y7, Y6, Y2, Y2
+	VMOVUPS   96(R10)(DI*8), Y6
+	VPCMPGTQ  Y6, Y5, Y7
+	VBLENDVPD Y7, Y6, Y5, Y5
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*8)
+	VMOVUPS Y1, 32(R10)(DI*8)
+	VMOVUPS Y2, 64(R10)(DI*8)
+	VMOVUPS Y5, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded4
 
 fold4:
 	MOVQ      (R9), R10
-	VMOVUPS   (R10)(DI*8), Y4
-	VPCMPGTQ  Y4, Y0, Y5
-	VBLENDVPD Y5, Y4, Y0, Y0
-	VMOVUPS   32(R10)(DI*8), Y4
-	VPCMPGTQ  Y4, Y1, Y5
-	VBLENDVPD Y5, Y4, Y1, Y1
-	VMOVUPS   64(R10)(DI*8), Y4
-	VPCMPGTQ  Y4, Y2, Y5
-	VBLENDVPD Y5, Y4, Y2, Y2
-	VMOVUPS   96(R10)(DI*8), Y4
-	VPCMPGTQ  Y4, Y3, Y5
-	VBLENDVPD Y5, Y4, Y3, Y3
+	VMOVUPS   (R10)(DI*8), Y1
+	VPCMPGTQ  Y1, Y0, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
 	JNE       fold4
@@ -9008,9 +9773,6 @@ folded4:
 store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*8)
-	VMOVUPS Y1, 32(R10)(DI*8)
-	VMOVUPS Y2, 64(R10)(DI*8)
-	VMOVUPS Y3, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store4
@@ -9019,20 +9781,20 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R8
-	CMPQ    R8, SI
-	JG      done1
-	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*8), Y0
-	LEAQ    24(AX), R9
-	CMPQ    R9, CX
-	JE      folded1
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
 
 fold1:
 	MOVQ      (R9), R10
-	VMOVUPS   (R10)(DI*8), Y1
-	VPCMPGTQ  Y1, Y0, Y2
-	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVQ     (R10)(DI*8), X4
+	VPCMPGTQ  Y4, Y3, Y0
+	VBLENDVPD Y0, Y4, Y3, Y3
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
 	JNE       fold1
@@ -9041,13 +9803,13 @@ folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*8)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVQ X3, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -9163,10 +9925,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y2
 	VXORPS  Y1, Y2, Y2
@@ -9174,78 +9936,78 @@ step4:
 	VXORPS  Y1, Y3, Y3
 	VMOVUPS 64(R10)(DI*4), Y4
 	VXORPS  Y1, Y4, Y4
-	VMOVUPS 96(R10)(DI*4), Y5
-	VXORPS  Y1, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y9
+	VXORPS  Y1, Y9, Y9
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPS  Y2, Y6, Y7
-	VMINPS  Y6, Y2, Y2
-	VORPS   Y7, Y2, Y2
-	VMOVUPS 32(R10)(DI*4), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPS  Y3, Y6, Y7
-	VMINPS  Y6, Y3, Y3
-	VORPS   Y7, Y3, Y3
-	VMOVUPS 64(R10)(DI*4), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPS  Y4, Y6, Y7
-	VMINPS  Y6, Y4, Y4
-	VORPS   Y7, Y4, Y4
-	VMOVUPS 96(R10)(DI*4), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPS  Y5, Y6, Y7
-	VMINPS  Y6, Y5, Y5
-	VORPS   Y7, Y5, Y5
+	VMOVUPS (R10)(DI*4), Y10
+	VXORPS  Y1, Y10, Y10
+	VMINPS  Y2, Y10, Y11
+	VMINPS  Y10, Y2, Y2
+	VORPS   Y11, Y2, Y2
+	VMOVUPS 32(R10)(DI*4), Y10
+	VXORPS  Y1, Y10, Y10
+	VMINPS  Y3, Y10, Y11
+	VMINPS  Y10, Y3, Y3
+	VORPS   Y11, Y3, Y3
+	VMOVUPS 64(R10)(DI*4), Y10
+	VXORPS  Y1, Y10, Y10
+	VMINPS  Y4, Y10, Y11
+	VMINPS  Y10, Y4, Y4
+	VORPS   Y11, Y4, Y4
+	VMOVUPS 96(R10)(DI*4), Y10
+	VXORPS  Y1, Y10, Y10
+	VMINPS  Y9, Y10, Y11
+	VMINPS  Y10, Y9, Y9
+	VORPS   Y11, Y9, Y9
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	VXORPS    Y1, Y2, Y2
-	VCMPPS    $0x03, Y2, Y2, Y6
-	VBLENDVPS Y6, Y0, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y10
+	VBLENDVPS Y10, Y0, Y2, Y2
 	VXORPS    Y1, Y3, Y3
-	VCMPPS    $0x03, Y3, Y3, Y6
-	VBLENDVPS Y6, Y0, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y10
+	VBLENDVPS Y10, Y0, Y3, Y3
 	VXORPS    Y1, Y4, Y4
-	VCMPPS    $0x03, Y4, Y4, Y6
-	VBLENDVPS Y6, Y0, Y4, Y4
-	VXORPS    Y1, Y5, Y5
-	VCMPPS    $0x03, Y5, Y5, Y6
-	VBLENDVPS Y6, Y0, Y5, Y5
+	VCMPPS    $0x03, Y4, Y4, Y10
+	VBLENDVPS Y10, Y0, Y4, Y4
+	VXORPS    Y1, Y9, Y9
+	VCMPPS    $0x03, Y9, Y9, Y10
+	VBLENDVPS Y10, Y0, Y9, Y9
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*4)
 	VMOVUPS Y3, 32(R10)(DI*4)
 	VMOVUPS Y4, 64(R10)(DI*4)
-	VMOVUPS Y5, 96(R10)(DI*4)
+	VMOVUPS Y9, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y2
 	VXORPS  Y1, Y2, Y2
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y3
 	VXORPS  Y1, Y3, Y3
@@ -9254,22 +10016,98 @@ fold1:
 	VORPS   Y4, Y2, Y2
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VXORPS    Y1, Y2, Y2
 	VCMPPS    $0x03, Y2, Y2, Y3
 	VBLENDVPS Y3, Y0, Y2, Y2
 	MOVQ      DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
+
+done8:
+step2:
+	LEAQ   2(DI), R8
+	CMPQ   R8, SI
+	JG     done2
+	MOVQ   (AX), R10
+	VMOVQ  (R10)(DI*4), X5
+	VXORPS Y1, Y5, Y5
+	LEAQ   24(AX), R9
+	CMPQ   R9, CX
+	JE     folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X6
+	VXORPS Y1, Y6, Y6
+	VMINPS Y5, Y6, Y2
+	VMINPS Y6, Y5, Y5
+	VORPS  Y2, Y5, Y5
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	VXORPS    Y1, Y5, Y5
+	VCMPPS    $0x03, Y5, Y5, Y2
+	VBLENDVPS Y2, Y0, Y5, Y5
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X5, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ   1(DI), R8
+	CMPQ   R8, SI
+	JG     done1
+	MOVQ   (AX), R10
+	VMOVD  (R10)(DI*4), X7
+	VXORPS Y1, Y7, Y7
+	LEAQ   24(AX), R9
+	CMPQ   R9, CX
+	JE     folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X8
+	VXORPS Y1, Y8, Y8
+	VMINPS Y7, Y8, Y2
+	VMINPS Y8, Y7, Y7
+	VORPS  Y2, Y7, Y7
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VXORPS    Y1, Y7, Y7
+	VCMPPS    $0x03, Y7, Y7, Y2
+	VBLENDVPS Y2, Y0, Y7, Y7
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X7, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -9385,10 +10223,10 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y2
 	VXORPS  Y1, Y2, Y2
@@ -9396,78 +10234,78 @@ step4:
 	VXORPS  Y1, Y3, Y3
 	VMOVUPS 64(R10)(DI*8), Y4
 	VXORPS  Y1, Y4, Y4
-	VMOVUPS 96(R10)(DI*8), Y5
-	VXORPS  Y1, Y5, Y5
+	VMOVUPS 96(R10)(DI*8), Y7
+	VXORPS  Y1, Y7, Y7
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded16
 
-fold4:
+fold16:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPD  Y2, Y6, Y7
-	VMINPD  Y6, Y2, Y2
-	VORPS   Y7, Y2, Y2
-	VMOVUPS 32(R10)(DI*8), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPD  Y3, Y6, Y7
-	VMINPD  Y6, Y3, Y3
-	VORPS   Y7, Y3, Y3
-	VMOVUPS 64(R10)(DI*8), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPD  Y4, Y6, Y7
-	VMINPD  Y6, Y4, Y4
-	VORPS   Y7, Y4, Y4
-	VMOVUPS 96(R10)(DI*8), Y6
-	VXORPS  Y1, Y6, Y6
-	VMINPD  Y5, Y6, Y7
-	VMINPD  Y6, Y5, Y5
-	VORPS   Y7, Y5, Y5
+	VMOVUPS (R10)(DI*8), Y8
+	VXORPS  Y1, Y8, Y8
+	VMINPD  Y2, Y8, Y9
+	VMINPD  Y8, Y2, Y2
+	VORPS   Y9, Y2, Y2
+	VMOVUPS 32(R10)(DI*8), Y8
+	VXORPS  Y1, Y8, Y8
+	VMINPD  Y3, Y8, Y9
+	VMINPD  Y8, Y3, Y3
+	VORPS   Y9, Y3, Y3
+	VMOVUPS 64(R10)(DI*8), Y8
+	VXORPS  Y1, Y8, Y8
+	VMINPD  Y4, Y8, Y9
+	VMINPD  Y8, Y4, Y4
+	VORPS   Y9, Y4, Y4
+	VMOVUPS 96(R10)(DI*8), Y8
+	VXORPS  Y1, Y8, Y8
+	VMINPD  Y7, Y8, Y9
+	VMINPD  Y8, Y7, Y7
+	VORPS   Y9, Y7, Y7
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold16
 
-folded4:
+folded16:
 	VXORPS    Y1, Y2, Y2
-	VCMPPD    $0x03, Y2, Y2, Y6
-	VBLENDVPS Y6, Y0, Y2, Y2
+	VCMPPD    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y0, Y2, Y2
 	VXORPS    Y1, Y3, Y3
-	VCMPPD    $0x03, Y3, Y3, Y6
-	VBLENDVPS Y6, Y0, Y3, Y3
+	VCMPPD    $0x03, Y3, Y3, Y8
+	VBLENDVPS Y8, Y0, Y3, Y3
 	VXORPS    Y1, Y4, Y4
-	VCMPPD    $0x03, Y4, Y4, Y6
-	VBLENDVPS Y6, Y0, Y4, Y4
-	VXORPS    Y1, Y5, Y5
-	VCMPPD    $0x03, Y5, Y5, Y6
-	VBLENDVPS Y6, Y0, Y5, Y5
+	VCMPPD    $0x03, Y4, Y4, Y8
+	VBLENDVPS Y8, Y0, Y4, Y4
+	VXORPS    Y1, Y7, Y7
+	VCMPPD    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y0, Y7, Y7
 	MOVQ      DX, R9
 
-store4:
+store16:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*8)
 	VMOVUPS Y3, 32(R10)(DI*8)
 	VMOVUPS Y4, 64(R10)(DI*8)
-	VMOVUPS Y5, 96(R10)(DI*8)
+	VMOVUPS Y7, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store16
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step16
 
-done4:
-step1:
+done16:
+step4:
 	LEAQ    4(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done4
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y2
 	VXORPS  Y1, Y2, Y2
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded4
 
-fold1:
+fold4:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*8), Y3
 	VXORPS  Y1, Y3, Y3
@@ -9476,22 +10314,60 @@ fold1:
 	VORPS   Y4, Y2, Y2
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold4
 
-folded1:
+folded4:
 	VXORPS    Y1, Y2, Y2
 	VCMPPD    $0x03, Y2, Y2, Y3
 	VBLENDVPS Y3, Y0, Y2, Y2
 	MOVQ      DX, R9
 
-store1:
+store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y2, (R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store4
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step4
+
+done4:
+step1:
+	LEAQ   1(DI), R8
+	CMPQ   R8, SI
+	JG     done1
+	MOVQ   (AX), R10
+	VMOVQ  (R10)(DI*8), X5
+	VXORPS Y1, Y5, Y5
+	LEAQ   24(AX), R9
+	CMPQ   R9, CX
+	JE     folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*8), X6
+	VXORPS Y1, Y6, Y6
+	VMINPD Y5, Y6, Y2
+	VMINPD Y6, Y5, Y5
+	VORPS  Y2, Y5, Y5
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VXORPS    Y1, Y5, Y5
+	VCMPPD    $0x03, Y5, Y5, Y2
+	VBLENDVPS Y2, Y0, Y5, Y5
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVQ X5, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -9611,10 +10487,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R10
 	VCVTPH2PS (R10)(DI*2), Y2
 	VXORPS    Y1, Y2, Y2
@@ -9626,9 +10502,9 @@ step4:
 	VXORPS    Y1, Y5, Y5
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R9), R10
 	VCVTPH2PS (R10)(DI*2), Y6
 	VXORPS    Y1, Y6, Y6
@@ -9652,9 +10528,9 @@ fold4:
 	VORPS     Y7, Y5, Y5
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	VXORPS    Y1, Y2, Y2
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y0, Y2, Y2
@@ -9673,7 +10549,7 @@ folded4:
 	VCVTPS2PH $0x00, Y5, X5
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS X2, (R10)(DI*2)
 	VMOVUPS X3, 16(R10)(DI*2)
@@ -9681,17 +10557,99 @@ store4:
 	VMOVUPS X5, 48(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y2
+	VXORPS    Y1, Y2, Y2
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X2, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	VXORPS    Y1, Y2, Y2
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X3
+	VCVTPH2PS X3, Y3
+	VXORPS    Y1, Y3, Y3
+	VMINPS    Y2, Y3, Y4
+	VMINPS    Y3, Y2, Y2
+	VORPS     Y4, Y2, Y2
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VXORPS    Y1, Y2, Y2
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
 	CMPQ      R8, SI
 	JG        done1
 	MOVQ      (AX), R10
-	VCVTPH2PS (R10)(DI*2), Y2
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X2
+	VCVTPH2PS X2, Y2
 	VXORPS    Y1, Y2, Y2
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
@@ -9699,7 +10657,9 @@ step1:
 
 fold1:
 	MOVQ      (R9), R10
-	VCVTPH2PS (R10)(DI*2), Y3
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X3
+	VCVTPH2PS X3, Y3
 	VXORPS    Y1, Y3, Y3
 	VMINPS    Y2, Y3, Y4
 	VMINPS    Y3, Y2, Y2
@@ -9717,7 +10677,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS X2, (R10)(DI*2)
+	VPEXTRW $0x00, X2, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -9880,10 +10840,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R8
 	CMPQ      R8, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R10
 	VPMOVZXWD (R10)(DI*2), Y4
 	VPSLLD    $0x10, Y4, Y4
@@ -9899,9 +10859,9 @@ step4:
 	VXORPS    Y1, Y7, Y7
 	LEAQ      24(AX), R9
 	CMPQ      R9, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R9), R10
 	VPMOVZXWD (R10)(DI*2), Y8
 	VPSLLD    $0x10, Y8, Y8
@@ -9929,9 +10889,9 @@ fold4:
 	VORPS     Y9, Y7, Y7
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	VXORPS    Y1, Y4, Y4
 	VCMPPS    $0x03, Y4, Y4, Y8
 	VBLENDVPS Y8, Y0, Y4, Y4
@@ -9974,7 +10934,7 @@ folded4:
 	VPERMQ    $0x08, Y7, Y7
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS X4, (R10)(DI*2)
 	VMOVUPS X5, 16(R10)(DI*2)
@@ -9982,17 +10942,115 @@ store4:
 	VMOVUPS X7, 48(R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X4, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X4
+	VPMOVZXWD X4, Y4
+	VPSLLD    $0x10, Y4, Y4
+	VXORPS    Y1, Y4, Y4
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X5
+	VPMOVZXWD X5, Y5
+	VPSLLD    $0x10, Y5, Y5
+	VXORPS    Y1, Y5, Y5
+	VMINPS    Y4, Y5, Y6
+	VMINPS    Y5, Y4, Y4
+	VORPS     Y6, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VXORPS    Y1, Y4, Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y5
+	VANDPS    Y2, Y5, Y5
+	VPADDD    Y3, Y4, Y4
+	VPADDD    Y5, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X4, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
 	CMPQ      R8, SI
 	JG        done1
 	MOVQ      (AX), R10
-	VPMOVZXWD (R10)(DI*2), Y4
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X4
+	VPMOVZXWD X4, Y4
 	VPSLLD    $0x10, Y4, Y4
 	VXORPS    Y1, Y4, Y4
 	LEAQ      24(AX), R9
@@ -10001,7 +11059,9 @@ step1:
 
 fold1:
 	MOVQ      (R9), R10
-	VPMOVZXWD (R10)(DI*2), Y5
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X5
+	VPMOVZXWD X5, Y5
 	VPSLLD    $0x10, Y5, Y5
 	VXORPS    Y1, Y5, Y5
 	VMINPS    Y4, Y5, Y6
@@ -10026,7 +11086,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS X4, (R10)(DI*2)
+	VPEXTRW $0x00, X4, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -10113,63 +11173,125 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	VMOVUPS 32(R10)(DI*4), Y1
-	VMOVUPS 64(R10)(DI*4), Y2
-	VMOVUPS 96(R10)(DI*4), Y3
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y4
-	VPMAXSD Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*4), Y4
-	VPMAXSD Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*4), Y4
-	VPMAXSD Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*4), Y4
-	VPMAXSD Y4, Y3, Y3
+	VMOVUPS (R10)(DI*4), Y7
+	VPMAXSD Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPMAXSD Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPMAXSD Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPMAXSD Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	MOVQ DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*4)
 	VMOVUPS Y1, 32(R10)(DI*4)
-	VMOVUPS Y2, 64(R10)(DI*4)
-	VMOVUPS Y3, 96(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y1
 	VPMAXSD Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*4), X3
+	VPMAXSD Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ    (R9), R10
+	VMOVD   (R10)(DI*4), X4
+	VPMAXSD Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -10178,13 +11300,13 @@ folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*4)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -10270,33 +11392,68 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done16
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y0
 	VMOVUPS 32(R10)(DI*8), Y1
 	VMOVUPS 64(R10)(DI*8), Y2
-	VMOVUPS 96(R10)(DI*8), Y3
+	VMOVUPS 96(R10)(DI*8), Y5
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y6
+	VPCMPGTQ  Y0, Y6, Y7
+	VBLENDVPD Y7, Y6, Y0, Y0
+	VMOVUPS   32(R10)(DI*8), Y6
+	VPCMPGTQ  Y1, Y6, Y7
+	VBLENDVPD Y7, Y6, Y1, Y1
+	VMOVUPS   64(R10)(DI*8), Y6
+	VPCMPGTQ  Y2, Y6, Y7
+	VBLENDVPD Y7, Y6, Y2, Y2
+	VMOVUPS   96(R10)(DI*8), Y6
+	VPCMPGTQ  Y5, Y6, Y7
+	VBLENDVPD Y7, Y6, Y5, Y5
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*8)
+	VMOVUPS Y1, 32(R10)(DI*8)
+	VMOVUPS Y2, 64(R10)(DI*8)
+	VMOVUPS Y5, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y0
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded4
 
 fold4:
 	MOVQ      (R9), R10
-	VMOVUPS   (R10)(DI*8), Y4
-	VPCMPGTQ  Y0, Y4, Y5
-	VBLENDVPD Y5, Y4, Y0, Y0
-	VMOVUPS   32(R10)(DI*8), Y4
-	VPCMPGTQ  Y1, Y4, Y5
-	VBLENDVPD Y5, Y4, Y1, Y1
-	VMOVUPS   64(R10)(DI*8), Y4
-	VPCMPGTQ  Y2, Y4, Y5
-	VBLENDVPD Y5, Y4, Y2, Y2
-	VMOVUPS   96(R10)(DI*8), Y4
-	VPCMPGTQ  Y3, Y4, Y5
-	VBLENDVPD Y5, Y4, Y3, Y3
+	VMOVUPS   (R10)(DI*8), Y1
+	VPCMPGTQ  Y0, Y1, Y2
+	VBLENDVPD Y2, Y1, Y0, Y0
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
 	JNE       fold4
@@ -10307,9 +11464,6 @@ folded4:
 store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*8)
-	VMOVUPS Y1, 32(R10)(DI*8)
-	VMOVUPS Y2, 64(R10)(DI*8)
-	VMOVUPS Y3, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store4
@@ -10318,20 +11472,20 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R8
-	CMPQ    R8, SI
-	JG      done1
-	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*8), Y0
-	LEAQ    24(AX), R9
-	CMPQ    R9, CX
-	JE      folded1
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
 
 fold1:
 	MOVQ      (R9), R10
-	VMOVUPS   (R10)(DI*8), Y1
-	VPCMPGTQ  Y0, Y1, Y2
-	VBLENDVPD Y2, Y1, Y0, Y0
+	VMOVQ     (R10)(DI*8), X4
+	VPCMPGTQ  Y3, Y4, Y0
+	VBLENDVPD Y0, Y4, Y3, Y3
 	ADDQ      $0x18, R9
 	CMPQ      R9, CX
 	JNE       fold1
@@ -10340,13 +11494,13 @@ folded1:
 	MOVQ DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*8)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVQ X3, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -10428,63 +11582,127 @@ pairTo2end:
 	SUBQ $0x00000040, DI
 
 pairedTo2:
-step4:
+step128:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done128
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Y0
 	VMOVUPS 32(R10)(DI*1), Y1
-	VMOVUPS 64(R10)(DI*1), Y2
-	VMOVUPS 96(R10)(DI*1), Y3
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded128
 
-fold4:
+fold128:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y4
-	VPADDB  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*1), Y4
-	VPADDB  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*1), Y4
-	VPADDB  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*1), Y4
-	VPADDB  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*1), Y7
+	VPADDB  Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VPADDB  Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VPADDB  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VPADDB  Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold128
 
-folded4:
+folded128:
 	MOVQ DX, R9
 
-store4:
+store128:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*1)
 	VMOVUPS Y1, 32(R10)(DI*1)
-	VMOVUPS Y2, 64(R10)(DI*1)
-	VMOVUPS Y3, 96(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store128
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step128
 
-done4:
-step1:
+done128:
+step32:
 	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VPADDB  Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*1), X3
+	VPADDB Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
 	CMPQ    R8, SI
 	JG      done1
 	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*1), Y0
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded1
 
 fold1:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y1
-	VPADDB  Y1, Y0, Y0
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VPADDB  Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -10494,7 +11712,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*1)
+	VPEXTRB $0x00, X3, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -10581,63 +11799,127 @@ pairTo2end:
 	SUBQ $0x00000020, DI
 
 pairedTo2:
-step4:
+step64:
 	LEAQ    64(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done64
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*2), Y0
 	VMOVUPS 32(R10)(DI*2), Y1
-	VMOVUPS 64(R10)(DI*2), Y2
-	VMOVUPS 96(R10)(DI*2), Y3
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded64
 
-fold4:
+fold64:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*2), Y4
-	VPADDW  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*2), Y4
-	VPADDW  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*2), Y4
-	VPADDW  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*2), Y4
-	VPADDW  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*2), Y7
+	VPADDW  Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPADDW  Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPADDW  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPADDW  Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPADDW  Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*2), X3
+	VPADDW Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold4
 
 folded4:
 	MOVQ DX, R9
 
 store4:
-	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*2)
-	VMOVUPS Y1, 32(R10)(DI*2)
-	VMOVUPS Y2, 64(R10)(DI*2)
-	VMOVUPS Y3, 96(R10)(DI*2)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store4
-	MOVQ    R8, DI
-	JMP     step4
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
 
 done4:
 step1:
-	LEAQ    16(DI), R8
+	LEAQ    1(DI), R8
 	CMPQ    R8, SI
 	JG      done1
 	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*2), Y0
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded1
 
 fold1:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*2), Y1
-	VPADDW  Y1, Y0, Y0
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPADDW  Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -10647,7 +11929,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*2)
+	VPEXTRW $0x00, X3, (R10)(DI*2)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -10745,88 +12027,154 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y1
 	VMOVUPS 32(R10)(DI*4), Y2
-	VMOVUPS 64(R10)(DI*4), Y3
-	VMOVUPS 96(R10)(DI*4), Y4
+	VMOVUPS 64(R10)(DI*4), Y6
+	VMOVUPS 96(R10)(DI*4), Y7
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*4), Y5
-	VMULPS  Y5, Y1, Y1
-	VMOVUPS 32(R10)(DI*4), Y5
-	VMULPS  Y5, Y2, Y2
-	VMOVUPS 64(R10)(DI*4), Y5
-	VMULPS  Y5, Y3, Y3
-	VMOVUPS 96(R10)(DI*4), Y5
-	VMULPS  Y5, Y4, Y4
+	VMOVUPS (R10)(DI*4), Y8
+	VMULPS  Y8, Y1, Y1
+	VMOVUPS 32(R10)(DI*4), Y8
+	VMULPS  Y8, Y2, Y2
+	VMOVUPS 64(R10)(DI*4), Y8
+	VMULPS  Y8, Y6, Y6
+	VMOVUPS 96(R10)(DI*4), Y8
+	VMULPS  Y8, Y7, Y7
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
-	VCMPPS    $0x03, Y1, Y1, Y5
-	VBLENDVPS Y5, Y0, Y1, Y1
-	VCMPPS    $0x03, Y2, Y2, Y5
-	VBLENDVPS Y5, Y0, Y2, Y2
-	VCMPPS    $0x03, Y3, Y3, Y5
-	VBLENDVPS Y5, Y0, Y3, Y3
-	VCMPPS    $0x03, Y4, Y4, Y5
-	VBLENDVPS Y5, Y0, Y4, Y4
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, Y0, Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y0, Y2, Y2
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, Y0, Y6, Y6
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y0, Y7, Y7
 	MOVQ      DX, R9
 
-store4:
+store32:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*4)
 	VMOVUPS Y2, 32(R10)(DI*4)
-	VMOVUPS Y3, 64(R10)(DI*4)
-	VMOVUPS Y4, 96(R10)(DI*4)
+	VMOVUPS Y6, 64(R10)(DI*4)
+	VMOVUPS Y7, 96(R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R8
 	CMPQ    R8, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*4), Y1
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R9), R10
 	VMOVUPS (R10)(DI*4), Y2
 	VMULPS  Y2, Y1, Y1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	VCMPPS    $0x03, Y1, Y1, Y2
 	VBLENDVPS Y2, Y0, Y1, Y1
 	MOVQ      DX, R9
 
-store1:
+store8:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*4)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store1
+	JNE     store8
 	MOVQ    R8, DI
-	JMP     step1
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X4
+	VMULPS Y4, Y3, Y3
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	VCMPPS    $0x03, Y3, Y3, Y1
+	VBLENDVPS Y1, Y0, Y3, Y3
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X5
+	VMULPS Y5, Y4, Y4
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VCMPPS    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X4, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -10919,50 +12267,83 @@ pairTo2end:
 	SUBQ $0x00000008, DI
 
 pairedTo2:
-step4:
+step16:
 	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VMOVUPS 32(R10)(DI*8), Y2
+	VMOVUPS 64(R10)(DI*8), Y5
+	VMOVUPS 96(R10)(DI*8), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*8), Y7
+	VMULPD  Y7, Y1, Y1
+	VMOVUPS 32(R10)(DI*8), Y7
+	VMULPD  Y7, Y2, Y2
+	VMOVUPS 64(R10)(DI*8), Y7
+	VMULPD  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*8), Y7
+	VMULPD  Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	VCMPPD    $0x03, Y1, Y1, Y7
+	VBLENDVPS Y7, Y0, Y1, Y1
+	VCMPPD    $0x03, Y2, Y2, Y7
+	VBLENDVPS Y7, Y0, Y2, Y2
+	VCMPPD    $0x03, Y5, Y5, Y7
+	VBLENDVPS Y7, Y0, Y5, Y5
+	VCMPPD    $0x03, Y6, Y6, Y7
+	VBLENDVPS Y7, Y0, Y6, Y6
+	MOVQ      DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	VMOVUPS Y2, 32(R10)(DI*8)
+	VMOVUPS Y5, 64(R10)(DI*8)
+	VMOVUPS Y6, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
 	CMPQ    R8, SI
 	JG      done4
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*8), Y1
-	VMOVUPS 32(R10)(DI*8), Y2
-	VMOVUPS 64(R10)(DI*8), Y3
-	VMOVUPS 96(R10)(DI*8), Y4
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded4
 
 fold4:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y5
-	VMULPD  Y5, Y1, Y1
-	VMOVUPS 32(R10)(DI*8), Y5
-	VMULPD  Y5, Y2, Y2
-	VMOVUPS 64(R10)(DI*8), Y5
-	VMULPD  Y5, Y3, Y3
-	VMOVUPS 96(R10)(DI*8), Y5
-	VMULPD  Y5, Y4, Y4
+	VMOVUPS (R10)(DI*8), Y2
+	VMULPD  Y2, Y1, Y1
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold4
 
 folded4:
-	VCMPPD    $0x03, Y1, Y1, Y5
-	VBLENDVPS Y5, Y0, Y1, Y1
-	VCMPPD    $0x03, Y2, Y2, Y5
-	VBLENDVPS Y5, Y0, Y2, Y2
-	VCMPPD    $0x03, Y3, Y3, Y5
-	VBLENDVPS Y5, Y0, Y3, Y3
-	VCMPPD    $0x03, Y4, Y4, Y5
-	VBLENDVPS Y5, Y0, Y4, Y4
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
 	MOVQ      DX, R9
 
 store4:
 	MOVQ    (R9), R10
 	VMOVUPS Y1, (R10)(DI*8)
-	VMOVUPS Y2, 32(R10)(DI*8)
-	VMOVUPS Y3, 64(R10)(DI*8)
-	VMOVUPS Y4, 96(R10)(DI*8)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store4
@@ -10971,36 +12352,36 @@ store4:
 
 done4:
 step1:
-	LEAQ    4(DI), R8
-	CMPQ    R8, SI
-	JG      done1
-	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*8), Y1
-	LEAQ    24(AX), R9
-	CMPQ    R9, CX
-	JE      folded1
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
 
 fold1:
-	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*8), Y2
-	VMULPD  Y2, Y1, Y1
-	ADDQ    $0x18, R9
-	CMPQ    R9, CX
-	JNE     fold1
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*8), X4
+	VMULPD Y4, Y3, Y3
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
 
 folded1:
-	VCMPPD    $0x03, Y1, Y1, Y2
-	VBLENDVPS Y2, Y0, Y1, Y1
+	VCMPPD    $0x03, Y3, Y3, Y1
+	VBLENDVPS Y1, Y0, Y3, Y3
 	MOVQ      DX, R9
 
 store1:
-	MOVQ    (R9), R10
-	VMOVUPS Y1, (R10)(DI*8)
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
-	JNE     store1
-	MOVQ    R8, DI
-	JMP     step1
+	MOVQ  (R9), R10
+	VMOVQ X3, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
@@ -11082,63 +12463,127 @@ pairTo2end:
 	SUBQ $0x00000040, DI
 
 pairedTo2:
-step4:
+step128:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done128
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Y0
 	VMOVUPS 32(R10)(DI*1), Y1
-	VMOVUPS 64(R10)(DI*1), Y2
-	VMOVUPS 96(R10)(DI*1), Y3
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded128
 
-fold4:
+fold128:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y4
-	VANDPS  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*1), Y4
-	VANDPS  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*1), Y4
-	VANDPS  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*1), Y4
-	VANDPS  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*1), Y7
+	VANDPS  Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VANDPS  Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VANDPS  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VANDPS  Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold128
 
-folded4:
+folded128:
 	MOVQ DX, R9
 
-store4:
+store128:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*1)
 	VMOVUPS Y1, 32(R10)(DI*1)
-	VMOVUPS Y2, 64(R10)(DI*1)
-	VMOVUPS Y3, 96(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store128
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step128
 
-done4:
-step1:
+done128:
+step32:
 	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VANDPS  Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*1), X3
+	VANDPS Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
 	CMPQ    R8, SI
 	JG      done1
 	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*1), Y0
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded1
 
 fold1:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y1
-	VANDPS  Y1, Y0, Y0
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VANDPS  Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -11148,7 +12593,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*1)
+	VPEXTRB $0x00, X3, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -11235,63 +12680,127 @@ pairTo2end:
 	SUBQ $0x00000040, DI
 
 pairedTo2:
-step4:
+step128:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done128
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Y0
 	VMOVUPS 32(R10)(DI*1), Y1
-	VMOVUPS 64(R10)(DI*1), Y2
-	VMOVUPS 96(R10)(DI*1), Y3
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded128
 
-fold4:
+fold128:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y4
-	VORPS   Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*1), Y4
-	VORPS   Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*1), Y4
-	VORPS   Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*1), Y4
-	VORPS   Y4, Y3, Y3
+	VMOVUPS (R10)(DI*1), Y7
+	VORPS   Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VORPS   Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VORPS   Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VORPS   Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold128
 
-folded4:
+folded128:
 	MOVQ DX, R9
 
-store4:
+store128:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*1)
 	VMOVUPS Y1, 32(R10)(DI*1)
-	VMOVUPS Y2, 64(R10)(DI*1)
-	VMOVUPS Y3, 96(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store128
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step128
 
-done4:
-step1:
+done128:
+step32:
 	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VORPS   Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ  (R9), R10
+	VMOVQ (R10)(DI*1), X3
+	VORPS Y3, Y2, Y2
+	ADDQ  $0x18, R9
+	CMPQ  R9, CX
+	JNE   fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
 	CMPQ    R8, SI
 	JG      done1
 	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*1), Y0
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded1
 
 fold1:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y1
-	VORPS   Y1, Y0, Y0
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VORPS   Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -11301,7 +12810,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*1)
+	VPEXTRB $0x00, X3, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -11388,63 +12897,127 @@ pairTo2end:
 	SUBQ $0x00000040, DI
 
 pairedTo2:
-step4:
+step128:
 	LEAQ    128(DI), R8
 	CMPQ    R8, SI
-	JG      done4
+	JG      done128
 	MOVQ    (AX), R10
 	VMOVUPS (R10)(DI*1), Y0
 	VMOVUPS 32(R10)(DI*1), Y1
-	VMOVUPS 64(R10)(DI*1), Y2
-	VMOVUPS 96(R10)(DI*1), Y3
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
-	JE      folded4
+	JE      folded128
 
-fold4:
+fold128:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y4
-	VXORPS  Y4, Y0, Y0
-	VMOVUPS 32(R10)(DI*1), Y4
-	VXORPS  Y4, Y1, Y1
-	VMOVUPS 64(R10)(DI*1), Y4
-	VXORPS  Y4, Y2, Y2
-	VMOVUPS 96(R10)(DI*1), Y4
-	VXORPS  Y4, Y3, Y3
+	VMOVUPS (R10)(DI*1), Y7
+	VXORPS  Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VXORPS  Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VXORPS  Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VXORPS  Y7, Y6, Y6
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
-	JNE     fold4
+	JNE     fold128
 
-folded4:
+folded128:
 	MOVQ DX, R9
 
-store4:
+store128:
 	MOVQ    (R9), R10
 	VMOVUPS Y0, (R10)(DI*1)
 	VMOVUPS Y1, 32(R10)(DI*1)
-	VMOVUPS Y2, 64(R10)(DI*1)
-	VMOVUPS Y3, 96(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
-	JNE     store4
+	JNE     store128
 	MOVQ    R8, DI
-	JMP     step4
+	JMP     step128
 
-done4:
-step1:
+done128:
+step32:
 	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VXORPS  Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*1), X3
+	VXORPS Y3, Y2, Y2
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
 	CMPQ    R8, SI
 	JG      done1
 	MOVQ    (AX), R10
-	VMOVUPS (R10)(DI*1), Y0
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
 	LEAQ    24(AX), R9
 	CMPQ    R9, CX
 	JE      folded1
 
 fold1:
 	MOVQ    (R9), R10
-	VMOVUPS (R10)(DI*1), Y1
-	VXORPS  Y1, Y0, Y0
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VXORPS  Y4, Y3, Y3
 	ADDQ    $0x18, R9
 	CMPQ    R9, CX
 	JNE     fold1
@@ -11454,7 +13027,7 @@ folded1:
 
 store1:
 	MOVQ    (R9), R10
-	VMOVUPS Y0, (R10)(DI*1)
+	VPEXTRB $0x00, X3, (R10)(DI*1)
 	ADDQ    $0x18, R9
 	CMPQ    R9, BX
 	JNE     store1
@@ -11466,7 +13039,7 @@ done1:
 	RET
 
 // func avx2SumFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, F16C, SSE2
+// Requires: AVX, AVX2, F16C
 TEXT ·avx2SumFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -11481,8 +13054,8 @@ TEXT ·avx2SumFloat16ToFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
 	MOVQ         srcs_len+32(FP), R9
@@ -11560,10 +13133,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R11
 	VCVTPH2PS (R11)(DI*2), Y2
 	VCVTPH2PS 16(R11)(DI*2), Y3
@@ -11571,9 +13144,9 @@ step4:
 	VCVTPH2PS 48(R11)(DI*2), Y5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R10), R11
 	VCVTPH2PS (R11)(DI*2), Y6
 	VADDPS    Y6, Y2, Y2
@@ -11585,17 +13158,17 @@ fold4:
 	VADDPS    Y6, Y5, Y5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y1, Y2, Y2
 	VDIVPS Y1, Y3, Y3
 	VDIVPS Y1, Y4, Y4
 	VDIVPS Y1, Y5, Y5
 
-divided4:
+divided32:
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y0, Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y6
@@ -11606,7 +13179,7 @@ divided4:
 	VBLENDVPS Y6, Y0, Y5, Y5
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*4)
 	VMOVUPS Y3, 32(R11)(DI*4)
@@ -11614,24 +13187,106 @@ store4:
 	VMOVUPS Y5, 96(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R9
+	CMPQ      R9, SI
+	JG        done8
+	MOVQ      (AX), R11
+	VCVTPH2PS (R11)(DI*2), Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R10), R11
+	VCVTPH2PS (R11)(DI*2), Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold8
+
+folded8:
+	TESTQ  R8, R8
+	JE     divided8
+	VDIVPS Y1, Y2, Y2
+
+divided8:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	MOVQ      DX, R10
+
+store8:
+	MOVQ    (R10), R11
+	VMOVUPS Y2, (R11)(DI*4)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R9
+	CMPQ      R9, SI
+	JG        done2
+	MOVQ      (AX), R11
+	VMOVD     (R11)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R10), R11
+	VMOVD     (R11)(DI*2), X3
+	VCVTPH2PS X3, Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y1, Y2, Y2
+
+divided2:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVQ X2, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R9
 	CMPQ      R9, SI
 	JG        done1
 	MOVQ      (AX), R11
-	VCVTPH2PS (R11)(DI*2), Y2
+	MOVWLZX   (R11)(DI*2), R10
+	VMOVD     R10, X2
+	VCVTPH2PS X2, Y2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
 	JE        folded1
 
 fold1:
 	MOVQ      (R10), R11
-	VCVTPH2PS (R11)(DI*2), Y3
+	MOVWLZX   (R11)(DI*2), R11
+	VMOVD     R11, X3
+	VCVTPH2PS X3, Y3
 	VADDPS    Y3, Y2, Y2
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
@@ -11648,20 +13303,20 @@ divided1:
 	MOVQ      DX, R10
 
 store1:
-	MOVQ    (R10), R11
-	VMOVUPS Y2, (R11)(DI*4)
-	ADDQ    $0x18, R10
-	CMPQ    R10, BX
-	JNE     store1
-	MOVQ    R9, DI
-	JMP     step1
+	MOVQ  (R10), R11
+	VMOVD X2, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store1
+	MOVQ  R9, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
 	RET
 
 // func avx2SumFloat32ToFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, F16C, SSE2
+// Requires: AVX, AVX2, F16C
 TEXT ·avx2SumFloat32ToFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -11676,8 +13331,8 @@ TEXT ·avx2SumFloat32ToFloat16(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
 	MOVQ         srcs_len+32(FP), R9
@@ -11759,101 +13414,179 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y2
 	VMOVUPS 32(R11)(DI*4), Y3
-	VMOVUPS 64(R11)(DI*4), Y4
-	VMOVUPS 96(R11)(DI*4), Y5
+	VMOVUPS 64(R11)(DI*4), Y7
+	VMOVUPS 96(R11)(DI*4), Y8
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R10), R11
-	VMOVUPS (R11)(DI*4), Y6
-	VADDPS  Y6, Y2, Y2
-	VMOVUPS 32(R11)(DI*4), Y6
-	VADDPS  Y6, Y3, Y3
-	VMOVUPS 64(R11)(DI*4), Y6
-	VADDPS  Y6, Y4, Y4
-	VMOVUPS 96(R11)(DI*4), Y6
-	VADDPS  Y6, Y5, Y5
+	VMOVUPS (R11)(DI*4), Y9
+	VADDPS  Y9, Y2, Y2
+	VMOVUPS 32(R11)(DI*4), Y9
+	VADDPS  Y9, Y3, Y3
+	VMOVUPS 64(R11)(DI*4), Y9
+	VADDPS  Y9, Y7, Y7
+	VMOVUPS 96(R11)(DI*4), Y9
+	VADDPS  Y9, Y8, Y8
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y1, Y2, Y2
 	VDIVPS Y1, Y3, Y3
-	VDIVPS Y1, Y4, Y4
-	VDIVPS Y1, Y5, Y5
+	VDIVPS Y1, Y7, Y7
+	VDIVPS Y1, Y8, Y8
 
-divided4:
-	VCMPPS    $0x03, Y2, Y2, Y6
-	VBLENDVPS Y6, Y0, Y2, Y2
+divided32:
+	VCMPPS    $0x03, Y2, Y2, Y9
+	VBLENDVPS Y9, Y0, Y2, Y2
 	VCVTPS2PH $0x00, Y2, X2
-	VCMPPS    $0x03, Y3, Y3, Y6
-	VBLENDVPS Y6, Y0, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y9
+	VBLENDVPS Y9, Y0, Y3, Y3
 	VCVTPS2PH $0x00, Y3, X3
-	VCMPPS    $0x03, Y4, Y4, Y6
-	VBLENDVPS Y6, Y0, Y4, Y4
-	VCVTPS2PH $0x00, Y4, X4
-	VCMPPS    $0x03, Y5, Y5, Y6
-	VBLENDVPS Y6, Y0, Y5, Y5
-	VCVTPS2PH $0x00, Y5, X5
+	VCMPPS    $0x03, Y7, Y7, Y9
+	VBLENDVPS Y9, Y0, Y7, Y7
+	VCVTPS2PH $0x00, Y7, X7
+	VCMPPS    $0x03, Y8, Y8, Y9
+	VBLENDVPS Y9, Y0, Y8, Y8
+	VCVTPS2PH $0x00, Y8, X8
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS X2, (R11)(DI*2)
 	VMOVUPS X3, 16(R11)(DI*2)
-	VMOVUPS X4, 32(R11)(DI*2)
-	VMOVUPS X5, 48(R11)(DI*2)
+	VMOVUPS X7, 32(R11)(DI*2)
+	VMOVUPS X8, 48(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y2
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Y3
 	VADDPS  Y3, Y2, Y2
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided8
 	VDIVPS Y1, Y2, Y2
 
-divided1:
+divided8:
 	VCMPPS    $0x03, Y2, Y2, Y3
 	VBLENDVPS Y3, Y0, Y2, Y2
 	VCVTPS2PH $0x00, Y2, X2
 	MOVQ      DX, R10
 
-store1:
+store8:
 	MOVQ    (R10), R11
 	VMOVUPS X2, (R11)(DI*2)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R9
+	CMPQ  R9, SI
+	JG    done2
+	MOVQ  (AX), R11
+	VMOVQ (R11)(DI*4), X4
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R10), R11
+	VMOVQ  (R11)(DI*4), X5
+	VADDPS Y5, Y4, Y4
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y1, Y4, Y4
+
+divided2:
+	VCMPPS    $0x03, Y4, Y4, Y2
+	VBLENDVPS Y2, Y0, Y4, Y4
+	VCVTPS2PH $0x00, Y4, X4
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVD X4, (R11)(DI*2)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R9
+	CMPQ  R9, SI
+	JG    done1
+	MOVQ  (AX), R11
+	VMOVD (R11)(DI*4), X5
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R10), R11
+	VMOVD  (R11)(DI*4), X6
+	VADDPS Y6, Y5, Y5
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold1
+
+folded1:
+	TESTQ  R8, R8
+	JE     divided1
+	VDIVPS Y1, Y5, Y5
+
+divided1:
+	VCMPPS    $0x03, Y5, Y5, Y2
+	VBLENDVPS Y2, Y0, Y5, Y5
+	VCVTPS2PH $0x00, Y5, X5
+	MOVQ      DX, R10
+
+store1:
+	MOVQ    (R10), R11
+	VPEXTRW $0x00, X5, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
 	JNE     store1
@@ -11865,7 +13598,7 @@ done1:
 	RET
 
 // func avx2SumBFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2
 TEXT ·avx2SumBFloat16ToFloat32(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -11880,8 +13613,8 @@ TEXT ·avx2SumBFloat16ToFloat32(SB), $0-64
 	MOVQ         $0x7fc000007fc00000, R8
 	VMOVQ        R8, X0
 	VPBROADCASTQ X0, Y0
-	MOVSD        divisor+56(FP), X1
-	VMOVQ        X1, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X1
 	VCVTSD2SS    X1, X1, X1
 	VBROADCASTSS X1, Y1
 	MOVQ         srcs_len+32(FP), R9
@@ -11967,10 +13700,10 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ      32(DI), R9
 	CMPQ      R9, SI
-	JG        done4
+	JG        done32
 	MOVQ      (AX), R11
 	VPMOVZXWD (R11)(DI*2), Y2
 	VPSLLD    $0x10, Y2, Y2
@@ -11982,9 +13715,9 @@ step4:
 	VPSLLD    $0x10, Y5, Y5
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
-	JE        folded4
+	JE        folded32
 
-fold4:
+fold32:
 	MOVQ      (R10), R11
 	VPMOVZXWD (R11)(DI*2), Y6
 	VPSLLD    $0x10, Y6, Y6
@@ -12000,17 +13733,17 @@ fold4:
 	VADDPS    Y6, Y5, Y5
 	ADDQ      $0x18, R10
 	CMPQ      R10, CX
-	JNE       fold4
+	JNE       fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y1, Y2, Y2
 	VDIVPS Y1, Y3, Y3
 	VDIVPS Y1, Y4, Y4
 	VDIVPS Y1, Y5, Y5
 
-divided4:
+divided32:
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y0, Y2, Y2
 	VCMPPS    $0x03, Y3, Y3, Y6
@@ -12021,7 +13754,7 @@ divided4:
 	VBLENDVPS Y6, Y0, Y5, Y5
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS Y2, (R11)(DI*4)
 	VMOVUPS Y3, 32(R11)(DI*4)
@@ -12029,17 +13762,101 @@ store4:
 	VMOVUPS Y5, 96(R11)(DI*4)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ      8(DI), R9
+	CMPQ      R9, SI
+	JG        done8
+	MOVQ      (AX), R11
+	VPMOVZXWD (R11)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R10), R11
+	VPMOVZXWD (R11)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold8
+
+folded8:
+	TESTQ  R8, R8
+	JE     divided8
+	VDIVPS Y1, Y2, Y2
+
+divided8:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	MOVQ      DX, R10
+
+store8:
+	MOVQ    (R10), R11
+	VMOVUPS Y2, (R11)(DI*4)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R9
+	CMPQ      R9, SI
+	JG        done2
+	MOVQ      (AX), R11
+	VMOVD     (R11)(DI*2), X2
+	VPMOVZXWD X2, Y2
+	VPSLLD    $0x10, Y2, Y2
+	LEAQ      24(AX), R10
+	CMPQ      R10, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R10), R11
+	VMOVD     (R11)(DI*2), X3
+	VPMOVZXWD X3, Y3
+	VPSLLD    $0x10, Y3, Y3
+	VADDPS    Y3, Y2, Y2
+	ADDQ      $0x18, R10
+	CMPQ      R10, CX
+	JNE       fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y1, Y2, Y2
+
+divided2:
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y0, Y2, Y2
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVQ X2, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R9
 	CMPQ      R9, SI
 	JG        done1
 	MOVQ      (AX), R11
-	VPMOVZXWD (R11)(DI*2), Y2
+	MOVWLZX   (R11)(DI*2), R10
+	VMOVD     R10, X2
+	VPMOVZXWD X2, Y2
 	VPSLLD    $0x10, Y2, Y2
 	LEAQ      24(AX), R10
 	CMPQ      R10, CX
@@ -12047,7 +13864,9 @@ step1:
 
 fold1:
 	MOVQ      (R10), R11
-	VPMOVZXWD (R11)(DI*2), Y3
+	MOVWLZX   (R11)(DI*2), R11
+	VMOVD     R11, X3
+	VPMOVZXWD X3, Y3
 	VPSLLD    $0x10, Y3, Y3
 	VADDPS    Y3, Y2, Y2
 	ADDQ      $0x18, R10
@@ -12065,20 +13884,20 @@ divided1:
 	MOVQ      DX, R10
 
 store1:
-	MOVQ    (R10), R11
-	VMOVUPS Y2, (R11)(DI*4)
-	ADDQ    $0x18, R10
-	CMPQ    R10, BX
-	JNE     store1
-	MOVQ    R9, DI
-	JMP     step1
+	MOVQ  (R10), R11
+	VMOVD X2, (R11)(DI*4)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store1
+	MOVQ  R9, DI
+	JMP   step1
 
 done1:
 	VZEROUPPER
 	RET
 
 // func avx2SumFloat32ToBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
-// Requires: AVX, AVX2, SSE2
+// Requires: AVX, AVX2
 TEXT ·avx2SumFloat32ToBFloat16(SB), $0-64
 	MOVQ         srcs_base+24(FP), AX
 	MOVQ         srcs_len+32(FP), CX
@@ -12099,8 +13918,8 @@ TEXT ·avx2SumFloat32ToBFloat16(SB), $0-64
 	MOVQ         $0x00007fff00007fff, R8
 	VMOVQ        R8, X2
 	VPBROADCASTQ X2, Y2
-	MOVSD        divisor+56(FP), X3
-	VMOVQ        X3, R8
+	MOVQ         divisor+56(FP), R8
+	VMOVQ        R8, X3
 	VCVTSD2SS    X3, X3, X3
 	VBROADCASTSS X3, Y3
 	MOVQ         srcs_len+32(FP), R9
@@ -12206,117 +14025,117 @@ pairTo2end:
 	SUBQ $0x00000010, DI
 
 pairedTo2:
-step4:
+step32:
 	LEAQ    32(DI), R9
 	CMPQ    R9, SI
-	JG      done4
+	JG      done32
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y4
 	VMOVUPS 32(R11)(DI*4), Y5
-	VMOVUPS 64(R11)(DI*4), Y6
-	VMOVUPS 96(R11)(DI*4), Y7
+	VMOVUPS 64(R11)(DI*4), Y9
+	VMOVUPS 96(R11)(DI*4), Y10
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded4
+	JE      folded32
 
-fold4:
+fold32:
 	MOVQ    (R10), R11
-	VMOVUPS (R11)(DI*4), Y8
-	VADDPS  Y8, Y4, Y4
-	VMOVUPS 32(R11)(DI*4), Y8
-	VADDPS  Y8, Y5, Y5
-	VMOVUPS 64(R11)(DI*4), Y8
-	VADDPS  Y8, Y6, Y6
-	VMOVUPS 96(R11)(DI*4), Y8
-	VADDPS  Y8, Y7, Y7
+	VMOVUPS (R11)(DI*4), Y11
+	VADDPS  Y11, Y4, Y4
+	VMOVUPS 32(R11)(DI*4), Y11
+	VADDPS  Y11, Y5, Y5
+	VMOVUPS 64(R11)(DI*4), Y11
+	VADDPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(DI*4), Y11
+	VADDPS  Y11, Y10, Y10
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold4
+	JNE     fold32
 
-folded4:
+folded32:
 	TESTQ  R8, R8
-	JE     divided4
+	JE     divided32
 	VDIVPS Y3, Y4, Y4
 	VDIVPS Y3, Y5, Y5
-	VDIVPS Y3, Y6, Y6
-	VDIVPS Y3, Y7, Y7
+	VDIVPS Y3, Y9, Y9
+	VDIVPS Y3, Y10, Y10
 
-divided4:
-	VCMPPS    $0x03, Y4, Y4, Y8
-	VBLENDVPS Y8, Y0, Y4, Y4
-	VPSRLD    $0x10, Y4, Y8
-	VANDPS    Y1, Y8, Y8
+divided32:
+	VCMPPS    $0x03, Y4, Y4, Y11
+	VBLENDVPS Y11, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y11
+	VANDPS    Y1, Y11, Y11
 	VPADDD    Y2, Y4, Y4
-	VPADDD    Y8, Y4, Y4
+	VPADDD    Y11, Y4, Y4
 	VPSRLD    $0x10, Y4, Y4
 	VPACKUSDW Y4, Y4, Y4
 	VPERMQ    $0x08, Y4, Y4
-	VCMPPS    $0x03, Y5, Y5, Y8
-	VBLENDVPS Y8, Y0, Y5, Y5
-	VPSRLD    $0x10, Y5, Y8
-	VANDPS    Y1, Y8, Y8
+	VCMPPS    $0x03, Y5, Y5, Y11
+	VBLENDVPS Y11, Y0, Y5, Y5
+	VPSRLD    $0x10, Y5, Y11
+	VANDPS    Y1, Y11, Y11
 	VPADDD    Y2, Y5, Y5
-	VPADDD    Y8, Y5, Y5
+	VPADDD    Y11, Y5, Y5
 	VPSRLD    $0x10, Y5, Y5
 	VPACKUSDW Y5, Y5, Y5
 	VPERMQ    $0x08, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y8
-	VBLENDVPS Y8, Y0, Y6, Y6
-	VPSRLD    $0x10, Y6, Y8
-	VANDPS    Y1, Y8, Y8
-	VPADDD    Y2, Y6, Y6
-	VPADDD    Y8, Y6, Y6
-	VPSRLD    $0x10, Y6, Y6
-	VPACKUSDW Y6, Y6, Y6
-	VPERMQ    $0x08, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y8
-	VBLENDVPS Y8, Y0, Y7, Y7
-	VPSRLD    $0x10, Y7, Y8
-	VANDPS    Y1, Y8, Y8
-	VPADDD    Y2, Y7, Y7
-	VPADDD    Y8, Y7, Y7
-	VPSRLD    $0x10, Y7, Y7
-	VPACKUSDW Y7, Y7, Y7
-	VPERMQ    $0x08, Y7, Y7
+	VCMPPS    $0x03, Y9, Y9, Y11
+	VBLENDVPS Y11, Y0, Y9, Y9
+	VPSRLD    $0x10, Y9, Y11
+	VANDPS    Y1, Y11, Y11
+	VPADDD    Y2, Y9, Y9
+	VPADDD    Y11, Y9, Y9
+	VPSRLD    $0x10, Y9, Y9
+	VPACKUSDW Y9, Y9, Y9
+	VPERMQ    $0x08, Y9, Y9
+	VCMPPS    $0x03, Y10, Y10, Y11
+	VBLENDVPS Y11, Y0, Y10, Y10
+	VPSRLD    $0x10, Y10, Y11
+	VANDPS    Y1, Y11, Y11
+	VPADDD    Y2, Y10, Y10
+	VPADDD    Y11, Y10, Y10
+	VPSRLD    $0x10, Y10, Y10
+	VPACKUSDW Y10, Y10, Y10
+	VPERMQ    $0x08, Y10, Y10
 	MOVQ      DX, R10
 
-store4:
+store32:
 	MOVQ    (R10), R11
 	VMOVUPS X4, (R11)(DI*2)
 	VMOVUPS X5, 16(R11)(DI*2)
-	VMOVUPS X6, 32(R11)(DI*2)
-	VMOVUPS X7, 48(R11)(DI*2)
+	VMOVUPS X9, 32(R11)(DI*2)
+	VMOVUPS X10, 48(R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
-	JNE     store4
+	JNE     store32
 	MOVQ    R9, DI
-	JMP     step4
+	JMP     step32
 
-done4:
-step1:
+done32:
+step8:
 	LEAQ    8(DI), R9
 	CMPQ    R9, SI
-	JG      done1
+	JG      done8
 	MOVQ    (AX), R11
 	VMOVUPS (R11)(DI*4), Y4
 	LEAQ    24(AX), R10
 	CMPQ    R10, CX
-	JE      folded1
+	JE      folded8
 
-fold1:
+fold8:
 	MOVQ    (R10), R11
 	VMOVUPS (R11)(DI*4), Y5
 	VADDPS  Y5, Y4, Y4
 	ADDQ    $0x18, R10
 	CMPQ    R10, CX
-	JNE     fold1
+	JNE     fold8
 
-folded1:
+folded8:
 	TESTQ  R8, R8
-	JE     divided1
+	JE     divided8
 	VDIVPS Y3, Y4, Y4
 
-divided1:
+divided8:
 	VCMPPS    $0x03, Y4, Y4, Y5
 	VBLENDVPS Y5, Y0, Y4, Y4
 	VPSRLD    $0x10, Y4, Y5
@@ -12328,13 +14147,5896 @@ divided1:
 	VPERMQ    $0x08, Y4, Y4
 	MOVQ      DX, R10
 
-store1:
+store8:
 	MOVQ    (R10), R11
 	VMOVUPS X4, (R11)(DI*2)
 	ADDQ    $0x18, R10
 	CMPQ    R10, BX
+	JNE     store8
+	MOVQ    R9, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R9
+	CMPQ  R9, SI
+	JG    done2
+	MOVQ  (AX), R11
+	VMOVQ (R11)(DI*4), X6
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R10), R11
+	VMOVQ  (R11)(DI*4), X7
+	VADDPS Y7, Y6, Y6
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold2
+
+folded2:
+	TESTQ  R8, R8
+	JE     divided2
+	VDIVPS Y3, Y6, Y6
+
+divided2:
+	VCMPPS    $0x03, Y6, Y6, Y4
+	VBLENDVPS Y4, Y0, Y6, Y6
+	VPSRLD    $0x10, Y6, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y6, Y6
+	VPADDD    Y4, Y6, Y6
+	VPSRLD    $0x10, Y6, Y6
+	VPACKUSDW Y6, Y6, Y6
+	VPERMQ    $0x08, Y6, Y6
+	MOVQ      DX, R10
+
+store2:
+	MOVQ  (R10), R11
+	VMOVD X6, (R11)(DI*2)
+	ADDQ  $0x18, R10
+	CMPQ  R10, BX
+	JNE   store2
+	MOVQ  R9, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R9
+	CMPQ  R9, SI
+	JG    done1
+	MOVQ  (AX), R11
+	VMOVD (R11)(DI*4), X7
+	LEAQ  24(AX), R10
+	CMPQ  R10, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R10), R11
+	VMOVD  (R11)(DI*4), X8
+	VADDPS Y8, Y7, Y7
+	ADDQ   $0x18, R10
+	CMPQ   R10, CX
+	JNE    fold1
+
+folded1:
+	TESTQ  R8, R8
+	JE     divided1
+	VDIVPS Y3, Y7, Y7
+
+divided1:
+	VCMPPS    $0x03, Y7, Y7, Y4
+	VBLENDVPS Y4, Y0, Y7, Y7
+	VPSRLD    $0x10, Y7, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y7, Y7
+	VPADDD    Y4, Y7, Y7
+	VPSRLD    $0x10, Y7, Y7
+	VPACKUSDW Y7, Y7, Y7
+	VPERMQ    $0x08, Y7, Y7
+	MOVQ      DX, R10
+
+store1:
+	MOVQ    (R10), R11
+	VPEXTRW $0x00, X7, (R11)(DI*2)
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     store1
 	MOVQ    R9, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinInt8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinInt8(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMINSB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMINSB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMINSB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMINSB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
+step128:
+	LEAQ    128(DI), R8
+	CMPQ    R8, SI
+	JG      done128
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	VMOVUPS 32(R10)(DI*1), Y1
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded128
+
+fold128:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y7
+	VPMINSB Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VPMINSB Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VPMINSB Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VPMINSB Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold128
+
+folded128:
+	MOVQ DX, R9
+
+store128:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	VMOVUPS Y1, 32(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store128
+	MOVQ    R8, DI
+	JMP     step128
+
+done128:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VPMINSB Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*1), X3
+	VPMINSB Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VPMINSB Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRB $0x00, X3, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinInt16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinInt16(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMINSW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMINSW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMINSW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMINSW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
+step64:
+	LEAQ    64(DI), R8
+	CMPQ    R8, SI
+	JG      done64
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	VMOVUPS 32(R10)(DI*2), Y1
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded64
+
+fold64:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y7
+	VPMINSW Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPMINSW Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPMINSW Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPMINSW Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPMINSW Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*2), X3
+	VPMINSW Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
+
+done4:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPMINSW Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinUint8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinUint8(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMINUB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMINUB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMINUB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMINUB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
+step128:
+	LEAQ    128(DI), R8
+	CMPQ    R8, SI
+	JG      done128
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	VMOVUPS 32(R10)(DI*1), Y1
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded128
+
+fold128:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y7
+	VPMINUB Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VPMINUB Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VPMINUB Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VPMINUB Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold128
+
+folded128:
+	MOVQ DX, R9
+
+store128:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	VMOVUPS Y1, 32(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store128
+	MOVQ    R8, DI
+	JMP     step128
+
+done128:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VPMINUB Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*1), X3
+	VPMINUB Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VPMINUB Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRB $0x00, X3, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinUint16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinUint16(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMINUW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMINUW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMINUW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMINUW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
+step64:
+	LEAQ    64(DI), R8
+	CMPQ    R8, SI
+	JG      done64
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	VMOVUPS 32(R10)(DI*2), Y1
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded64
+
+fold64:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y7
+	VPMINUW Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPMINUW Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPMINUW Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPMINUW Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPMINUW Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*2), X3
+	VPMINUW Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
+
+done4:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPMINUW Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinUint32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinUint32(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMINUD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMINUD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMINUD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMINUD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	VMOVUPS 32(R10)(DI*4), Y1
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y7
+	VPMINUD Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPMINUD Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPMINUD Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPMINUD Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	VMOVUPS Y1, 32(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y1
+	VPMINUD Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*4), X3
+	VPMINUD Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ    (R9), R10
+	VMOVD   (R10)(DI*4), X4
+	VPMINUD Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MinUint64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MinUint64(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x8000000000000000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y2, Y1, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y2, Y1, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y2, Y1, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   Y1, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y2, Y1, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	VMOVUPS   Y1, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VXORPS  Y0, Y1, Y1
+	VMOVUPS 32(R10)(DI*8), Y2
+	VXORPS  Y0, Y2, Y2
+	VMOVUPS 64(R10)(DI*8), Y3
+	VXORPS  Y0, Y3, Y3
+	VMOVUPS 96(R10)(DI*8), Y6
+	VXORPS  Y0, Y6, Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y7, Y1, Y8
+	VBLENDVPD Y8, Y7, Y1, Y1
+	VMOVUPS   32(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y7, Y2, Y8
+	VBLENDVPD Y8, Y7, Y2, Y2
+	VMOVUPS   64(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y7, Y3, Y8
+	VBLENDVPD Y8, Y7, Y3, Y3
+	VMOVUPS   96(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y7, Y6, Y8
+	VBLENDVPD Y8, Y7, Y6, Y6
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold16
+
+folded16:
+	VXORPS Y0, Y1, Y1
+	VXORPS Y0, Y2, Y2
+	VXORPS Y0, Y3, Y3
+	VXORPS Y0, Y6, Y6
+	MOVQ   DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	VMOVUPS Y2, 32(R10)(DI*8)
+	VMOVUPS Y3, 64(R10)(DI*8)
+	VMOVUPS Y6, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VXORPS  Y0, Y1, Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded4
+
+fold4:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y2, Y1, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold4
+
+folded4:
+	VXORPS Y0, Y1, Y1
+	MOVQ   DX, R9
+
+store4:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store4
+	MOVQ    R8, DI
+	JMP     step4
+
+done4:
+step1:
+	LEAQ   1(DI), R8
+	CMPQ   R8, SI
+	JG     done1
+	MOVQ   (AX), R10
+	VMOVQ  (R10)(DI*8), X4
+	VXORPS Y0, Y4, Y4
+	LEAQ   24(AX), R9
+	CMPQ   R9, CX
+	JE     folded1
+
+fold1:
+	MOVQ      (R9), R10
+	VMOVQ     (R10)(DI*8), X5
+	VXORPS    Y0, Y5, Y5
+	VPCMPGTQ  Y5, Y4, Y1
+	VBLENDVPD Y1, Y5, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VXORPS Y0, Y4, Y4
+	MOVQ   DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxInt8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxInt8(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMAXSB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMAXSB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMAXSB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMAXSB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
+step128:
+	LEAQ    128(DI), R8
+	CMPQ    R8, SI
+	JG      done128
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	VMOVUPS 32(R10)(DI*1), Y1
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded128
+
+fold128:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y7
+	VPMAXSB Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VPMAXSB Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VPMAXSB Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VPMAXSB Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold128
+
+folded128:
+	MOVQ DX, R9
+
+store128:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	VMOVUPS Y1, 32(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store128
+	MOVQ    R8, DI
+	JMP     step128
+
+done128:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VPMAXSB Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*1), X3
+	VPMAXSB Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VPMAXSB Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRB $0x00, X3, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxInt16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxInt16(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMAXSW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMAXSW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMAXSW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMAXSW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
+step64:
+	LEAQ    64(DI), R8
+	CMPQ    R8, SI
+	JG      done64
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	VMOVUPS 32(R10)(DI*2), Y1
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded64
+
+fold64:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y7
+	VPMAXSW Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPMAXSW Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPMAXSW Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPMAXSW Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPMAXSW Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*2), X3
+	VPMAXSW Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
+
+done4:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPMAXSW Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxUint8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxUint8(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000040, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMAXUB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMAXUB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y0
+	VMOVUPS -64(R9)(DI*1), Y1
+	VPMAXUB Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*1)
+	VMOVUPS Y0, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y0
+	VMOVUPS -32(R9)(DI*1), Y1
+	VPMAXUB Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*1)
+	VMOVUPS Y0, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
+step128:
+	LEAQ    128(DI), R8
+	CMPQ    R8, SI
+	JG      done128
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	VMOVUPS 32(R10)(DI*1), Y1
+	VMOVUPS 64(R10)(DI*1), Y5
+	VMOVUPS 96(R10)(DI*1), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded128
+
+fold128:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y7
+	VPMAXUB Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*1), Y7
+	VPMAXUB Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*1), Y7
+	VPMAXUB Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*1), Y7
+	VPMAXUB Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold128
+
+folded128:
+	MOVQ DX, R9
+
+store128:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	VMOVUPS Y1, 32(R10)(DI*1)
+	VMOVUPS Y5, 64(R10)(DI*1)
+	VMOVUPS Y6, 96(R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store128
+	MOVQ    R8, DI
+	JMP     step128
+
+done128:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VPMAXUB Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*1), X3
+	VPMAXUB Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X4
+	VPMAXUB Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRB $0x00, X3, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxUint16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxUint16(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMAXUW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMAXUW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMAXUW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMAXUW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
+step64:
+	LEAQ    64(DI), R8
+	CMPQ    R8, SI
+	JG      done64
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	VMOVUPS 32(R10)(DI*2), Y1
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded64
+
+fold64:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y7
+	VPMAXUW Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPMAXUW Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPMAXUW Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPMAXUW Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPMAXUW Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*2), X3
+	VPMAXUW Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
+
+done4:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPMAXUW Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxUint32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxUint32(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMAXUD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMAXUD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMAXUD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMAXUD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	VMOVUPS 32(R10)(DI*4), Y1
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y7
+	VPMAXUD Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPMAXUD Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPMAXUD Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPMAXUD Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	VMOVUPS Y1, 32(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y1
+	VPMAXUD Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*4), X3
+	VPMAXUD Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ    (R9), R10
+	VMOVD   (R10)(DI*4), X4
+	VPMAXUD Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2MaxUint64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2MaxUint64(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x8000000000000000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y1, Y2, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y1, Y2, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y1, Y2, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   Y1, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y1, Y2, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	VXORPS    Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	VMOVUPS   Y1, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VXORPS  Y0, Y1, Y1
+	VMOVUPS 32(R10)(DI*8), Y2
+	VXORPS  Y0, Y2, Y2
+	VMOVUPS 64(R10)(DI*8), Y3
+	VXORPS  Y0, Y3, Y3
+	VMOVUPS 96(R10)(DI*8), Y6
+	VXORPS  Y0, Y6, Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y1, Y7, Y8
+	VBLENDVPD Y8, Y7, Y1, Y1
+	VMOVUPS   32(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y2, Y7, Y8
+	VBLENDVPD Y8, Y7, Y2, Y2
+	VMOVUPS   64(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y3, Y7, Y8
+	VBLENDVPD Y8, Y7, Y3, Y3
+	VMOVUPS   96(R10)(DI*8), Y7
+	VXORPS    Y0, Y7, Y7
+	VPCMPGTQ  Y6, Y7, Y8
+	VBLENDVPD Y8, Y7, Y6, Y6
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold16
+
+folded16:
+	VXORPS Y0, Y1, Y1
+	VXORPS Y0, Y2, Y2
+	VXORPS Y0, Y3, Y3
+	VXORPS Y0, Y6, Y6
+	MOVQ   DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	VMOVUPS Y2, 32(R10)(DI*8)
+	VMOVUPS Y3, 64(R10)(DI*8)
+	VMOVUPS Y6, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VXORPS  Y0, Y1, Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded4
+
+fold4:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y2
+	VXORPS    Y0, Y2, Y2
+	VPCMPGTQ  Y1, Y2, Y3
+	VBLENDVPD Y3, Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold4
+
+folded4:
+	VXORPS Y0, Y1, Y1
+	MOVQ   DX, R9
+
+store4:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store4
+	MOVQ    R8, DI
+	JMP     step4
+
+done4:
+step1:
+	LEAQ   1(DI), R8
+	CMPQ   R8, SI
+	JG     done1
+	MOVQ   (AX), R10
+	VMOVQ  (R10)(DI*8), X4
+	VXORPS Y0, Y4, Y4
+	LEAQ   24(AX), R9
+	CMPQ   R9, CX
+	JE     folded1
+
+fold1:
+	MOVQ      (R9), R10
+	VMOVQ     (R10)(DI*8), X5
+	VXORPS    Y0, Y5, Y5
+	VPCMPGTQ  Y4, Y5, Y1
+	VBLENDVPD Y1, Y5, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VXORPS Y0, Y4, Y4
+	MOVQ   DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdInt8(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdInt8(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x00ff00ff00ff00ff, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000040, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*1), Y1
+	VMOVUPS -64(R9)(DI*1), Y2
+	VPSRLW  $0x08, Y1, Y3
+	VPMULLW Y2, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y2, Y0, Y2
+	VPMULLW Y2, Y3, Y3
+	VPOR    Y3, Y1, Y1
+	VMOVUPS Y1, -64(R10)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y1
+	VMOVUPS -32(R9)(DI*1), Y2
+	VPSRLW  $0x08, Y1, Y3
+	VPMULLW Y2, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y2, Y0, Y2
+	VPMULLW Y2, Y3, Y3
+	VPOR    Y3, Y1, Y1
+	VMOVUPS Y1, -32(R10)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000040, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000040, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*1), Y1
+	VMOVUPS -64(R9)(DI*1), Y2
+	VPSRLW  $0x08, Y1, Y3
+	VPMULLW Y2, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y2, Y0, Y2
+	VPMULLW Y2, Y3, Y3
+	VPOR    Y3, Y1, Y1
+	VMOVUPS Y1, -64(R10)(DI*1)
+	VMOVUPS Y1, -64(R11)(DI*1)
+	VMOVUPS -32(R8)(DI*1), Y1
+	VMOVUPS -32(R9)(DI*1), Y2
+	VPSRLW  $0x08, Y1, Y3
+	VPMULLW Y2, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y2, Y0, Y2
+	VPMULLW Y2, Y3, Y3
+	VPOR    Y3, Y1, Y1
+	VMOVUPS Y1, -32(R10)(DI*1)
+	VMOVUPS Y1, -32(R11)(DI*1)
+	ADDQ    $0x00000040, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000040, DI
+
+pairedTo2:
+step128:
+	LEAQ    128(DI), R8
+	CMPQ    R8, SI
+	JG      done128
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y1
+	VMOVUPS 32(R10)(DI*1), Y2
+	VMOVUPS 64(R10)(DI*1), Y3
+	VMOVUPS 96(R10)(DI*1), Y8
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded128
+
+fold128:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y9
+	VPSRLW  $0x08, Y1, Y10
+	VPMULLW Y9, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y9, Y0, Y9
+	VPMULLW Y9, Y10, Y10
+	VPOR    Y10, Y1, Y1
+	VMOVUPS 32(R10)(DI*1), Y9
+	VPSRLW  $0x08, Y2, Y10
+	VPMULLW Y9, Y2, Y2
+	VPAND   Y0, Y2, Y2
+	VPANDN  Y9, Y0, Y9
+	VPMULLW Y9, Y10, Y10
+	VPOR    Y10, Y2, Y2
+	VMOVUPS 64(R10)(DI*1), Y9
+	VPSRLW  $0x08, Y3, Y10
+	VPMULLW Y9, Y3, Y3
+	VPAND   Y0, Y3, Y3
+	VPANDN  Y9, Y0, Y9
+	VPMULLW Y9, Y10, Y10
+	VPOR    Y10, Y3, Y3
+	VMOVUPS 96(R10)(DI*1), Y9
+	VPSRLW  $0x08, Y8, Y10
+	VPMULLW Y9, Y8, Y8
+	VPAND   Y0, Y8, Y8
+	VPANDN  Y9, Y0, Y9
+	VPMULLW Y9, Y10, Y10
+	VPOR    Y10, Y8, Y8
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold128
+
+folded128:
+	MOVQ DX, R9
+
+store128:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*1)
+	VMOVUPS Y2, 32(R10)(DI*1)
+	VMOVUPS Y3, 64(R10)(DI*1)
+	VMOVUPS Y8, 96(R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store128
+	MOVQ    R8, DI
+	JMP     step128
+
+done128:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*1), Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*1), Y2
+	VPSRLW  $0x08, Y1, Y3
+	VPMULLW Y2, Y1, Y1
+	VPAND   Y0, Y1, Y1
+	VPANDN  Y2, Y0, Y2
+	VPMULLW Y2, Y3, Y3
+	VPOR    Y3, Y1, Y1
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ  8(DI), R8
+	CMPQ  R8, SI
+	JG    done8
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*1), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*1), X5
+	VPSRLW  $0x08, Y4, Y1
+	VPMULLW Y5, Y4, Y4
+	VPAND   Y0, Y4, Y4
+	VPANDN  Y5, Y0, Y5
+	VPMULLW Y5, Y1, Y1
+	VPOR    Y1, Y4, Y4
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*1)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store8
+	MOVQ  R8, DI
+	JMP   step8
+
+done8:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVBLZX (R10)(DI*1), R9
+	VMOVD   R9, X6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVBLZX (R10)(DI*1), R10
+	VMOVD   R10, X7
+	VPSRLW  $0x08, Y6, Y1
+	VPMULLW Y7, Y6, Y6
+	VPAND   Y0, Y6, Y6
+	VPANDN  Y7, Y0, Y7
+	VPMULLW Y7, Y1, Y1
+	VPOR    Y1, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRB $0x00, X6, (R10)(DI*1)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdInt16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdInt16(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000020, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMULLW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMULLW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000020, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000020, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*2), Y0
+	VMOVUPS -64(R9)(DI*2), Y1
+	VPMULLW Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*2)
+	VMOVUPS Y0, -64(R11)(DI*2)
+	VMOVUPS -32(R8)(DI*2), Y0
+	VMOVUPS -32(R9)(DI*2), Y1
+	VPMULLW Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*2)
+	VMOVUPS Y0, -32(R11)(DI*2)
+	ADDQ    $0x00000020, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000020, DI
+
+pairedTo2:
+step64:
+	LEAQ    64(DI), R8
+	CMPQ    R8, SI
+	JG      done64
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	VMOVUPS 32(R10)(DI*2), Y1
+	VMOVUPS 64(R10)(DI*2), Y5
+	VMOVUPS 96(R10)(DI*2), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded64
+
+fold64:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y7
+	VPMULLW Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*2), Y7
+	VPMULLW Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*2), Y7
+	VPMULLW Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*2), Y7
+	VPMULLW Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold64
+
+folded64:
+	MOVQ DX, R9
+
+store64:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	VMOVUPS Y1, 32(R10)(DI*2)
+	VMOVUPS Y5, 64(R10)(DI*2)
+	VMOVUPS Y6, 96(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store64
+	MOVQ    R8, DI
+	JMP     step64
+
+done64:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*2), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*2), Y1
+	VPMULLW Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ  4(DI), R8
+	CMPQ  R8, SI
+	JG    done4
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*2), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded4
+
+fold4:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*2), X3
+	VPMULLW Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store4
+	MOVQ  R8, DI
+	JMP   step4
+
+done4:
+step1:
+	LEAQ    1(DI), R8
+	CMPQ    R8, SI
+	JG      done1
+	MOVQ    (AX), R10
+	MOVWLZX (R10)(DI*2), R9
+	VMOVD   R9, X3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded1
+
+fold1:
+	MOVQ    (R9), R10
+	MOVWLZX (R10)(DI*2), R10
+	VMOVD   R10, X4
+	VPMULLW Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdInt32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdInt32(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000010, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMULLD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMULLD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS -64(R8)(DI*4), Y0
+	VMOVUPS -64(R9)(DI*4), Y1
+	VPMULLD Y1, Y0, Y0
+	VMOVUPS Y0, -64(R10)(DI*4)
+	VMOVUPS Y0, -64(R11)(DI*4)
+	VMOVUPS -32(R8)(DI*4), Y0
+	VMOVUPS -32(R9)(DI*4), Y1
+	VPMULLD Y1, Y0, Y0
+	VMOVUPS Y0, -32(R10)(DI*4)
+	VMOVUPS Y0, -32(R11)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, SI
+	JLE     pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	VMOVUPS 32(R10)(DI*4), Y1
+	VMOVUPS 64(R10)(DI*4), Y5
+	VMOVUPS 96(R10)(DI*4), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y7
+	VPMULLD Y7, Y0, Y0
+	VMOVUPS 32(R10)(DI*4), Y7
+	VPMULLD Y7, Y1, Y1
+	VMOVUPS 64(R10)(DI*4), Y7
+	VPMULLD Y7, Y5, Y5
+	VMOVUPS 96(R10)(DI*4), Y7
+	VPMULLD Y7, Y6, Y6
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	MOVQ DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	VMOVUPS Y1, 32(R10)(DI*4)
+	VMOVUPS Y5, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y1
+	VPMULLD Y1, Y0, Y0
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	MOVQ DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X2
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ    (R9), R10
+	VMOVQ   (R10)(DI*4), X3
+	VPMULLD Y3, Y2, Y2
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold2
+
+folded2:
+	MOVQ DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X2, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ    (R9), R10
+	VMOVD   (R10)(DI*4), X4
+	VPMULLD Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdInt64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdInt64(SB), $0-64
+	MOVQ   srcs_base+24(FP), AX
+	MOVQ   srcs_len+32(FP), CX
+	IMUL3Q $0x18, CX, CX
+	ADDQ   AX, CX
+	MOVQ   dsts_base+0(FP), DX
+	MOVQ   dsts_len+8(FP), BX
+	IMUL3Q $0x18, BX, BX
+	ADDQ   DX, BX
+	MOVQ   count+48(FP), SI
+	XORQ   DI, DI
+	MOVQ   srcs_len+32(FP), R8
+	CMPQ   R8, $0x02
+	JNE    pairedTo1
+	MOVQ   dsts_len+8(FP), R8
+	CMPQ   R8, $0x01
+	JNE    pairedTo1
+	MOVQ   (AX), R8
+	MOVQ   24(AX), R9
+	MOVQ   (DX), R10
+	ADDQ   $0x00000008, DI
+	CMPQ   DI, SI
+	JG     pairTo1end
+
+pairTo1:
+	VMOVUPS  -64(R8)(DI*8), Y0
+	VMOVUPS  -64(R9)(DI*8), Y1
+	VPSRLQ   $0x20, Y0, Y2
+	VPMULUDQ Y1, Y2, Y2
+	VPMULUDQ Y1, Y0, Y3
+	VPSRLQ   $0x20, Y1, Y1
+	VPMULUDQ Y1, Y0, Y0
+	VPADDQ   Y2, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y3, Y0, Y0
+	VMOVUPS  Y0, -64(R10)(DI*8)
+	VMOVUPS  -32(R8)(DI*8), Y0
+	VMOVUPS  -32(R9)(DI*8), Y1
+	VPSRLQ   $0x20, Y0, Y2
+	VPMULUDQ Y1, Y2, Y2
+	VPMULUDQ Y1, Y0, Y3
+	VPSRLQ   $0x20, Y1, Y1
+	VPMULUDQ Y1, Y0, Y0
+	VPADDQ   Y2, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y3, Y0, Y0
+	VMOVUPS  Y0, -32(R10)(DI*8)
+	ADDQ     $0x00000008, DI
+	CMPQ     DI, SI
+	JLE      pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS  -64(R8)(DI*8), Y0
+	VMOVUPS  -64(R9)(DI*8), Y1
+	VPSRLQ   $0x20, Y0, Y2
+	VPMULUDQ Y1, Y2, Y2
+	VPMULUDQ Y1, Y0, Y3
+	VPSRLQ   $0x20, Y1, Y1
+	VPMULUDQ Y1, Y0, Y0
+	VPADDQ   Y2, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y3, Y0, Y0
+	VMOVUPS  Y0, -64(R10)(DI*8)
+	VMOVUPS  Y0, -64(R11)(DI*8)
+	VMOVUPS  -32(R8)(DI*8), Y0
+	VMOVUPS  -32(R9)(DI*8), Y1
+	VPSRLQ   $0x20, Y0, Y2
+	VPMULUDQ Y1, Y2, Y2
+	VPMULUDQ Y1, Y0, Y3
+	VPSRLQ   $0x20, Y1, Y1
+	VPMULUDQ Y1, Y0, Y0
+	VPADDQ   Y2, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y3, Y0, Y0
+	VMOVUPS  Y0, -32(R10)(DI*8)
+	VMOVUPS  Y0, -32(R11)(DI*8)
+	ADDQ     $0x00000008, DI
+	CMPQ     DI, SI
+	JLE      pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y0
+	VMOVUPS 32(R10)(DI*8), Y1
+	VMOVUPS 64(R10)(DI*8), Y2
+	VMOVUPS 96(R10)(DI*8), Y3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ     (R9), R10
+	VMOVUPS  (R10)(DI*8), Y6
+	VPSRLQ   $0x20, Y0, Y7
+	VPMULUDQ Y6, Y7, Y7
+	VPMULUDQ Y6, Y0, Y8
+	VPSRLQ   $0x20, Y6, Y6
+	VPMULUDQ Y6, Y0, Y0
+	VPADDQ   Y7, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y8, Y0, Y0
+	VMOVUPS  32(R10)(DI*8), Y6
+	VPSRLQ   $0x20, Y1, Y7
+	VPMULUDQ Y6, Y7, Y7
+	VPMULUDQ Y6, Y1, Y8
+	VPSRLQ   $0x20, Y6, Y6
+	VPMULUDQ Y6, Y1, Y1
+	VPADDQ   Y7, Y1, Y1
+	VPSLLQ   $0x20, Y1, Y1
+	VPADDQ   Y8, Y1, Y1
+	VMOVUPS  64(R10)(DI*8), Y6
+	VPSRLQ   $0x20, Y2, Y7
+	VPMULUDQ Y6, Y7, Y7
+	VPMULUDQ Y6, Y2, Y8
+	VPSRLQ   $0x20, Y6, Y6
+	VPMULUDQ Y6, Y2, Y2
+	VPADDQ   Y7, Y2, Y2
+	VPSLLQ   $0x20, Y2, Y2
+	VPADDQ   Y8, Y2, Y2
+	VMOVUPS  96(R10)(DI*8), Y6
+	VPSRLQ   $0x20, Y3, Y7
+	VPMULUDQ Y6, Y7, Y7
+	VPMULUDQ Y6, Y3, Y8
+	VPSRLQ   $0x20, Y6, Y6
+	VPMULUDQ Y6, Y3, Y3
+	VPADDQ   Y7, Y3, Y3
+	VPSLLQ   $0x20, Y3, Y3
+	VPADDQ   Y8, Y3, Y3
+	ADDQ     $0x18, R9
+	CMPQ     R9, CX
+	JNE      fold16
+
+folded16:
+	MOVQ DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*8)
+	VMOVUPS Y1, 32(R10)(DI*8)
+	VMOVUPS Y2, 64(R10)(DI*8)
+	VMOVUPS Y3, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y0
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded4
+
+fold4:
+	MOVQ     (R9), R10
+	VMOVUPS  (R10)(DI*8), Y1
+	VPSRLQ   $0x20, Y0, Y2
+	VPMULUDQ Y1, Y2, Y2
+	VPMULUDQ Y1, Y0, Y3
+	VPSRLQ   $0x20, Y1, Y1
+	VPMULUDQ Y1, Y0, Y0
+	VPADDQ   Y2, Y0, Y0
+	VPSLLQ   $0x20, Y0, Y0
+	VPADDQ   Y3, Y0, Y0
+	ADDQ     $0x18, R9
+	CMPQ     R9, CX
+	JNE      fold4
+
+folded4:
+	MOVQ DX, R9
+
+store4:
+	MOVQ    (R9), R10
+	VMOVUPS Y0, (R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store4
+	MOVQ    R8, DI
+	JMP     step4
+
+done4:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*8), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ     (R9), R10
+	VMOVQ    (R10)(DI*8), X5
+	VPSRLQ   $0x20, Y4, Y0
+	VPMULUDQ Y5, Y0, Y0
+	VPMULUDQ Y5, Y4, Y1
+	VPSRLQ   $0x20, Y5, Y5
+	VPMULUDQ Y5, Y4, Y4
+	VPADDQ   Y0, Y4, Y4
+	VPSLLQ   $0x20, Y4, Y4
+	VPADDQ   Y1, Y4, Y4
+	ADDQ     $0x18, R9
+	CMPQ     R9, CX
+	JNE      fold1
+
+folded1:
+	MOVQ DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*8)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2, F16C
+TEXT ·avx2ProdFloat16(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VMOVUPS   X1, -32(R11)(DI*2)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	VMOVUPS   X1, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ      32(DI), R8
+	CMPQ      R8, SI
+	JG        done32
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y1
+	VCVTPH2PS 16(R10)(DI*2), Y2
+	VCVTPH2PS 32(R10)(DI*2), Y3
+	VCVTPH2PS 48(R10)(DI*2), Y4
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded32
+
+fold32:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y5
+	VMULPS    Y5, Y1, Y1
+	VCVTPH2PS 16(R10)(DI*2), Y5
+	VMULPS    Y5, Y2, Y2
+	VCVTPH2PS 32(R10)(DI*2), Y5
+	VMULPS    Y5, Y3, Y3
+	VCVTPH2PS 48(R10)(DI*2), Y5
+	VMULPS    Y5, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold32
+
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y5
+	VBLENDVPS Y5, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VCMPPS    $0x03, Y2, Y2, Y5
+	VBLENDVPS Y5, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VCMPPS    $0x03, Y3, Y3, Y5
+	VBLENDVPS Y5, Y0, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	VCVTPS2PH $0x00, Y4, X4
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS X1, (R10)(DI*2)
+	VMOVUPS X2, 16(R10)(DI*2)
+	VMOVUPS X3, 32(R10)(DI*2)
+	VMOVUPS X4, 48(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X1, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X1
+	VCVTPH2PS X1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X1, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
+	CMPQ      R8, SI
+	JG        done1
+	MOVQ      (AX), R10
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X1
+	VCVTPH2PS X1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded1
+
+fold1:
+	MOVQ      (R9), R10
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X2
+	VCVTPH2PS X2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X1, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdBFloat16(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         $0x0000000100000001, R8
+	VMOVQ        R8, X1
+	VPBROADCASTQ X1, Y1
+	MOVQ         $0x00007fff00007fff, R8
+	VMOVQ        R8, X2
+	VPBROADCASTQ X2, Y2
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VPMOVZXWD -32(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -32(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VMOVUPS   X3, -32(R11)(DI*2)
+	VPMOVZXWD -16(R8)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD -16(R9)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	VMOVUPS   X3, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ      32(DI), R8
+	CMPQ      R8, SI
+	JG        done32
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD 16(R10)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD 32(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VPMOVZXWD 48(R10)(DI*2), Y6
+	VPSLLD    $0x10, Y6, Y6
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded32
+
+fold32:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y7
+	VPSLLD    $0x10, Y7, Y7
+	VMULPS    Y7, Y3, Y3
+	VPMOVZXWD 16(R10)(DI*2), Y7
+	VPSLLD    $0x10, Y7, Y7
+	VMULPS    Y7, Y4, Y4
+	VPMOVZXWD 32(R10)(DI*2), Y7
+	VPSLLD    $0x10, Y7, Y7
+	VMULPS    Y7, Y5, Y5
+	VPMOVZXWD 48(R10)(DI*2), Y7
+	VPSLLD    $0x10, Y7, Y7
+	VMULPS    Y7, Y6, Y6
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold32
+
+folded32:
+	VCMPPS    $0x03, Y3, Y3, Y7
+	VBLENDVPS Y7, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y7
+	VANDPS    Y1, Y7, Y7
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y7, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y7
+	VBLENDVPS Y7, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y7
+	VANDPS    Y1, Y7, Y7
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y7, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VCMPPS    $0x03, Y5, Y5, Y7
+	VBLENDVPS Y7, Y0, Y5, Y5
+	VPSRLD    $0x10, Y5, Y7
+	VANDPS    Y1, Y7, Y7
+	VPADDD    Y2, Y5, Y5
+	VPADDD    Y7, Y5, Y5
+	VPSRLD    $0x10, Y5, Y5
+	VPACKUSDW Y5, Y5, Y5
+	VPERMQ    $0x08, Y5, Y5
+	VCMPPS    $0x03, Y6, Y6, Y7
+	VBLENDVPS Y7, Y0, Y6, Y6
+	VPSRLD    $0x10, Y6, Y7
+	VANDPS    Y1, Y7, Y7
+	VPADDD    Y2, Y6, Y6
+	VPADDD    Y7, Y6, Y6
+	VPSRLD    $0x10, Y6, Y6
+	VPACKUSDW Y6, Y6, Y6
+	VPERMQ    $0x08, Y6, Y6
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS X3, (R10)(DI*2)
+	VMOVUPS X4, 16(R10)(DI*2)
+	VMOVUPS X5, 32(R10)(DI*2)
+	VMOVUPS X6, 48(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X3
+	VPMOVZXWD X3, Y3
+	VPSLLD    $0x10, Y3, Y3
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X4
+	VPMOVZXWD X4, Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
+	CMPQ      R8, SI
+	JG        done1
+	MOVQ      (AX), R10
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X3
+	VPMOVZXWD X3, Y3
+	VPSLLD    $0x10, Y3, Y3
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded1
+
+fold1:
+	MOVQ      (R9), R10
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X4
+	VPMOVZXWD X4, Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdComplex64(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdComplex64(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	ADDQ         SI, SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VPERMILPS $0xf5, Y1, Y3
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y2, Y1, Y1
+	VPERMILPS $0xb1, Y2, Y2
+	VMULPS    Y2, Y3, Y3
+	VADDSUBPS Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VPERMILPS $0xf5, Y1, Y3
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y2, Y1, Y1
+	VPERMILPS $0xb1, Y2, Y2
+	VMULPS    Y2, Y3, Y3
+	VADDSUBPS Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VPERMILPS $0xf5, Y1, Y3
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y2, Y1, Y1
+	VPERMILPS $0xb1, Y2, Y2
+	VMULPS    Y2, Y3, Y3
+	VADDSUBPS Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   Y1, -64(R11)(DI*4)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VPERMILPS $0xf5, Y1, Y3
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y2, Y1, Y1
+	VPERMILPS $0xb1, Y2, Y2
+	VMULPS    Y2, Y3, Y3
+	VADDSUBPS Y3, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	VMOVUPS   Y1, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y1
+	VMOVUPS 32(R10)(DI*4), Y2
+	VMOVUPS 64(R10)(DI*4), Y3
+	VMOVUPS 96(R10)(DI*4), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*4), Y7
+	VPERMILPS $0xf5, Y1, Y8
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y7, Y1, Y1
+	VPERMILPS $0xb1, Y7, Y7
+	VMULPS    Y7, Y8, Y8
+	VADDSUBPS Y8, Y1, Y1
+	VMOVUPS   32(R10)(DI*4), Y7
+	VPERMILPS $0xf5, Y2, Y8
+	VPERMILPS $0xa0, Y2, Y2
+	VMULPS    Y7, Y2, Y2
+	VPERMILPS $0xb1, Y7, Y7
+	VMULPS    Y7, Y8, Y8
+	VADDSUBPS Y8, Y2, Y2
+	VMOVUPS   64(R10)(DI*4), Y7
+	VPERMILPS $0xf5, Y3, Y8
+	VPERMILPS $0xa0, Y3, Y3
+	VMULPS    Y7, Y3, Y3
+	VPERMILPS $0xb1, Y7, Y7
+	VMULPS    Y7, Y8, Y8
+	VADDSUBPS Y8, Y3, Y3
+	VMOVUPS   96(R10)(DI*4), Y7
+	VPERMILPS $0xf5, Y6, Y8
+	VPERMILPS $0xa0, Y6, Y6
+	VMULPS    Y7, Y6, Y6
+	VPERMILPS $0xb1, Y7, Y7
+	VMULPS    Y7, Y8, Y8
+	VADDSUBPS Y8, Y6, Y6
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold32
+
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y7
+	VBLENDVPS Y7, Y0, Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y7
+	VBLENDVPS Y7, Y0, Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y7
+	VBLENDVPS Y7, Y0, Y3, Y3
+	VCMPPS    $0x03, Y6, Y6, Y7
+	VBLENDVPS Y7, Y0, Y6, Y6
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	VMOVUPS Y2, 32(R10)(DI*4)
+	VMOVUPS Y3, 64(R10)(DI*4)
+	VMOVUPS Y6, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*4), Y2
+	VPERMILPS $0xf5, Y1, Y3
+	VPERMILPS $0xa0, Y1, Y1
+	VMULPS    Y2, Y1, Y1
+	VPERMILPS $0xb1, Y2, Y2
+	VMULPS    Y2, Y3, Y3
+	VADDSUBPS Y3, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVQ     (R10)(DI*4), X5
+	VPERMILPS $0xf5, Y4, Y1
+	VPERMILPS $0xa0, Y4, Y4
+	VMULPS    Y5, Y4, Y4
+	VPERMILPS $0xb1, Y5, Y5
+	VMULPS    Y5, Y1, Y1
+	VADDSUBPS Y1, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X4, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+	VZEROUPPER
+	RET
+
+// func avx2ProdComplex128(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdComplex128(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	ADDQ         SI, SI
+	XORQ         DI, DI
+	MOVQ         $0x7ff8000000000000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VPERMILPD $0x0f, Y1, Y3
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y2, Y1, Y1
+	VPERMILPD $0x05, Y2, Y2
+	VMULPD    Y2, Y3, Y3
+	VADDSUBPD Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VPERMILPD $0x0f, Y1, Y3
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y2, Y1, Y1
+	VPERMILPD $0x05, Y2, Y2
+	VMULPD    Y2, Y3, Y3
+	VADDSUBPD Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000008, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000008, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*8), Y1
+	VMOVUPS   -64(R9)(DI*8), Y2
+	VPERMILPD $0x0f, Y1, Y3
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y2, Y1, Y1
+	VPERMILPD $0x05, Y2, Y2
+	VMULPD    Y2, Y3, Y3
+	VADDSUBPD Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*8)
+	VMOVUPS   Y1, -64(R11)(DI*8)
+	VMOVUPS   -32(R8)(DI*8), Y1
+	VMOVUPS   -32(R9)(DI*8), Y2
+	VPERMILPD $0x0f, Y1, Y3
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y2, Y1, Y1
+	VPERMILPD $0x05, Y2, Y2
+	VMULPD    Y2, Y3, Y3
+	VADDSUBPD Y3, Y1, Y1
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*8)
+	VMOVUPS   Y1, -32(R11)(DI*8)
+	ADDQ      $0x00000008, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000008, DI
+
+pairedTo2:
+step16:
+	LEAQ    16(DI), R8
+	CMPQ    R8, SI
+	JG      done16
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	VMOVUPS 32(R10)(DI*8), Y2
+	VMOVUPS 64(R10)(DI*8), Y3
+	VMOVUPS 96(R10)(DI*8), Y6
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded16
+
+fold16:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y7
+	VPERMILPD $0x0f, Y1, Y8
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y7, Y1, Y1
+	VPERMILPD $0x05, Y7, Y7
+	VMULPD    Y7, Y8, Y8
+	VADDSUBPD Y8, Y1, Y1
+	VMOVUPS   32(R10)(DI*8), Y7
+	VPERMILPD $0x0f, Y2, Y8
+	VPERMILPD $0x00, Y2, Y2
+	VMULPD    Y7, Y2, Y2
+	VPERMILPD $0x05, Y7, Y7
+	VMULPD    Y7, Y8, Y8
+	VADDSUBPD Y8, Y2, Y2
+	VMOVUPS   64(R10)(DI*8), Y7
+	VPERMILPD $0x0f, Y3, Y8
+	VPERMILPD $0x00, Y3, Y3
+	VMULPD    Y7, Y3, Y3
+	VPERMILPD $0x05, Y7, Y7
+	VMULPD    Y7, Y8, Y8
+	VADDSUBPD Y8, Y3, Y3
+	VMOVUPS   96(R10)(DI*8), Y7
+	VPERMILPD $0x0f, Y6, Y8
+	VPERMILPD $0x00, Y6, Y6
+	VMULPD    Y7, Y6, Y6
+	VPERMILPD $0x05, Y7, Y7
+	VMULPD    Y7, Y8, Y8
+	VADDSUBPD Y8, Y6, Y6
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold16
+
+folded16:
+	VCMPPD    $0x03, Y1, Y1, Y7
+	VBLENDVPS Y7, Y0, Y1, Y1
+	VCMPPD    $0x03, Y2, Y2, Y7
+	VBLENDVPS Y7, Y0, Y2, Y2
+	VCMPPD    $0x03, Y3, Y3, Y7
+	VBLENDVPS Y7, Y0, Y3, Y3
+	VCMPPD    $0x03, Y6, Y6, Y7
+	VBLENDVPS Y7, Y0, Y6, Y6
+	MOVQ      DX, R9
+
+store16:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	VMOVUPS Y2, 32(R10)(DI*8)
+	VMOVUPS Y3, 64(R10)(DI*8)
+	VMOVUPS Y6, 96(R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store16
+	MOVQ    R8, DI
+	JMP     step16
+
+done16:
+step4:
+	LEAQ    4(DI), R8
+	CMPQ    R8, SI
+	JG      done4
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded4
+
+fold4:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), Y2
+	VPERMILPD $0x0f, Y1, Y3
+	VPERMILPD $0x00, Y1, Y1
+	VMULPD    Y2, Y1, Y1
+	VPERMILPD $0x05, Y2, Y2
+	VMULPD    Y2, Y3, Y3
+	VADDSUBPD Y3, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold4
+
+folded4:
+	VCMPPD    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store4:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store4
+	MOVQ    R8, DI
+	JMP     step4
+
+done4:
+step2:
+	LEAQ    2(DI), R8
+	CMPQ    R8, SI
+	JG      done2
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*8), X4
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVUPS   (R10)(DI*8), X5
+	VPERMILPD $0x0f, Y4, Y1
+	VPERMILPD $0x00, Y4, Y4
+	VMULPD    Y5, Y4, Y4
+	VPERMILPD $0x05, Y5, Y5
+	VMULPD    Y5, Y1, Y1
+	VADDSUBPD Y1, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPD    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store2:
+	MOVQ    (R9), R10
+	VMOVUPS X4, (R10)(DI*8)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store2
+	MOVQ    R8, DI
+	JMP     step2
+
+done2:
+	VZEROUPPER
+	RET
+
+// func avx2ProdFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2, F16C
+TEXT ·avx2ProdFloat16ToFloat32(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VCVTPH2PS -32(R8)(DI*2), Y1
+	VCVTPH2PS -32(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   Y1, -64(R11)(DI*4)
+	VCVTPH2PS -16(R8)(DI*2), Y1
+	VCVTPH2PS -16(R9)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	VMOVUPS   Y1, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ      32(DI), R8
+	CMPQ      R8, SI
+	JG        done32
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y1
+	VCVTPH2PS 16(R10)(DI*2), Y2
+	VCVTPH2PS 32(R10)(DI*2), Y3
+	VCVTPH2PS 48(R10)(DI*2), Y4
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded32
+
+fold32:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y5
+	VMULPS    Y5, Y1, Y1
+	VCVTPH2PS 16(R10)(DI*2), Y5
+	VMULPS    Y5, Y2, Y2
+	VCVTPH2PS 32(R10)(DI*2), Y5
+	VMULPS    Y5, Y3, Y3
+	VCVTPH2PS 48(R10)(DI*2), Y5
+	VMULPS    Y5, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold32
+
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y5
+	VBLENDVPS Y5, Y0, Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y5
+	VBLENDVPS Y5, Y0, Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y5
+	VBLENDVPS Y5, Y0, Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	VMOVUPS Y2, 32(R10)(DI*4)
+	VMOVUPS Y3, 64(R10)(DI*4)
+	VMOVUPS Y4, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VCVTPH2PS (R10)(DI*2), Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VCVTPH2PS (R10)(DI*2), Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X1
+	VCVTPH2PS X1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X2
+	VCVTPH2PS X2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X1, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
+	CMPQ      R8, SI
+	JG        done1
+	MOVQ      (AX), R10
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X1
+	VCVTPH2PS X1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded1
+
+fold1:
+	MOVQ      (R9), R10
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X2
+	VCVTPH2PS X2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X1, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdFloat32ToFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2, F16C
+TEXT ·avx2ProdFloat32ToFloat16(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y1
+	VMOVUPS   -64(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -32(R10)(DI*2)
+	VMOVUPS   X1, -32(R11)(DI*2)
+	VMOVUPS   -32(R8)(DI*4), Y1
+	VMOVUPS   -32(R9)(DI*4), Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VMOVUPS   X1, -16(R10)(DI*2)
+	VMOVUPS   X1, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y1
+	VMOVUPS 32(R10)(DI*4), Y2
+	VMOVUPS 64(R10)(DI*4), Y6
+	VMOVUPS 96(R10)(DI*4), Y7
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y8
+	VMULPS  Y8, Y1, Y1
+	VMOVUPS 32(R10)(DI*4), Y8
+	VMULPS  Y8, Y2, Y2
+	VMOVUPS 64(R10)(DI*4), Y8
+	VMULPS  Y8, Y6, Y6
+	VMOVUPS 96(R10)(DI*4), Y8
+	VMULPS  Y8, Y7, Y7
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y8
+	VBLENDVPS Y8, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	VCMPPS    $0x03, Y2, Y2, Y8
+	VBLENDVPS Y8, Y0, Y2, Y2
+	VCVTPS2PH $0x00, Y2, X2
+	VCMPPS    $0x03, Y6, Y6, Y8
+	VBLENDVPS Y8, Y0, Y6, Y6
+	VCVTPS2PH $0x00, Y6, X6
+	VCMPPS    $0x03, Y7, Y7, Y8
+	VBLENDVPS Y8, Y0, Y7, Y7
+	VCVTPS2PH $0x00, Y7, X7
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS X1, (R10)(DI*2)
+	VMOVUPS X2, 16(R10)(DI*2)
+	VMOVUPS X6, 32(R10)(DI*2)
+	VMOVUPS X7, 48(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y1
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y2
+	VMULPS  Y2, Y1, Y1
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VCVTPS2PH $0x00, Y1, X1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X1, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X3
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X4
+	VMULPS Y4, Y3, Y3
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	VCMPPS    $0x03, Y3, Y3, Y1
+	VBLENDVPS Y1, Y0, Y3, Y3
+	VCVTPS2PH $0x00, Y3, X3
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X3, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X4
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X5
+	VMULPS Y5, Y4, Y4
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VCMPPS    $0x03, Y4, Y4, Y1
+	VBLENDVPS Y1, Y0, Y4, Y4
+	VCVTPS2PH $0x00, Y4, X4
+	MOVQ      DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X4, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
+	JMP     step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdBFloat16ToFloat32(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdBFloat16ToFloat32(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VPMOVZXWD -32(R8)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD -32(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VPMOVZXWD -16(R8)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD -16(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VPMOVZXWD -32(R8)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD -32(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -64(R10)(DI*4)
+	VMOVUPS   Y1, -64(R11)(DI*4)
+	VPMOVZXWD -16(R8)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD -16(R9)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVUPS   Y1, -32(R10)(DI*4)
+	VMOVUPS   Y1, -32(R11)(DI*4)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ      32(DI), R8
+	CMPQ      R8, SI
+	JG        done32
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD 16(R10)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD 32(R10)(DI*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD 48(R10)(DI*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded32
+
+fold32:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VMULPS    Y5, Y1, Y1
+	VPMOVZXWD 16(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VMULPS    Y5, Y2, Y2
+	VPMOVZXWD 32(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VMULPS    Y5, Y3, Y3
+	VPMOVZXWD 48(R10)(DI*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VMULPS    Y5, Y4, Y4
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold32
+
+folded32:
+	VCMPPS    $0x03, Y1, Y1, Y5
+	VBLENDVPS Y5, Y0, Y1, Y1
+	VCMPPS    $0x03, Y2, Y2, Y5
+	VBLENDVPS Y5, Y0, Y2, Y2
+	VCMPPS    $0x03, Y3, Y3, Y5
+	VBLENDVPS Y5, Y0, Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VBLENDVPS Y5, Y0, Y4, Y4
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	VMOVUPS Y2, 32(R10)(DI*4)
+	VMOVUPS Y3, 64(R10)(DI*4)
+	VMOVUPS Y4, 96(R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ      8(DI), R8
+	CMPQ      R8, SI
+	JG        done8
+	MOVQ      (AX), R10
+	VPMOVZXWD (R10)(DI*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded8
+
+fold8:
+	MOVQ      (R9), R10
+	VPMOVZXWD (R10)(DI*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold8
+
+folded8:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS Y1, (R10)(DI*4)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ      2(DI), R8
+	CMPQ      R8, SI
+	JG        done2
+	MOVQ      (AX), R10
+	VMOVD     (R10)(DI*2), X1
+	VPMOVZXWD X1, Y1
+	VPSLLD    $0x10, Y1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded2
+
+fold2:
+	MOVQ      (R9), R10
+	VMOVD     (R10)(DI*2), X2
+	VPMOVZXWD X2, Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold2
+
+folded2:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVQ X1, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ      1(DI), R8
+	CMPQ      R8, SI
+	JG        done1
+	MOVQ      (AX), R10
+	MOVWLZX   (R10)(DI*2), R9
+	VMOVD     R9, X1
+	VPMOVZXWD X1, Y1
+	VPSLLD    $0x10, Y1, Y1
+	LEAQ      24(AX), R9
+	CMPQ      R9, CX
+	JE        folded1
+
+fold1:
+	MOVQ      (R9), R10
+	MOVWLZX   (R10)(DI*2), R10
+	VMOVD     R10, X2
+	VPMOVZXWD X2, Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	ADDQ      $0x18, R9
+	CMPQ      R9, CX
+	JNE       fold1
+
+folded1:
+	VCMPPS    $0x03, Y1, Y1, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	MOVQ      DX, R9
+
+store1:
+	MOVQ  (R9), R10
+	VMOVD X1, (R10)(DI*4)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store1
+	MOVQ  R8, DI
+	JMP   step1
+
+done1:
+	VZEROUPPER
+	RET
+
+// func avx2ProdFloat32ToBFloat16(dsts [][]byte, srcs [][]byte, count int, divisor float64)
+// Requires: AVX, AVX2
+TEXT ·avx2ProdFloat32ToBFloat16(SB), $0-64
+	MOVQ         srcs_base+24(FP), AX
+	MOVQ         srcs_len+32(FP), CX
+	IMUL3Q       $0x18, CX, CX
+	ADDQ         AX, CX
+	MOVQ         dsts_base+0(FP), DX
+	MOVQ         dsts_len+8(FP), BX
+	IMUL3Q       $0x18, BX, BX
+	ADDQ         DX, BX
+	MOVQ         count+48(FP), SI
+	XORQ         DI, DI
+	MOVQ         $0x7fc000007fc00000, R8
+	VMOVQ        R8, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         $0x0000000100000001, R8
+	VMOVQ        R8, X1
+	VPBROADCASTQ X1, Y1
+	MOVQ         $0x00007fff00007fff, R8
+	VMOVQ        R8, X2
+	VPBROADCASTQ X2, Y2
+	MOVQ         srcs_len+32(FP), R8
+	CMPQ         R8, $0x02
+	JNE          pairedTo1
+	MOVQ         dsts_len+8(FP), R8
+	CMPQ         R8, $0x01
+	JNE          pairedTo1
+	MOVQ         (AX), R8
+	MOVQ         24(AX), R9
+	MOVQ         (DX), R10
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, SI
+	JG           pairTo1end
+
+pairTo1:
+	VMOVUPS   -64(R8)(DI*4), Y3
+	VMOVUPS   -64(R9)(DI*4), Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VMOVUPS   -32(R8)(DI*4), Y3
+	VMOVUPS   -32(R9)(DI*4), Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo1
+
+pairTo1end:
+	SUBQ $0x00000010, DI
+
+pairedTo1:
+	MOVQ srcs_len+32(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ dsts_len+8(FP), R8
+	CMPQ R8, $0x02
+	JNE  pairedTo2
+	MOVQ (AX), R8
+	MOVQ 24(AX), R9
+	MOVQ (DX), R10
+	MOVQ 24(DX), R11
+	ADDQ $0x00000010, DI
+	CMPQ DI, SI
+	JG   pairTo2end
+
+pairTo2:
+	VMOVUPS   -64(R8)(DI*4), Y3
+	VMOVUPS   -64(R9)(DI*4), Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -32(R10)(DI*2)
+	VMOVUPS   X3, -32(R11)(DI*2)
+	VMOVUPS   -32(R8)(DI*4), Y3
+	VMOVUPS   -32(R9)(DI*4), Y4
+	VMULPS    Y4, Y3, Y3
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VMOVUPS   X3, -16(R10)(DI*2)
+	VMOVUPS   X3, -16(R11)(DI*2)
+	ADDQ      $0x00000010, DI
+	CMPQ      DI, SI
+	JLE       pairTo2
+
+pairTo2end:
+	SUBQ $0x00000010, DI
+
+pairedTo2:
+step32:
+	LEAQ    32(DI), R8
+	CMPQ    R8, SI
+	JG      done32
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y3
+	VMOVUPS 32(R10)(DI*4), Y4
+	VMOVUPS 64(R10)(DI*4), Y8
+	VMOVUPS 96(R10)(DI*4), Y9
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded32
+
+fold32:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y10
+	VMULPS  Y10, Y3, Y3
+	VMOVUPS 32(R10)(DI*4), Y10
+	VMULPS  Y10, Y4, Y4
+	VMOVUPS 64(R10)(DI*4), Y10
+	VMULPS  Y10, Y8, Y8
+	VMOVUPS 96(R10)(DI*4), Y10
+	VMULPS  Y10, Y9, Y9
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold32
+
+folded32:
+	VCMPPS    $0x03, Y3, Y3, Y10
+	VBLENDVPS Y10, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y10
+	VANDPS    Y1, Y10, Y10
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y10, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	VCMPPS    $0x03, Y4, Y4, Y10
+	VBLENDVPS Y10, Y0, Y4, Y4
+	VPSRLD    $0x10, Y4, Y10
+	VANDPS    Y1, Y10, Y10
+	VPADDD    Y2, Y4, Y4
+	VPADDD    Y10, Y4, Y4
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y4, Y4
+	VPERMQ    $0x08, Y4, Y4
+	VCMPPS    $0x03, Y8, Y8, Y10
+	VBLENDVPS Y10, Y0, Y8, Y8
+	VPSRLD    $0x10, Y8, Y10
+	VANDPS    Y1, Y10, Y10
+	VPADDD    Y2, Y8, Y8
+	VPADDD    Y10, Y8, Y8
+	VPSRLD    $0x10, Y8, Y8
+	VPACKUSDW Y8, Y8, Y8
+	VPERMQ    $0x08, Y8, Y8
+	VCMPPS    $0x03, Y9, Y9, Y10
+	VBLENDVPS Y10, Y0, Y9, Y9
+	VPSRLD    $0x10, Y9, Y10
+	VANDPS    Y1, Y10, Y10
+	VPADDD    Y2, Y9, Y9
+	VPADDD    Y10, Y9, Y9
+	VPSRLD    $0x10, Y9, Y9
+	VPACKUSDW Y9, Y9, Y9
+	VPERMQ    $0x08, Y9, Y9
+	MOVQ      DX, R9
+
+store32:
+	MOVQ    (R9), R10
+	VMOVUPS X3, (R10)(DI*2)
+	VMOVUPS X4, 16(R10)(DI*2)
+	VMOVUPS X8, 32(R10)(DI*2)
+	VMOVUPS X9, 48(R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store32
+	MOVQ    R8, DI
+	JMP     step32
+
+done32:
+step8:
+	LEAQ    8(DI), R8
+	CMPQ    R8, SI
+	JG      done8
+	MOVQ    (AX), R10
+	VMOVUPS (R10)(DI*4), Y3
+	LEAQ    24(AX), R9
+	CMPQ    R9, CX
+	JE      folded8
+
+fold8:
+	MOVQ    (R9), R10
+	VMOVUPS (R10)(DI*4), Y4
+	VMULPS  Y4, Y3, Y3
+	ADDQ    $0x18, R9
+	CMPQ    R9, CX
+	JNE     fold8
+
+folded8:
+	VCMPPS    $0x03, Y3, Y3, Y4
+	VBLENDVPS Y4, Y0, Y3, Y3
+	VPSRLD    $0x10, Y3, Y4
+	VANDPS    Y1, Y4, Y4
+	VPADDD    Y2, Y3, Y3
+	VPADDD    Y4, Y3, Y3
+	VPSRLD    $0x10, Y3, Y3
+	VPACKUSDW Y3, Y3, Y3
+	VPERMQ    $0x08, Y3, Y3
+	MOVQ      DX, R9
+
+store8:
+	MOVQ    (R9), R10
+	VMOVUPS X3, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store8
+	MOVQ    R8, DI
+	JMP     step8
+
+done8:
+step2:
+	LEAQ  2(DI), R8
+	CMPQ  R8, SI
+	JG    done2
+	MOVQ  (AX), R10
+	VMOVQ (R10)(DI*4), X5
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded2
+
+fold2:
+	MOVQ   (R9), R10
+	VMOVQ  (R10)(DI*4), X6
+	VMULPS Y6, Y5, Y5
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold2
+
+folded2:
+	VCMPPS    $0x03, Y5, Y5, Y3
+	VBLENDVPS Y3, Y0, Y5, Y5
+	VPSRLD    $0x10, Y5, Y3
+	VANDPS    Y1, Y3, Y3
+	VPADDD    Y2, Y5, Y5
+	VPADDD    Y3, Y5, Y5
+	VPSRLD    $0x10, Y5, Y5
+	VPACKUSDW Y5, Y5, Y5
+	VPERMQ    $0x08, Y5, Y5
+	MOVQ      DX, R9
+
+store2:
+	MOVQ  (R9), R10
+	VMOVD X5, (R10)(DI*2)
+	ADDQ  $0x18, R9
+	CMPQ  R9, BX
+	JNE   store2
+	MOVQ  R8, DI
+	JMP   step2
+
+done2:
+step1:
+	LEAQ  1(DI), R8
+	CMPQ  R8, SI
+	JG    done1
+	MOVQ  (AX), R10
+	VMOVD (R10)(DI*4), X6
+	LEAQ  24(AX), R9
+	CMPQ  R9, CX
+	JE    folded1
+
+fold1:
+	MOVQ   (R9), R10
+	VMOVD  (R10)(DI*4), X7
+	VMULPS Y7, Y6, Y6
+	ADDQ   $0x18, R9
+	CMPQ   R9, CX
+	JNE    fold1
+
+folded1:
+	VCMPPS    $0x03, Y6, Y6, Y3
+	VBLENDVPS Y3, Y0, Y6, Y6
+	VPSRLD    $0x10, Y6, Y3
+	VANDPS    Y1, Y3, Y3
+	VPADDD    Y2, Y6, Y6
+	VPADDD    Y3, Y6, Y6
+	VPSRLD    $0x10, Y6, Y6
+	VPACKUSDW Y6, Y6, Y6
+	VPERMQ    $0x08, Y6, Y6
+	MOVQ      DX, R9
+
+store1:
+	MOVQ    (R9), R10
+	VPEXTRW $0x00, X6, (R10)(DI*2)
+	ADDQ    $0x18, R9
+	CMPQ    R9, BX
+	JNE     store1
+	MOVQ    R8, DI
 	JMP     step1
 
 done1:

@@ -5,35 +5,59 @@
 package kernel
 
 var neonKernels = map[variant]vectorKernel{
-	{Sum, Float32, Float32}:   {neonSumFloat32, 4},
-	{Sum, Float64, Float64}:   {neonSumFloat64, 2},
-	{Sum, Float16, Float16}:   {neonSumFloat16, 4},
-	{Sum, BFloat16, BFloat16}: {neonSumBFloat16, 4},
-	{Sum, Int32, Int32}:       {neonSumInt32, 4},
-	{Sum, Int64, Int64}:       {neonSumInt64, 2},
-	{Min, Float32, Float32}:   {neonMinFloat32, 4},
-	{Min, Float64, Float64}:   {neonMinFloat64, 2},
-	{Min, Float16, Float16}:   {neonMinFloat16, 4},
-	{Min, BFloat16, BFloat16}: {neonMinBFloat16, 4},
-	{Min, Int32, Int32}:       {neonMinInt32, 4},
-	{Min, Int64, Int64}:       {neonMinInt64, 2},
-	{Max, Float32, Float32}:   {neonMaxFloat32, 4},
-	{Max, Float64, Float64}:   {neonMaxFloat64, 2},
-	{Max, Float16, Float16}:   {neonMaxFloat16, 4},
-	{Max, BFloat16, BFloat16}: {neonMaxBFloat16, 4},
-	{Max, Int32, Int32}:       {neonMaxInt32, 4},
-	{Max, Int64, Int64}:       {neonMaxInt64, 2},
-	{Sum, Int8, Int8}:         {neonSumInt8, 16},
-	{Sum, Int16, Int16}:       {neonSumInt16, 8},
-	{Prod, Float32, Float32}:  {neonProdFloat32, 4},
-	{Prod, Float64, Float64}:  {neonProdFloat64, 2},
-	{And, Uint8, Uint8}:       {neonAndUint8, 16},
-	{Or, Uint8, Uint8}:        {neonOrUint8, 16},
-	{Xor, Uint8, Uint8}:       {neonXorUint8, 16},
-	{Sum, Float16, Float32}:   {neonSumFloat16ToFloat32, 4},
-	{Sum, Float32, Float16}:   {neonSumFloat32ToFloat16, 4},
-	{Sum, BFloat16, Float32}:  {neonSumBFloat16ToFloat32, 4},
-	{Sum, Float32, BFloat16}:  {neonSumFloat32ToBFloat16, 4},
+	{Sum, Float32, Float32}:        {neonSumFloat32, 4},
+	{Sum, Float64, Float64}:        {neonSumFloat64, 2},
+	{Sum, Float16, Float16}:        {neonSumFloat16, 4},
+	{Sum, BFloat16, BFloat16}:      {neonSumBFloat16, 4},
+	{Sum, Int32, Int32}:            {neonSumInt32, 4},
+	{Sum, Int64, Int64}:            {neonSumInt64, 2},
+	{Min, Float32, Float32}:        {neonMinFloat32, 4},
+	{Min, Float64, Float64}:        {neonMinFloat64, 2},
+	{Min, Float16, Float16}:        {neonMinFloat16, 4},
+	{Min, BFloat16, BFloat16}:      {neonMinBFloat16, 4},
+	{Min, Int32, Int32}:            {neonMinInt32, 4},
+	{Min, Int64, Int64}:            {neonMinInt64, 2},
+	{Max, Float32, Float32}:        {neonMaxFloat32, 4},
+	{Max, Float64, Float64}:        {neonMaxFloat64, 2},
+	{Max, Float16, Float16}:        {neonMaxFloat16, 4},
+	{Max, BFloat16, BFloat16}:      {neonMaxBFloat16, 4},
+	{Max, Int32, Int32}:            {neonMaxInt32, 4},
+	{Max, Int64, Int64}:            {neonMaxInt64, 2},
+	{Sum, Int8, Int8}:              {neonSumInt8, 16},
+	{Sum, Int16, Int16}:            {neonSumInt16, 8},
+	{Prod, Float32, Float32}:       {neonProdFloat32, 4},
+	{Prod, Float64, Float64}:       {neonProdFloat64, 2},
+	{And, Uint8, Uint8}:            {neonAndUint8, 16},
+	{Or, Uint8, Uint8}:             {neonOrUint8, 16},
+	{Xor, Uint8, Uint8}:            {neonXorUint8, 16},
+	{Sum, Float16, Float32}:        {neonSumFloat16ToFloat32, 4},
+	{Sum, Float32, Float16}:        {neonSumFloat32ToFloat16, 4},
+	{Sum, BFloat16, Float32}:       {neonSumBFloat16ToFloat32, 4},
+	{Sum, Float32, BFloat16}:       {neonSumFloat32ToBFloat16, 4},
+	{Min, Int8, Int8}:              {neonMinInt8, 16},
+	{Min, Int16, Int16}:            {neonMinInt16, 8},
+	{Min, Uint8, Uint8}:            {neonMinUint8, 16},
+	{Min, Uint16, Uint16}:          {neonMinUint16, 8},
+	{Min, Uint32, Uint32}:          {neonMinUint32, 4},
+	{Min, Uint64, Uint64}:          {neonMinUint64, 2},
+	{Max, Int8, Int8}:              {neonMaxInt8, 16},
+	{Max, Int16, Int16}:            {neonMaxInt16, 8},
+	{Max, Uint8, Uint8}:            {neonMaxUint8, 16},
+	{Max, Uint16, Uint16}:          {neonMaxUint16, 8},
+	{Max, Uint32, Uint32}:          {neonMaxUint32, 4},
+	{Max, Uint64, Uint64}:          {neonMaxUint64, 2},
+	{Prod, Int8, Int8}:             {neonProdInt8, 16},
+	{Prod, Int16, Int16}:           {neonProdInt16, 8},
+	{Prod, Int32, Int32}:           {neonProdInt32, 4},
+	{Prod, Int64, Int64}:           {neonProdInt64, 2},
+	{Prod, Float16, Float16}:       {neonProdFloat16, 4},
+	{Prod, BFloat16, BFloat16}:     {neonProdBFloat16, 4},
+	{Prod, Complex64, Complex64}:   {neonProdComplex64, 2},
+	{Prod, Complex128, Complex128}: {neonProdComplex128, 1},
+	{Prod, Float16, Float32}:       {neonProdFloat16ToFloat32, 4},
+	{Prod, Float32, Float16}:       {neonProdFloat32ToFloat16, 4},
+	{Prod, BFloat16, Float32}:      {neonProdBFloat16ToFloat32, 4},
+	{Prod, Float32, BFloat16}:      {neonProdFloat32ToBFloat16, 4},
 }
 
 func neonSumFloat32(dsts, srcs [][]byte, count int, divisor float64)
@@ -65,3 +89,27 @@ func neonSumFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func neonSumFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
 func neonSumBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func neonSumFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinInt8(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinInt16(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinUint8(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinUint16(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinUint32(dsts, srcs [][]byte, count int, divisor float64)
+func neonMinUint64(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxInt8(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxInt16(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxUint8(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxUint16(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxUint32(dsts, srcs [][]byte, count int, divisor float64)
+func neonMaxUint64(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdInt8(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdInt16(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdInt32(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdInt64(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdComplex64(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdComplex128(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
+func neonProdFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)

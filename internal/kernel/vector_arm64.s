@@ -2902,3 +2902,2298 @@ store1:
 
 done1:
 	RET
+
+TEXT ·neonMinInt8(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $64, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e243410 // CMGT into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x4e253430 // CMGT into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x4e263450 // CMGT into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x4e273470 // CMGT into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e243410 // CMGT into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMinInt16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $32, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e643410 // CMGT into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x4e653430 // CMGT into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x4e663450 // CMGT into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x4e673470 // CMGT into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e643410 // CMGT into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMinUint8(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $64, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e243410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x6e253430 // CMHI into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x6e263450 // CMHI into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x6e273470 // CMHI into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e243410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMinUint16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $32, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e643410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x6e653430 // CMHI into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x6e663450 // CMHI into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x6e673470 // CMHI into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e643410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMinUint32(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6ea43410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x6ea53430 // CMHI into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x6ea63450 // CMHI into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x6ea73470 // CMHI into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6ea43410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMinUint64(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6ee43410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	WORD $0x6ee53430 // CMHI into V16
+	WORD $0x6eb01ca1 // BIT into V1
+	WORD $0x6ee63450 // CMHI into V16
+	WORD $0x6eb01cc2 // BIT into V2
+	WORD $0x6ee73470 // CMHI into V16
+	WORD $0x6eb01ce3 // BIT into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $2, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6ee43410 // CMHI into V16
+	WORD $0x6eb01c80 // BIT into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxInt8(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $64, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e243410 // CMGT into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x4e253430 // CMGT into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x4e263450 // CMGT into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x4e273470 // CMGT into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e243410 // CMGT into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxInt16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $32, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e643410 // CMGT into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x4e653430 // CMGT into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x4e663450 // CMGT into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x4e673470 // CMGT into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e643410 // CMGT into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxUint8(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $64, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e243410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x6e253430 // CMHI into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x6e263450 // CMHI into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x6e273470 // CMHI into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e243410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxUint16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $32, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e643410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x6e653430 // CMHI into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x6e663450 // CMHI into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x6e673470 // CMHI into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e643410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxUint32(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6ea43410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x6ea53430 // CMHI into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x6ea63450 // CMHI into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x6ea73470 // CMHI into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6ea43410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonMaxUint64(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6ee43410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	WORD $0x6ee53430 // CMHI into V16
+	WORD $0x6ef01ca1 // BIF into V1
+	WORD $0x6ee63450 // CMHI into V16
+	WORD $0x6ef01cc2 // BIF into V2
+	WORD $0x6ee73470 // CMHI into V16
+	WORD $0x6ef01ce3 // BIF into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $2, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6ee43410 // CMHI into V16
+	WORD $0x6ef01c80 // BIF into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdInt8(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $64, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e249c00 // MUL into V0
+	WORD $0x4e259c21 // MUL into V1
+	WORD $0x4e269c42 // MUL into V2
+	WORD $0x4e279c63 // MUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e249c00 // MUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<0, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdInt16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $32, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e649c00 // MUL into V0
+	WORD $0x4e659c21 // MUL into V1
+	WORD $0x4e669c42 // MUL into V2
+	WORD $0x4e679c63 // MUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4e649c00 // MUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdInt32(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4ea49c00 // MUL into V0
+	WORD $0x4ea59c21 // MUL into V1
+	WORD $0x4ea69c42 // MUL into V2
+	WORD $0x4ea79c63 // MUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x4ea49c00 // MUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdInt64(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+
+step4:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VREV64 V4.S4, V16.S4
+	WORD $0x4ea09e10 // MUL into V16
+	WORD $0x0ea12811 // XTN into V17
+	WORD $0x0ea12884 // XTN into V4
+	WORD $0x6ea02a00 // UADDLP into V0
+	VSHL $32, V0.D2, V0.D2
+	WORD $0x2ea48220 // UMLAL into V0
+	VREV64 V5.S4, V16.S4
+	WORD $0x4ea19e10 // MUL into V16
+	WORD $0x0ea12831 // XTN into V17
+	WORD $0x0ea128a5 // XTN into V5
+	WORD $0x6ea02a01 // UADDLP into V1
+	VSHL $32, V1.D2, V1.D2
+	WORD $0x2ea58221 // UMLAL into V1
+	VREV64 V6.S4, V16.S4
+	WORD $0x4ea29e10 // MUL into V16
+	WORD $0x0ea12851 // XTN into V17
+	WORD $0x0ea128c6 // XTN into V6
+	WORD $0x6ea02a02 // UADDLP into V2
+	VSHL $32, V2.D2, V2.D2
+	WORD $0x2ea68222 // UMLAL into V2
+	VREV64 V7.S4, V16.S4
+	WORD $0x4ea39e10 // MUL into V16
+	WORD $0x0ea12871 // XTN into V17
+	WORD $0x0ea128e7 // XTN into V7
+	WORD $0x6ea02a03 // UADDLP into V3
+	VSHL $32, V3.D2, V3.D2
+	WORD $0x2ea78223 // UMLAL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $2, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16]
+	VREV64 V4.S4, V16.S4
+	WORD $0x4ea09e10 // MUL into V16
+	WORD $0x0ea12811 // XTN into V17
+	WORD $0x0ea12884 // XTN into V4
+	WORD $0x6ea02a00 // UADDLP into V0
+	VSHL $32, V0.D2, V0.D2
+	WORD $0x2ea48220 // UMLAL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdFloat16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4, V1.H4, V2.H4, V3.H4]
+	WORD $0x0e217800 // FCVTL into V0
+	WORD $0x0e217821 // FCVTL into V1
+	WORD $0x0e217842 // FCVTL into V2
+	WORD $0x0e217863 // FCVTL into V3
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4, V5.H4, V6.H4, V7.H4]
+	WORD $0x0e217884 // FCVTL into V4
+	WORD $0x0e2178a5 // FCVTL into V5
+	WORD $0x0e2178c6 // FCVTL into V6
+	WORD $0x0e2178e7 // FCVTL into V7
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x0e216800 // FCVTN into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x0e216821 // FCVTN into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x0e216842 // FCVTN into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	WORD $0x0e216863 // FCVTN into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4, V1.H4, V2.H4, V3.H4], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4]
+	WORD $0x0e217800 // FCVTL into V0
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4]
+	WORD $0x0e217884 // FCVTL into V4
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x0e216800 // FCVTN into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdBFloat16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+	MOVD $0x100000001, R7
+	VDUP R7, V31.D2
+	MOVD $0x7fff00007fff, R7
+	VDUP R7, V30.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4, V1.H4, V2.H4, V3.H4]
+	WORD $0x2e613800 // SHLL into V0
+	WORD $0x2e613821 // SHLL into V1
+	WORD $0x2e613842 // SHLL into V2
+	WORD $0x2e613863 // SHLL into V3
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4, V5.H4, V6.H4, V7.H4]
+	WORD $0x2e613884 // SHLL into V4
+	WORD $0x2e6138a5 // SHLL into V5
+	WORD $0x2e6138c6 // SHLL into V6
+	WORD $0x2e6138e7 // SHLL into V7
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	VUSHR $16, V0.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704000 // ADDHN into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	VUSHR $16, V1.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704021 // ADDHN into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	VUSHR $16, V2.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704042 // ADDHN into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	VUSHR $16, V3.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704063 // ADDHN into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4, V1.H4, V2.H4, V3.H4], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4]
+	WORD $0x2e613800 // SHLL into V0
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4]
+	WORD $0x2e613884 // SHLL into V4
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	VUSHR $16, V0.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704000 // ADDHN into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdComplex64(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	ADD R4, R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+	MOVD $0x80000000, R7
+	VDUP R7, V27.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VTRN2 V0.S4, V0.S4, V16.S4
+	VTRN1 V0.S4, V0.S4, V0.S4
+	WORD $0x6e24dc00 // FMUL into V0
+	VREV64 V4.S4, V4.S4
+	WORD $0x6e24de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e30d400 // FADD into V0
+	VTRN2 V1.S4, V1.S4, V16.S4
+	VTRN1 V1.S4, V1.S4, V1.S4
+	WORD $0x6e25dc21 // FMUL into V1
+	VREV64 V5.S4, V5.S4
+	WORD $0x6e25de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e30d421 // FADD into V1
+	VTRN2 V2.S4, V2.S4, V16.S4
+	VTRN1 V2.S4, V2.S4, V2.S4
+	WORD $0x6e26dc42 // FMUL into V2
+	VREV64 V6.S4, V6.S4
+	WORD $0x6e26de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e30d442 // FADD into V2
+	VTRN2 V3.S4, V3.S4, V16.S4
+	VTRN1 V3.S4, V3.S4, V3.S4
+	WORD $0x6e27dc63 // FMUL into V3
+	VREV64 V7.S4, V7.S4
+	WORD $0x6e27de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e30d463 // FADD into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	VTRN2 V0.S4, V0.S4, V16.S4
+	VTRN1 V0.S4, V0.S4, V0.S4
+	WORD $0x6e24dc00 // FMUL into V0
+	VREV64 V4.S4, V4.S4
+	WORD $0x6e24de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e30d400 // FADD into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdComplex128(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	ADD R4, R4
+	MOVD ZR, R5
+	MOVD $0x7ff8000000000000, R7
+	VDUP R7, V28.D2
+	MOVD $0x8000000000000000, R7
+	VDUP R7, V27.D2
+	VMOV ZR, V27.D[1]
+
+step4:
+	ADD $8, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VTRN2 V0.D2, V0.D2, V16.D2
+	VTRN1 V0.D2, V0.D2, V0.D2
+	WORD $0x6e64dc00 // FMUL into V0
+	VEXT $8, V4.B16, V4.B16, V4.B16
+	WORD $0x6e64de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e70d400 // FADD into V0
+	VTRN2 V1.D2, V1.D2, V16.D2
+	VTRN1 V1.D2, V1.D2, V1.D2
+	WORD $0x6e65dc21 // FMUL into V1
+	VEXT $8, V5.B16, V5.B16, V5.B16
+	WORD $0x6e65de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e70d421 // FADD into V1
+	VTRN2 V2.D2, V2.D2, V16.D2
+	VTRN1 V2.D2, V2.D2, V2.D2
+	WORD $0x6e66dc42 // FMUL into V2
+	VEXT $8, V6.B16, V6.B16, V6.B16
+	WORD $0x6e66de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e70d442 // FADD into V2
+	VTRN2 V3.D2, V3.D2, V16.D2
+	VTRN1 V3.D2, V3.D2, V3.D2
+	WORD $0x6e67dc63 // FMUL into V3
+	VEXT $8, V7.B16, V7.B16, V7.B16
+	WORD $0x6e67de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e70d463 // FADD into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e60e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x4e61e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x4e62e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x4e63e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $2, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VLD1 (R7), [V4.B16]
+	VTRN2 V0.D2, V0.D2, V16.D2
+	VTRN1 V0.D2, V0.D2, V0.D2
+	WORD $0x6e64dc00 // FMUL into V0
+	VEXT $8, V4.B16, V4.B16, V4.B16
+	WORD $0x6e64de10 // FMUL into V16
+	WORD $0x6e3b1e10 // EOR into V16
+	WORD $0x4e70d400 // FADD into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e60e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<3, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdFloat16ToFloat32(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4, V1.H4, V2.H4, V3.H4]
+	WORD $0x0e217800 // FCVTL into V0
+	WORD $0x0e217821 // FCVTL into V1
+	WORD $0x0e217842 // FCVTL into V2
+	WORD $0x0e217863 // FCVTL into V3
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4, V5.H4, V6.H4, V7.H4]
+	WORD $0x0e217884 // FCVTL into V4
+	WORD $0x0e2178a5 // FCVTL into V5
+	WORD $0x0e2178c6 // FCVTL into V6
+	WORD $0x0e2178e7 // FCVTL into V7
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4]
+	WORD $0x0e217800 // FCVTL into V0
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4]
+	WORD $0x0e217884 // FCVTL into V4
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdFloat32ToFloat16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x0e216800 // FCVTN into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x0e216821 // FCVTN into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x0e216842 // FCVTN into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	WORD $0x0e216863 // FCVTN into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4, V1.H4, V2.H4, V3.H4], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x0e216800 // FCVTN into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdBFloat16ToFloat32(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4, V1.H4, V2.H4, V3.H4]
+	WORD $0x2e613800 // SHLL into V0
+	WORD $0x2e613821 // SHLL into V1
+	WORD $0x2e613842 // SHLL into V2
+	WORD $0x2e613863 // SHLL into V3
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4, V5.H4, V6.H4, V7.H4]
+	WORD $0x2e613884 // SHLL into V4
+	WORD $0x2e6138a5 // SHLL into V5
+	WORD $0x2e6138c6 // SHLL into V6
+	WORD $0x2e6138e7 // SHLL into V7
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16, V1.B16, V2.B16, V3.B16], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V0.H4]
+	WORD $0x2e613800 // SHLL into V0
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VLD1 (R7), [V4.H4]
+	WORD $0x2e613884 // SHLL into V4
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VST1 [V0.B16], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET
+
+TEXT ·neonProdFloat32ToBFloat16(SB), NOSPLIT, $0-64
+	MOVD $24, R7
+	MOVD dsts_base+0(FP), R0
+	MOVD dsts_len+8(FP), R1
+	MADD R7, R0, R1, R1
+	MOVD srcs_base+24(FP), R2
+	MOVD srcs_len+32(FP), R3
+	MADD R7, R2, R3, R3
+	MOVD count+48(FP), R4
+	MOVD ZR, R5
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+	MOVD $0x100000001, R7
+	VDUP R7, V31.D2
+	MOVD $0x7fff00007fff, R7
+	VDUP R7, V30.D2
+
+step4:
+	ADD $16, R5, R8
+	CMP R4, R8
+	BGT done4
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	CMP R3, R6
+	BEQ folded4
+
+fold4:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e24dc00 // FMUL into V0
+	WORD $0x6e25dc21 // FMUL into V1
+	WORD $0x6e26dc42 // FMUL into V2
+	WORD $0x6e27dc63 // FMUL into V3
+	CMP R3, R6
+	BNE fold4
+
+folded4:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	VUSHR $16, V0.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704000 // ADDHN into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	VUSHR $16, V1.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704021 // ADDHN into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	VUSHR $16, V2.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704042 // ADDHN into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	VUSHR $16, V3.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704063 // ADDHN into V3
+	MOVD R0, R6
+
+store4:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4, V1.H4, V2.H4, V3.H4], (R7)
+	CMP R1, R6
+	BNE store4
+	MOVD R8, R5
+	B step4
+
+done4:
+
+step1:
+	ADD $4, R5, R8
+	CMP R4, R8
+	BGT done1
+	MOVD R2, R6
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V0.B16]
+	CMP R3, R6
+	BEQ folded1
+
+fold1:
+	MOVD.P 24(R6), R7
+	ADD R5<<2, R7, R7
+	VLD1 (R7), [V4.B16]
+	WORD $0x6e24dc00 // FMUL into V0
+	CMP R3, R6
+	BNE fold1
+
+folded1:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	VUSHR $16, V0.S4, V16.S4
+	WORD $0x4e3f1e10 // AND into V16
+	WORD $0x4ebe8610 // ADD into V16
+	WORD $0x0e704000 // ADDHN into V0
+	MOVD R0, R6
+
+store1:
+	MOVD.P 24(R6), R7
+	ADD R5<<1, R7, R7
+	VST1 [V0.H4], (R7)
+	CMP R1, R6
+	BNE store1
+	MOVD R8, R5
+	B step1
+
+done1:
+	RET

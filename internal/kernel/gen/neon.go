@@ -13,7 +13,8 @@ var neon = instructionSet{"neon", 16}
 var opcodes = map[string]uint32{
 	"FADD": 0x4E20D400, "FMUL": 0x6E20DC00, "FDIV": 0x6E20FC00,
 	"FMIN": 0x4EA0F400, "FMAX": 0x4E20F400, "FCMEQ": 0x4E20E400,
-	"ADD": 0x4E208400, "CMGT": 0x4E203400,
+	"ADD": 0x4E208400, "MUL": 0x4E209C00, "CMGT": 0x4E203400, "CMHI": 0x6E203400,
+	"UADDLP": 0x6E202800, "XTN": 0x0E212800, "UMLAL": 0x2E208000,
 	"AND": 0x4E201C00, "ORR": 0x4EA01C00, "EOR": 0x6E201C00, "BIT": 0x6EA01C00, "BIF": 0x6EE01C00,
 	"FCVTL": 0x0E217800, "FCVTN": 0x0E216800, "SHLL": 0x2E613800, "ADDHN": 0x0E604000,
 }
@@ -22,7 +23,8 @@ var opcodes = map[string]uint32{
 const (
 	firstAcc   = 0
 	firstInput = 4
-	temporary  = 16
+	temporary  = 16 // and the next
+	realSign   = 27 // the sign bit of each complex element's real part
 	nanValue   = 28
 	divisor    = 29
 	tieValue   = 30
@@ -41,7 +43,7 @@ type neonKernel struct {
 func neonAssembly() ([]byte, error) { //nolint:unparam // it has the shape of every generator
 	var out strings.Builder
 	out.WriteString(header + "#include \"textflag.h\"\n")
-	for _, v := range variants() {
+	for _, v := range variants(neon) {
 		neonKernel{&out, v}.emit()
 	}
 	return []byte(out.String()), nil
@@ -56,6 +58,9 @@ func (k neonKernel) emit() {
 		k.line("MADD R7, R%d, R%d, R%[2]d", 2*i, 2*i+1)
 	}
 	k.line("MOVD count+48(FP), R4")
+	if k.in.complex {
+		k.line("ADD R4, R4") // from here on it counts lanes
+	}
 	k.line("MOVD ZR, R5")
 	k.loadConstants()
 	for _, unroll := range unrolls {
@@ -75,6 +80,13 @@ func (k neonKernel) loadConstants() {
 	if k.out == bf16 {
 		broadcast(1<<32|1, oneValue)
 		broadcast(0x7FFF<<32|0x7FFF, tieValue)
+	}
+	if k.in.complex {
+		k.line("MOVD $%#x, R7", uint64(1)<<(8*k.in.size-1))
+		k.line("VDUP R7, V%d.D2", realSign)
+	}
+	if k.in == c128 {
+		k.line("VMOV ZR, V%d.D[1]", realSign)
 	}
 	if !k.divides() {
 		return
@@ -146,16 +158,50 @@ func (k neonKernel) load(first, count int) {
 
 func (k neonKernel) fold(acc, x int) {
 	switch {
+	case k.in.complex:
+		k.multiplyComplex(acc, x)
 	case k.in.float:
 		k.sized(map[string]string{"Sum": "FADD", "Prod": "FMUL", "Min": "FMIN", "Max": "FMAX"}[k.op], acc, acc, x)
 	case k.op == "Sum":
 		k.sized("ADD", acc, acc, x)
+	case k.op == "Prod" && k.in == i64:
+		k.multiplyDoublewords(acc, x)
+	case k.op == "Prod":
+		k.sized("MUL", acc, acc, x)
 	case k.op == "Min" || k.op == "Max":
-		k.sized("CMGT", temporary, acc, x)
+		k.sized(map[bool]string{false: "CMGT", true: "CMHI"}[k.in.unsigned], temporary, acc, x)
 		k.word(map[string]string{"Min": "BIT", "Max": "BIF"}[k.op], 0, acc, x, temporary)
 	default:
 		k.word(map[string]string{"And": "AND", "Or": "ORR", "Xor": "EOR"}[k.op], 0, acc, acc, x)
 	}
+}
+
+// multiplyComplex makes (a, b) times (c, d) as (ac, ad) + (-bd, bc).
+func (k neonKernel) multiplyComplex(acc, x int) {
+	lanes := map[element]string{c64: "S4", c128: "D2"}[k.in]
+	k.line("VTRN2 V%d.%s, V%[1]d.%[2]s, V%d.%[2]s", acc, lanes, temporary)
+	k.line("VTRN1 V%d.%s, V%[1]d.%[2]s, V%[1]d.%[2]s", acc, lanes)
+	k.sized("FMUL", acc, acc, x)
+	if k.in == c64 {
+		k.line("VREV64 V%d.S4, V%[1]d.S4", x)
+	} else {
+		k.line("VEXT $8, V%d.B16, V%[1]d.B16, V%[1]d.B16", x)
+	}
+	k.sized("FMUL", temporary, temporary, x)
+	k.word("EOR", 0, temporary, temporary, realSign)
+	k.sized("FADD", acc, acc, temporary)
+}
+
+// multiplyDoublewords adds up the products of their 32-bit halves, since NEON multiplies no wider lanes.
+func (k neonKernel) multiplyDoublewords(acc, x int) {
+	const words = 2 // the size code of 32-bit lanes
+	k.line("VREV64 V%d.S4, V%d.S4", x, temporary)
+	k.word("MUL", words, temporary, temporary, acc)
+	k.word("XTN", words, temporary+1, acc, 0)
+	k.word("XTN", words, x, x, 0)
+	k.word("UADDLP", words, acc, temporary, 0)
+	k.line("VSHL $32, V%d.D2, V%[1]d.D2", acc)
+	k.word("UMLAL", words, acc, temporary+1, x)
 }
 
 func (k neonKernel) finish(acc int) {

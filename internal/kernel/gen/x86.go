@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"fmt"
+	"slices"
 
 	"github.com/mmcloughlin/avo/build"
 	"github.com/mmcloughlin/avo/operand"
@@ -31,13 +32,15 @@ type x86Kernel struct {
 
 	index, count, divisorBits    reg.Register
 	nan, sign, divisor, one, tie reg.VecVirtual
-	mask                         reg.Register // nil before the masked step
+	lowBytes                     reg.VecVirtual // of each 16-bit word
+	mask                         reg.Register   // nil before the masked step
+	narrowLanes                  int            // 0 before the narrow steps
 }
 
 func x86Assembly() ([]byte, error) {
 	ctx := build.NewContext()
 	for _, set := range []instructionSet{avx512, avx2} {
-		for _, v := range variants() {
+		for _, v := range variants(set) {
 			(&x86Kernel{Context: ctx, variant: v, set: set}).emit()
 		}
 	}
@@ -59,16 +62,25 @@ func (k *x86Kernel) emit() {
 	srcs, srcsEnd := k.sliceList("srcs")
 	dsts, dstsEnd := k.sliceList("dsts")
 	k.count = k.Load(k.Param("count"), k.GP64())
+	if k.in.complex {
+		k.ADDQ(k.count, k.count) // from here on it counts lanes
+	}
 	k.index = k.GP64()
 	k.XORQ(k.index, k.index)
 	k.loadConstants()
 	k.pairLoop(1, srcs, dsts)
 	k.pairLoop(2, srcs, dsts)
 	for _, unroll := range unrolls {
-		k.loop(unroll, srcs, srcsEnd, dsts, dstsEnd)
+		k.loop(unroll, unroll*k.set.registerBytes/k.in.laneSize(), srcs, srcsEnd, dsts, dstsEnd)
 	}
 	if k.set == avx512 {
 		k.maskedStep(srcs, srcsEnd, dsts, dstsEnd)
+	} else {
+		// AVX2's masked stores are slow on AMD processors, and take no bytes or 16-bit words.
+		for _, lanes := range slices.Compact([]int{max(8/k.in.laneSize(), k.in.lanes()), k.in.lanes()}) {
+			k.narrowLanes = lanes
+			k.loop(1, lanes, srcs, srcsEnd, dsts, dstsEnd)
+		}
 	}
 	k.VZEROUPPER()
 	k.RET()
@@ -82,21 +94,26 @@ func (k *x86Kernel) sliceList(param string) (first, end reg.Register) {
 	return first, end
 }
 
+// loadConstants must emit no SSE instruction: one among AVX ones costs 110 ns on Zen 3.
 func (k *x86Kernel) loadConstants() {
-	if !k.in.float {
-		return
+	if k.in.float {
+		k.nan = k.broadcast(k.nanBits())
 	}
-	k.nan = k.broadcast(k.nanBits())
-	if k.op == "Max" {
+	if k.op == "Max" && k.in.float || k.in == u64 {
 		k.sign = k.broadcast(byWidth[uint64](k, 0x80000000_80000000, 1<<63))
+	}
+	if k.op == "Prod" && k.in == i8 {
+		k.lowBytes = k.broadcast(0x00FF00FF_00FF00FF)
 	}
 	if k.out == bf16 {
 		k.one, k.tie = k.broadcast(1<<32|1), k.broadcast(0x7FFF<<32|0x7FFF)
 	}
 	if k.divides() {
-		scalar := k.Load(k.Param("divisor"), k.XMM())
+		param, _ := k.Param("divisor").Resolve() // it is in the signature
 		k.divisorBits, k.divisor = k.GP64(), k.vector()
-		k.VMOVQ(scalar, k.divisorBits)
+		k.MOVQ(param.Addr, k.divisorBits)
+		scalar := k.divisor.AsX()
+		k.VMOVQ(k.divisorBits, scalar)
 		if k.in != f64 {
 			k.VCVTSD2SS(scalar, scalar, scalar)
 		}
@@ -152,13 +169,14 @@ func (k *x86Kernel) pairLoop(outputs int, srcs, dsts reg.Register) {
 	k.Label(done)
 }
 
-func (k *x86Kernel) loop(unroll int, srcs, srcsEnd, dsts, dstsEnd reg.Register) {
-	step, done, next := fmt.Sprint("step", unroll), fmt.Sprint("done", unroll), k.GP64()
+// loop repeats a step of unroll registers, which hold so many lanes in all, while that many are left.
+func (k *x86Kernel) loop(unroll, lanes int, srcs, srcsEnd, dsts, dstsEnd reg.Register) {
+	step, done, next := fmt.Sprint("step", lanes), fmt.Sprint("done", lanes), k.GP64()
 	k.Label(step)
-	k.LEAQ(operand.Mem{Base: k.index, Disp: unroll * k.set.registerBytes / k.in.laneSize()}, next)
+	k.LEAQ(operand.Mem{Base: k.index, Disp: lanes}, next)
 	k.CMPQ(next, k.count)
 	k.JG(operand.LabelRef(done))
-	k.step(fmt.Sprint(unroll), unroll, srcs, srcsEnd, dsts, dstsEnd)
+	k.step(fmt.Sprint(lanes), unroll, srcs, srcsEnd, dsts, dstsEnd)
 	k.MOVQ(next, k.index)
 	k.JMP(operand.LabelRef(step))
 	k.Label(done)
@@ -232,14 +250,39 @@ func (k *x86Kernel) step(suffix string, unroll int, srcs, srcsEnd, dsts, dstsEnd
 }
 
 func (k *x86Kernel) store(result reg.Register, to operand.Mem) {
-	if k.mask == nil {
+	switch low, bytes := result.(reg.Vec).AsX(), k.narrowLanes*k.out.size; {
+	case k.mask != nil:
+		map[int]func(...operand.Op){1: k.VMOVDQU8, 2: k.VMOVDQU16, 4: k.VMOVDQU32, 8: k.VMOVDQU64}[k.out.size](result, k.mask, to)
+	case bytes == 0:
 		k.VMOVUPS(result, to)
-		return
+	case bytes <= 2:
+		map[int]func(index, x, to operand.Op){1: k.VPEXTRB, 2: k.VPEXTRW}[bytes](operand.U8(0), low, to)
+	default:
+		k.moveNarrow(bytes, low, to)
 	}
-	map[int]func(...operand.Op){1: k.VMOVDQU8, 2: k.VMOVDQU16, 4: k.VMOVDQU32, 8: k.VMOVDQU64}[k.out.size](result, k.mask, to)
 }
 
-// load reads one register of lanes. A float Max is computed as -Min(-a, -b).
+// loadNarrow reads the few bytes of a narrow step, and zeros the rest of the register.
+func (k *x86Kernel) loadNarrow(memory operand.Mem, low reg.Register) {
+	bytes := k.narrowLanes * k.in.size
+	if bytes > 2 {
+		k.moveNarrow(bytes, memory, low)
+		return
+	}
+	word := k.GP32()
+	map[int]func(from, to operand.Op){1: k.MOVBLZX, 2: k.MOVWLZX}[bytes](memory, word)
+	k.VMOVD(word, low)
+}
+
+func (k *x86Kernel) moveNarrow(bytes int, from, to operand.Op) {
+	if bytes == 16 {
+		k.VMOVUPS(from, to)
+	} else {
+		map[int]func(from, to operand.Op){4: k.VMOVD, 8: k.VMOVQ}[bytes](from, to)
+	}
+}
+
+// load reads one register of lanes. A float Max is computed as -Min(-a, -b), and uint64 is compared as int64: both flip the sign bit.
 func (k *x86Kernel) load(memory operand.Mem) reg.VecVirtual {
 	x, from := k.vector(), operand.Op(memory)
 	if k.mask != nil {
@@ -247,14 +290,17 @@ func (k *x86Kernel) load(memory operand.Mem) reg.VecVirtual {
 			from = x.AsY()
 		}
 		map[int]func(m, k, x operand.Op){1: k.VMOVDQU8_Z, 2: k.VMOVDQU16_Z, 4: k.VMOVDQU32_Z, 8: k.VMOVDQU64_Z}[k.in.size](memory, k.mask, from)
+	} else if k.narrowLanes > 0 {
+		from = x.AsX()
+		k.loadNarrow(memory, x.AsX())
 	}
-	switch k.in {
-	case f16:
+	switch {
+	case k.in == f16:
 		k.VCVTPH2PS(from, x)
-	case bf16:
+	case k.in == bf16:
 		k.VPMOVZXWD(from, x)
 		k.VPSLLD(operand.U8(16), x, x)
-	default:
+	case from == operand.Op(memory) || k.mask != nil:
 		k.VMOVUPS(from, x)
 	}
 	if k.sign != nil {
@@ -273,7 +319,7 @@ func (k *x86Kernel) fold(acc, x reg.VecVirtual) {
 		minimum(acc, x, other)
 		minimum(x, acc, acc)
 		k.VORPS(other, acc, acc)
-	case extreme && k.in == i64 && k.set == avx2:
+	case extreme && k.in.size == 8 && k.set == avx2:
 		takeX := k.vector()
 		if k.op == "Min" {
 			k.VPCMPGTQ(x, acc, takeX)
@@ -281,10 +327,19 @@ func (k *x86Kernel) fold(acc, x reg.VecVirtual) {
 			k.VPCMPGTQ(acc, x, takeX)
 		}
 		k.VBLENDVPD(takeX, x, acc, acc)
+	case k.in.complex:
+		k.multiplyComplex(acc, x)
+	case k.op == "Prod" && k.in == i8:
+		k.multiplyBytes(acc, x)
+	case k.op == "Prod" && k.in == i64:
+		k.multiplyQuadwords(acc, x)
 	default:
 		map[string]func(...operand.Op){
 			"SumFloat16": k.VADDPS, "SumBFloat16": k.VADDPS, "SumFloat32": k.VADDPS, "SumFloat64": k.VADDPD,
-			"ProdFloat32": k.VMULPS, "ProdFloat64": k.VMULPD,
+			"ProdFloat16": k.VMULPS, "ProdBFloat16": k.VMULPS, "ProdFloat32": k.VMULPS, "ProdFloat64": k.VMULPD,
+			"ProdInt16": k.VPMULLW, "ProdInt32": k.VPMULLD,
+			"MinInt8": k.VPMINSB, "MinInt16": k.VPMINSW, "MinUint8": k.VPMINUB, "MinUint16": k.VPMINUW, "MinUint32": k.VPMINUD,
+			"MaxInt8": k.VPMAXSB, "MaxInt16": k.VPMAXSW, "MaxUint8": k.VPMAXUB, "MaxUint16": k.VPMAXUW, "MaxUint32": k.VPMAXUD,
 			"SumInt8": k.VPADDB, "SumInt16": k.VPADDW, "SumInt32": k.VPADDD, "SumInt64": k.VPADDQ,
 			"MinInt32": k.VPMINSD, "MinInt64": k.VPMINSQ, "MaxInt32": k.VPMAXSD, "MaxInt64": k.VPMAXSQ,
 			"AndUint8": k.VANDPS, "OrUint8": k.VORPS, "XorUint8": k.VXORPS,
@@ -294,11 +349,11 @@ func (k *x86Kernel) fold(acc, x reg.VecVirtual) {
 
 // finish turns an accumulator into the register to store.
 func (k *x86Kernel) finish(acc reg.VecVirtual) reg.Register {
-	if !k.in.float {
-		return acc
-	}
 	if k.sign != nil {
 		k.VXORPS(k.sign, acc, acc)
+	}
+	if !k.in.float {
+		return acc
 	}
 	compare := byWidth(k, k.VCMPPS, k.VCMPPD)
 	if k.set == avx512 {
@@ -357,7 +412,7 @@ func (k *x86Kernel) broadcast(bits uint64) reg.VecVirtual {
 
 // byWidth picks between the single- and double-precision form of something.
 func byWidth[T any](k *x86Kernel, single, double T) T {
-	if k.in == f64 {
+	if k.in.size == 8 {
 		return double
 	}
 	return single
