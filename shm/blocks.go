@@ -6,7 +6,7 @@ import "github.com/hiercoll/hiercoll/internal/call"
 // src for each receiver, and each receiver one in its dst for each sender.
 //
 // A sender copies a piece of every block into a slot, and each receiver copies its own out. For small
-// blocks the slot is the sender's envelope. Larger ones go through a pipeline of two phases: copying
+// blocks the slot is the sender's envelope (prepare.go). Larger ones go through a pipeline of two phases: copying
 // in counts as staged, and copying out as summed. Where the counts vary, a short block just ends early.
 
 // A piece is the same bytes of every block.
@@ -81,19 +81,6 @@ func (n *Node) copyOut(slotOf func(sender int) []byte, p piece) {
 			into := n.toReceive(sender, p)
 			n.meter.Copy(into, n.pieceFor(slotOf(sender), sender, n.me, p)[:len(into)])
 		}
-	}
-}
-
-func (n *Node) publishBlocks() {
-	if n.sendsBlocks() {
-		n.copyIn(n.payloadOf(n.me), piece{0, n.blockBytes()})
-	}
-}
-
-func (n *Node) collectBlocks() {
-	if whole := (piece{0, n.blockBytes()}); n.receivesBlocks() {
-		n.copyOwn(whole)
-		n.copyOut(n.payloadOf, whole)
 	}
 }
 

@@ -180,3 +180,7 @@ func (n *Node) take(k, reducer, at, end int) {
 		at += r.length
 	}
 }
+
+func (n *Node) finish(dst, result []byte) {
+	n.meter.Apply(&n.plan.Finish, append(n.dsts[:0], dst), append(n.srcs[:0], result))
+}

@@ -36,10 +36,11 @@ type Node struct {
 
 	// The call in progress.
 	round     uint64
-	trades    int           // rounds so far whose payload was not tiny; see payloadOf
+	trades    uint64        // rounds so far whose payload was not tiny; see payloadTurn
 	fenced    atomic.Uint64 // storing to it orders this rank's stores before its loads
 	completed uint64        // as in this rank's flags
 	plan      *plan.Round
+	schedule  *schedule
 	dst, src  []byte
 	root      int // -1 if on another node
 	shared    sharedBuffers

@@ -64,8 +64,8 @@ func TestARankPiggybacksOnlyOnPagesThatItHasReserved(t *testing.T) {
 		for round := range uint64(4) {
 			n := nodes[1]
 			n.Begin(round, &plan.Round{Piggybacked: true, Payload: 1000}, nil, nil)
-			n.trades = int(round)
-			if !slices.ContainsFunc(n.own[shortCalls], func(part []byte) bool { return &part[0] == &n.payloadOf(n.me)[0] }) {
+			payload := preparation{Node: n, turn: int(n.payloadTurn())}.payloadOf(n.me)
+			if !slices.ContainsFunc(n.own[shortCalls], func(part []byte) bool { return &part[0] == &payload[0] }) {
 				t.Errorf("%s: in round %d, the payload lies in another rank's pages", spec, round)
 			}
 		}

@@ -155,6 +155,14 @@ func (k Kind) SharesCounts() bool { return k.Is(Varying) && k.WithEqualCounts().
 // Reduces reports whether k combines elements.
 func (k Kind) Reduces() bool { return k.Senders() == Everyone }
 
+// Terms is how many ranks' inputs make up a rank's result, in a Scan or an Exscan.
+func (k Kind) Terms(rank int) int {
+	if k == Exscan {
+		return rank
+	}
+	return rank + 1
+}
+
 // Rooted reports whether k has a root.
 func (k Kind) Rooted() bool { return k.Senders() == Root || k.Receivers() == Root }
 

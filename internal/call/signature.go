@@ -54,11 +54,22 @@ func (s *Signature) Includes(p Party, rank int) bool { return p != Root || rank 
 func (s Signature) InPlace(rank int, whole []byte) (dst, src []byte) {
 	switch senders, receivers := s.Kind.Senders(), s.Kind.Receivers(); {
 	case senders == Owner && receivers != Owner:
-		return whole, whole[rank*s.BlockBytes():][:s.BlockBytes()]
+		return whole, whole[s.InPlaceOffset(rank):][:s.BlockBytes()]
 	case receivers == Owner && senders != Owner:
-		return whole[rank*s.BlockBytes():][:s.BlockBytes()], whole
+		return whole[-s.InPlaceOffset(rank):][:s.BlockBytes()], whole
 	}
 	return whole, whole
+}
+
+// InPlaceOffset is how many bytes after a rank's output its input starts, if the call works in place.
+func (s Signature) InPlaceOffset(rank int) int {
+	switch senders, receivers := s.Kind.Senders(), s.Kind.Receivers(); {
+	case senders == Owner && receivers != Owner:
+		return rank * s.BlockBytes()
+	case receivers == Owner && senders != Owner:
+		return -rank * s.BlockBytes()
+	}
+	return 0
 }
 
 // Neighbours says from whom a rank receives in a pattern of messages, or -1, and to whom it sends.

@@ -22,7 +22,11 @@ const (
 )
 
 func (r *round) chooseAllreduce(in *Inputs) {
-	r.choose(in, in.smallLimit(in.orSmallPair(smallNodeBudget/in.MostLocal), smallOversubscribedBudget/in.MostLocal), allreduceAlgorithm)
+	r.choose(in, in.smallAllreduceLimit(), allreduceAlgorithm)
+}
+
+func (in *Inputs) smallAllreduceLimit() int {
+	return in.smallLimit(in.orSmallPair(smallNodeBudget/in.MostLocal), smallOversubscribedBudget/in.MostLocal)
 }
 
 func allreduceAlgorithm(r *round, m message) (*inter.Algorithm, string) {
@@ -42,7 +46,7 @@ func allreduceAlgorithm(r *round, m message) (*inter.Algorithm, string) {
 // small is the signature exchange that starts every round, with a small message piggybacked
 // on it. It ends only if all ranks make the same call, and reports whether it delivered the data.
 func (e *Engine) small(l *levels, r *round) (delivered bool, err error) {
-	l.node.Publish()
+	l.node.Publish(&r.exchange)
 	if l.layout.IsOneGroup() {
 		return l.node.ReadAll() // each rank sums all the inputs itself
 	}

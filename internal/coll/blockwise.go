@@ -70,7 +70,7 @@ func (r *round) chooseStaged(in *Inputs) {
 		limit = in.orSmallPair(limit)
 	}
 	sent := int(r.Count) * width
-	r.Staged, r.PrefersInPlace, r.Wide, r.Strided = true, false, false, false
+	r.Staged = true
 	r.Piggybacked = in.IsOneGroup() && sent <= orElse(in.Settings.Small, limit)
 	r.Piece = min(int(r.Count), max(1, orElse(in.Settings.Chunk, in.copyChunk(sent))/width))
 	r.Local = kernel.New(kernel.Sum, r.Type, r.Type, 1)

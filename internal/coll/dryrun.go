@@ -98,7 +98,7 @@ func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
 	if d.engine != nil {
 		e.buffers = d.engine.buffers
 	}
-	d.engine, d.steps = e, 0
+	d.engine, d.steps, p.round.isPrepared = e, 0, false
 	e.Place(d.Inputs, rank, d.segment, nil)
 	if d.flat != nil {
 		e.PlaceFlat(d.flat, d.flatSegment)

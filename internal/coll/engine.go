@@ -1,7 +1,6 @@
 package coll
 
 import (
-	"cmp"
 	"time"
 
 	"github.com/hiercoll/hiercoll/inter"
@@ -37,15 +36,16 @@ type Engine struct {
 	flat       *levels // for the linear algorithms; nil unless a setting asks for them
 	transports []inter.Transport
 
-	plans [call.NumKinds]Plan // the last of each kind, since programs repeat their calls
-	step  Plan                // the last of RunStep
-	last  *Plan
+	kept          keptPlans
+	step, varying Plan // the last of RunStep, and of a call with varying counts
+	last          *Plan
 
 	// What the methods work with.
 	ops             []p2p.Op
 	buffers         [numScratch][]byte
 	sends, receives [][]byte // by rank, where counts vary
 	offsets         []int    // see plan.Round
+	terms           [][]byte // of a Scan
 	userOp          *call.UserOperation
 }
 
@@ -57,46 +57,30 @@ func NewEngine(comm Communicator, waiter *wait.Waiter) *Engine {
 // Trace has the engine mark the phases of each call.
 func (e *Engine) Trace(phases *trace.Phases) { e.phases = phases }
 
-// Run checks a collective's arguments, plans it and runs it.
+// Run checks a collective's arguments, plans it and runs it. For a call that it has seen before, only the buffers' places are new.
 func (e *Engine) Run(a *call.Args) error {
-	p := &e.plans[a.Kind]
-	if !p.madeFor.matches(a) {
+	p := e.kept.find(a)
+	if p == nil {
 		if a.Kind.Is(call.Varying) {
 			return e.runVarying(a)
 		}
-		if err := e.plan(p, a); err != nil {
+		var err error
+		if p, err = e.kept.add(a, e.rank, &e.inputs); err != nil {
 			return e.invalid(err)
 		}
 	}
-	if err := p.CheckBuffers(e.rank, e.inputs.Size(), call.ExtentOf(a.Dst), call.ExtentOf(a.Src)); err != nil {
-		return e.invalid(err)
+	dst, src := a.Dst, a.Src
+	if !p.usesDst {
+		dst = nil
 	}
-	e.last, e.userOp = p, a.UserOp
-	dst, src := p.InUse(e.rank, a.Dst, a.Src)
-	return p.run(e, p, dst, src)
-}
-
-func (e *Engine) plan(p *Plan, a *call.Args) error {
-	s, err := a.Signature(e.inputs.Size(), len(a.Dst), len(a.Src))
-	if err := cmp.Or(err, s.CheckOp()); err != nil {
-		return err
+	if !p.usesSrc {
+		src = nil
 	}
-	p.Choose(s, s, &e.inputs)
-	p.madeFor = planKey{true, a.Type, a.Op, a.Folded, a.Root, len(a.Dst), len(a.Src)}
-	return nil
-}
-
-// A planKey is the arguments that a plan was made for. Comparing them is faster than making their signature.
-type planKey struct {
-	isSet                    bool
-	typ                      kernel.Type
-	op                       kernel.Op
-	folded                   call.ElementSize
-	root, dstBytes, srcBytes int
-}
-
-func (k *planKey) matches(a *call.Args) bool {
-	return k.isSet && k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.typ == a.Type && k.op == a.Op && k.folded == a.Folded && k.root == a.Root
+	if d, s := call.ExtentOf(dst), call.ExtentOf(src); s.Address-d.Address != p.inPlaceOffset && d.Overlaps(s) {
+		return e.invalid(p.CheckBuffers(e.rank, e.inputs.Size(), d, s))
+	}
+	e.last, e.userOp = &p.Plan, a.UserOp
+	return p.run(e, &p.Plan, dst, src)
 }
 
 // RunStep runs the collective s as one step of the program's call. It has equal counts, and good arguments.
@@ -129,16 +113,18 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 	if err != nil {
 		return err
 	}
-	if !r.isReserved {
+	if !r.isPrepared {
 		if err := node.Reserve(&r.Round); err != nil {
 			return err
 		}
 		if err := node.AwaitPeers(); err != nil {
 			return err
 		}
-		r.isReserved = true
 	}
-	node.Begin(number, &r.Round, dst, src)
+	if node.Begin(number, &r.Round, dst, src); !r.isPrepared {
+		node.Prepare(&r.exchange)
+		r.isPrepared = true
+	}
 	before := e.waiter.Waited()
 	delivered, err := e.small(e.levels, r)
 	if waited := e.waiter.Waited() - before; waited > 0 {

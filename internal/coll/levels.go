@@ -85,7 +85,7 @@ func (e *Engine) SetTransports(transports []inter.Transport) {
 		lane.Lane = inter.NewLane(t, l.layout.LeadersOf(lane.index), &e.meter)
 		lane.SetInbox(transport.InboxOf(t))
 		if lane.looksAhead = l == e.levels && lane.LookAhead(); l == e.levels && lane.looksAhead != e.inputs.Registered {
-			e.inputs.Registered, e.plans, e.step, e.last = lane.looksAhead, [call.NumKinds]Plan{}, Plan{}, nil // the plans were for another transport
+			e.inputs.Registered, e.kept, e.step, e.last = lane.looksAhead, keptPlans{}, Plan{}, nil // the plans were for another transport
 		}
 	}
 }

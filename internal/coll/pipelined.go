@@ -34,6 +34,8 @@ const (
 const (
 	whyRing   = "the message is large, and a ring sends the fewest bytes"
 	whyForced = "a setting forces it"
+
+	whyPiggybackedOnOneNode = "all ranks share one node, and the message is small enough to piggyback on the signature exchange"
 )
 
 // A message is what the algorithm between nodes is chosen by. A slice is one node's share of a chunk.
@@ -67,7 +69,7 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 		r.chooseBarrier(in)
 		return
 	}
-	r.Piggybacked, r.PrefersInPlace, r.Staged, r.algorithm = false, false, false, nil
+	r.algorithm = nil
 	nodes, bytes, smallLimit := len(in.Nodes), r.Bytes(in.Size()), orElse(in.Settings.Small, smallLimit)
 	m := message{nodes, bytes, min(bytes, orElse(in.Settings.Chunk, networkChunk)) / nodes}
 	switch forced := in.forced(r.Kind, bytes); {
@@ -120,7 +122,7 @@ func (r *round) chooseOnOneNode(in *Inputs, bytes, smallLimit int, isForced bool
 	case isForced:
 		r.why = "all ranks share one node, so the forced algorithm has no step between nodes to take"
 	case r.Piggybacked:
-		r.why = "all ranks share one node, and the message is small enough to piggyback on the signature exchange"
+		r.why = whyPiggybackedOnOneNode
 	default:
 		r.why = "all ranks share one node, and the message is large enough to divide among them"
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/shm"
 )
 
 // Inputs are all that a plan depends on, apart from the call.
@@ -33,8 +34,7 @@ type Plan struct {
 	// route describes a method whose data moves after its round. It is nil for the others.
 	route *route
 	// padded is what run does, with varying counts, once it has padded the blocks to one length.
-	padded  method
-	madeFor planKey
+	padded method
 }
 
 // A method is one way to run a collective. A buffer that the rank does not use is nil.
@@ -45,7 +45,8 @@ type round struct {
 	plan.Round
 	algorithm  *inter.Algorithm // nil if nothing leaves the node
 	why        string
-	isReserved bool // so are the pages of the segment that it needs
+	exchange   shm.Exchange
+	isPrepared bool // the exchange is filled in, and the pages of the segment that the round needs are reserved
 	inPlace    bool // when it last ran, it used the ranks' buffers where they lie
 }
 
@@ -56,7 +57,7 @@ type route struct{ method, algorithm, leaders Choice }
 // call, which is s itself unless s is a step of another call.
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
-	p.round.Call, p.round.Signature, p.round.inPlace, p.round.isReserved = programCall, s, false, false
+	p.round.Round, p.round.inPlace, p.round.isPrepared = plan.Round{Call: programCall, Signature: s, Offsets: p.round.Offsets}, false, false
 	p.round.Kind = s.Kind.WithEqualCounts()
 	switch s.Kind {
 	case call.Allreduce:
@@ -87,7 +88,6 @@ func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	if s.Kind.Is(call.Varying) && s.Kind.WithEqualCounts().Is(call.Blockwise) {
 		p.adaptToVaryingCounts(in)
 	}
-	p.round.Payload = 0
 	if p.round.Piggybacked {
 		p.round.Payload = p.round.SentBytes(in.Size())
 	}

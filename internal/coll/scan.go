@@ -9,21 +9,18 @@ import (
 
 var chained = route{inMessages, Choice{inter.Chain.Name, "the running result passes from rank to rank, in pieces"}, everyRank}
 
-// chooseScan picks one of the two methods of Scan and Exscan. Both fold in rank order.
+// chooseScan picks one of the three methods of Scan and Exscan. All fold in rank order.
 func (p *Plan) chooseScan(in *Inputs) {
-	if in.canPiggyback(p.Signature) {
+	switch r := &p.round; {
+	case in.IsOneGroup() && !in.Settings.Linear && p.BlockBytes() <= orElse(in.Settings.Small, in.smallAllreduceLimit()):
+		// As in a small Allreduce, each rank publishes its input. It then folds only those that it needs.
+		r.Piggybacked, r.Local = true, kernel.New(p.Op, p.Type, p.Type, 1)
+		r.algorithm, r.why = nil, whyPiggybackedOnOneNode
+	case in.canPiggyback(p.Signature):
 		p.useAllgather(in, p.Count, scanByAllgather)
-	} else {
+	default:
 		p.useRoute(in, &chained, scanInChain)
 	}
-}
-
-// terms is how many ranks' inputs make up this rank's result.
-func (e *Engine) terms(p *Plan) int {
-	if p.Kind == call.Exscan {
-		return e.rank
-	}
-	return e.rank + 1
 }
 
 // scanByAllgather gives every rank all the inputs, and each folds those that it needs.
@@ -32,11 +29,11 @@ func scanByAllgather(e *Engine, p *Plan, dst, src []byte) error {
 	if err := e.runRound(p, all, src); err != nil || len(src) == 0 {
 		return err
 	}
-	srcs := make([][]byte, e.terms(p))
-	for rank := range srcs {
-		srcs[rank] = blockOf(all, rank, len(src))
+	e.terms = e.terms[:0]
+	for rank := range p.Kind.Terms(e.rank) {
+		e.terms = append(e.terms, blockOf(all, rank, len(src)))
 	}
-	e.fold(kernel.New(p.Op, p.Type, p.Type, len(srcs)), dst, srcs...)
+	e.fold(kernel.New(p.Op, p.Type, p.Type, len(e.terms)), dst, e.terms...)
 	return nil
 }
 
@@ -71,7 +68,7 @@ func scanInChain(e *Engine, p *Plan, dst, src []byte) error {
 		if p.Kind == call.Exscan {
 			result = [][]byte{exclusive}[:min(1, e.rank)]
 		}
-		e.fold(kernel.New(p.Op, wide, p.Type, e.terms(p)), dst[from:to], result...)
+		e.fold(kernel.New(p.Op, wide, p.Type, p.Kind.Terms(e.rank)), dst[from:to], result...)
 	}
 	return nil
 }

@@ -27,7 +27,7 @@ func (e *Engine) runVarying(a *call.Args) error {
 		return err
 	}
 	s.Count = int64(longest)
-	p := &e.plans[s.Kind]
+	p := &e.varying
 	p.round.Offsets = offsetsOf(a.SharedCounts(), &e.offsets)
 	p.Choose(s, s, &e.inputs)
 	e.last = p

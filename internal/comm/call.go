@@ -20,7 +20,7 @@ var errPanicked = errors.New("the call panicked")
 
 // Run makes one collective call.
 func (c *Comm) Run(ctx context.Context, a *call.Args) (err error) {
-	if c.Size() == 0 || ctx == nil || c.newest.Load() != nil {
+	if c.Size() == 0 || ctx == nil || c.queue.hasEntries.Load() {
 		return c.Do(ctx, a.Kind, func() error { return c.run(a) })
 	}
 	// This is doNow inlined by hand, which saves a small call three levels of function calls.
@@ -59,9 +59,8 @@ func (c *Comm) Do(ctx context.Context, kind call.Kind, body func() error) error 
 	if c.Size() == 0 {
 		return fault.BadArgument(kind, ErrNil)
 	}
-	if previous := c.newest.Load(); previous != nil {
-		previous.noteBlocking()
-		c.awaitTurn(ctx, previous)
+	if c.queue.hasEntries.Load() {
+		c.queue.awaitAll(ctx)
 	}
 	return c.doNow(ctx, kind, body)
 }

@@ -1,7 +1,7 @@
 // Package comm is the communicator behind every front (an API that programs call). It works on bytes, with the element type as a value.
 //
 // Its job is the order of calls. One call at a time passes the gate (call.go, gate.go), after the requests that were started
-// before it (request.go). Messages need no order, and go round the gate (message.go). A call's waits and errors go to the
+// before it (request.go, queue.go). Messages need no order, and go round the gate (message.go). A call's waits and errors go to the
 // failure model (monitor.go, failure.go), and its times to the log and the counters (observer.go, stats.go).
 //
 // Other packages supply the bodies of the calls: coll for collectives, setup for Init, Split and Dup (derive.go),
@@ -17,7 +17,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/coll"
@@ -37,7 +36,7 @@ type Comm struct {
 	size   int
 
 	gate     gate
-	newest   atomic.Pointer[Request] // nil if every request has ended
+	queue    queue
 	waiter   wait.Waiter
 	monitor  monitor
 	messages messages

@@ -26,7 +26,6 @@ type observer struct {
 	waitedForArrival time.Duration
 	mostWaited       atomic.Int64 // the largest total that times has returned
 	history          status.Recorder
-	blocking         atomic.Pointer[blocking]
 }
 
 // A planKey is what makes one plan distinct from another, for the log.

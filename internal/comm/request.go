@@ -2,38 +2,58 @@ package comm
 
 import (
 	"context"
-	"errors"
 	"runtime"
-	"runtime/debug"
 	"slices"
-	"time"
+	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/p2p"
-	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-var errGoexit = errors.New("the program's function ended its goroutine, as t.Fatal does")
-
-// A Request is a nonblocking call, as an MPI_Request is. Like Comm, it must have no exported field.
+// A Request is a call that runs while its caller goes on. Like Comm, it must have no exported field.
 type Request struct {
-	done chan struct{}
-	err  error
 	comm *Comm
+	kind call.Kind
 
-	// A point-to-point request uses these fields instead of done and err.
+	// A collective has these. Err is set before hasEnded.
+	hasEnded atomic.Bool
+	err      error
+	done     chan struct{} // nil until a goroutine needs it; under the queue's lock
+
+	// A message has these instead.
 	message *p2p.Request
-	kind    call.Kind
 	status  *p2p.Status
 	typ     kernel.Type
 }
 
 func endedRequest(err error) *Request {
-	r := &Request{done: make(chan struct{}), err: err}
-	close(r.done)
+	r := &Request{err: err}
+	r.hasEnded.Store(true)
 	return r
+}
+
+// Start is Run without the wait. It copies a, and its counts.
+func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
+	e := &entry{ctx: ctx, args: *a}
+	e.args.DstCounts, e.args.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
+	return c.start(e)
+}
+
+// StartRefused is Refuse without the wait.
+func (c *Comm) StartRefused(ctx context.Context, kind call.Kind, cause error) *Request {
+	return c.start(&entry{ctx: ctx, args: call.Args{Kind: kind}, refusal: cause})
+}
+
+func (c *Comm) start(e *entry) *Request {
+	if c.Size() == 0 {
+		return endedRequest(fault.BadArgument(e.args.Kind, ErrNil))
+	}
+	e.comm, e.kind = c, e.args.Kind
+	makeRoomToOverlap(e.bytes())
+	c.queue.add(e)
+	return &e.Request
 }
 
 // Wait returns the call's error, once it has ended.
@@ -41,128 +61,42 @@ func (r *Request) Wait() error {
 	if r.message != nil {
 		return r.comm.messageError(r.kind, r.message.Wait())
 	}
-	r.noteBlocking()
-	<-r.done
+	if r.comm != nil {
+		r.comm.queue.await(r)
+	}
 	return r.err
-}
-
-// A blocking records when the program began to block on a request. Blocking on a request also waits for all earlier requests.
-type blocking struct {
-	done  chan struct{}
-	since time.Duration
-}
-
-func (r *Request) noteBlocking() {
-	if !isClosed(r.done) && r.comm.observer.blockedFor() == 0 {
-		r.comm.observer.blocking.Store(&blocking{r.done, wait.Now()})
-	}
-}
-
-// blockedFor is how long the program has been waiting for one of the communicator's requests.
-func (o *observer) blockedFor() time.Duration {
-	if b := o.blocking.Load(); b != nil && !isClosed(b.done) {
-		return wait.Now() - b.since
-	}
-	return 0
-}
-
-func isClosed(done chan struct{}) bool {
-	select {
-	case <-done:
-		return true
-	default:
-		return false
-	}
 }
 
 // Test reports whether the call has ended, and if so its error.
 func (r *Request) Test() (done bool, err error) {
-	if r.message != nil && r.message.Test() {
-		return true, r.Wait()
-	}
-	if isClosed(r.done) {
+	if r.hasEnded.Load() {
 		return true, r.err
+	} else if r.message == nil {
+		r.comm.queue.hurry()
+	} else if r.message.Test() {
+		return true, r.Wait()
 	}
 	runtime.Gosched() // a loop of Tests must not keep the call from running
 	return false, nil
 }
 
-// Received returns the source and element count of a successful receive that has a Status. For any other request it returns -1 and 0.
-func (r *Request) Received() (source, count int) {
-	if r.status == nil || !r.message.HasSucceeded() {
-		return -1, 0
-	}
-	return r.status.Source, r.typ.Count(len(r.status.Data))
-}
+var closedChannel = func() chan struct{} { c := make(chan struct{}); close(c); return c }()
 
 // Done is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} {
 	if r.message != nil {
 		return r.message.Done()
+	} else if r.hasEnded.Load() {
+		return closedChannel
 	}
-	r.noteBlocking()
-	return r.done
+	r.comm.queue.hurry()
+	return r.comm.queue.channelOf(r)
 }
 
-// Start is the nonblocking Run: a goroutine waits for the previous request, then makes the call. Start keeps a, but copies its counts.
-func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
-	makeRoomToOverlap(max(len(a.Dst), len(a.Src)))
-	a.DstCounts, a.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
-	return c.start(ctx, a.Kind, func() (err error) {
-		if a.UserOp != nil {
-			defer c.recoverInto(&err)
-		}
-		return c.run(a)
-	})
-}
-
-// StartRefused is the nonblocking Refuse.
-func (c *Comm) StartRefused(ctx context.Context, kind call.Kind, cause error) *Request {
-	return c.start(ctx, kind, func() error { return c.Invalid(cause) })
-}
-
-// recoverInto turns a panic in a user-defined operation into an error: the program cannot recover a panic on the request's goroutine.
-func (c *Comm) recoverInto(err *error) {
-	if value := recover(); value != nil {
-		*err = fault.New(fault.Aborted, c.rank, "the program's function panicked: %v\n%s", value, debug.Stack())
+// Received returns the sender of a receive that has a Status, and the elements in its message. Until it has succeeded, the results are -1 and 0.
+func (r *Request) Received() (source, count int) {
+	if r.status == nil || !r.message.HasSucceeded() {
+		return -1, 0
 	}
-}
-
-func (c *Comm) start(ctx context.Context, kind call.Kind, body func() error) *Request {
-	if c.Size() == 0 {
-		return endedRequest(fault.BadArgument(kind, ErrNil))
-	}
-	r := &Request{done: make(chan struct{}), comm: c}
-	previous := c.newest.Swap(r)
-	go func() {
-		defer close(r.done)
-		defer c.newest.CompareAndSwap(r, nil)
-		c.awaitTurn(ctx, previous)
-		r.err = fault.InCall(kind, errGoexit) // stays if body calls runtime.Goexit
-		r.err = c.doNow(ctx, kind, func() error {
-			c.waiter.Background = true
-			defer func() { c.waiter.Background = false }()
-			return body()
-		})
-	}()
-	if runtime.GOMAXPROCS(0) == 1 {
-		runtime.Gosched() // or the call would begin only when the caller is preempted
-	}
-	return r
-}
-
-// awaitTurn waits for the previous request. If ctx ends first, the waiting call has failed, so awaitTurn
-// revokes the communicator, which also ends the previous request.
-func (c *Comm) awaitTurn(ctx context.Context, previous *Request) {
-	if previous == nil {
-		return
-	}
-	if ctx != nil {
-		select {
-		case <-previous.done:
-		case <-ctx.Done():
-			c.Failures().Revoke(fault.FromContext(ctx, c.rank))
-		}
-	}
-	<-previous.done
+	return r.status.Source, r.typ.Count(len(r.status.Data))
 }

@@ -21,7 +21,7 @@ func (c *Comm) Shrink(ctx context.Context, options *config.Options) (*Comm, erro
 	case ctx == nil:
 		return nil, fault.BadArgument(call.Shrink, ErrNilContext)
 	}
-	c.awaitTurn(ctx, c.newest.Load())
+	c.queue.awaitAll(ctx)
 	if state := c.gate.enter(); state != idle {
 		return nil, c.turnAway(call.Shrink, state)
 	}

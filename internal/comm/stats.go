@@ -65,7 +65,7 @@ func (m *monitor) Arrived(round uint64, waited time.Duration) {
 	}
 	var hidden time.Duration
 	if m.comm.waiter.Background {
-		hidden = max(0, waited-o.blockedFor())
+		hidden = max(0, waited-m.comm.queue.blockedFor())
 	}
 	o.history.Add(round, waited, hidden)
 }

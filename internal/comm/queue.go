@@ -1,0 +1,234 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/p2p"
+	"github.com/hiercoll/hiercoll/internal/wait"
+)
+
+const (
+	// A Wait that comes within promptWait of the last Start shows that the program did no work in between.
+	promptWait = 5 * time.Microsecond
+	// longestDeferral is how long a request can lie in the queue with nobody to run it.
+	longestDeferral = time.Millisecond
+)
+
+var errGoexit = errors.New("the program's function ended its goroutine, as t.Fatal does")
+
+// A queue holds a communicator's started collectives, and has one goroutine at a time run them in order. That is
+// a goroutine that waits for one of them, if it comes first, and otherwise the worker, which ends once the queue is empty.
+//
+// Waking the worker takes several times as long as a short call. So while the program waits
+// for its requests as soon as it has started them, a short one is deferred: only a timer wakes the worker.
+type queue struct {
+	hasEntries atomic.Bool
+	lastStart  atomic.Int64 // by wait.Now; 0 once a Wait has come since
+	// blockedSince is when the program began to wait for the request blockedOn, which the worker has yet to end.
+	blockedOn    atomic.Pointer[Request]
+	blockedSince atomic.Int64
+
+	mu            sync.Mutex
+	first, last   *entry
+	isRunning     bool // some goroutine has the first entry
+	isWorkerWoken bool // and has not yet looked at the queue
+	isTimerSet    bool
+	waitsPromptly bool
+	waiters       int // goroutines that sleep in await
+}
+
+// An entry is a request in the queue.
+type entry struct {
+	Request
+	next    *entry
+	ctx     context.Context
+	args    call.Args
+	refusal error       // see Refuse
+	unwatch func() bool // see watch
+}
+
+func (e *entry) bytes() int { return max(len(e.args.Dst), len(e.args.Src)) }
+
+func (q *queue) add(e *entry) {
+	q.mu.Lock()
+	if q.last == nil {
+		q.first = e
+		q.hasEntries.Store(true)
+	} else {
+		// The end of a context that the entry before has too is noticed there.
+		if q.last.next = e; e.ctx != nil && (q.last.ctx == nil || q.last.ctx.Done() != e.ctx.Done()) {
+			e.unwatch = e.comm.watch(e.ctx)
+		}
+	}
+	q.last = e
+	isWoken := q.findRunner(e)
+	q.mu.Unlock()
+	if isWoken && runtime.GOMAXPROCS(0) == 1 {
+		runtime.Gosched() // or the call would begin only when the caller is preempted
+	}
+	q.lastStart.Store(int64(wait.Now()))
+}
+
+// watch breaks the communicator if ctx ends while its call waits for its turn. That ends the calls before it too.
+func (c *Comm) watch(ctx context.Context) (stop func() bool) {
+	return context.AfterFunc(ctx, func() { c.Failures().Revoke(fault.FromContext(ctx, c.rank)) })
+}
+
+// findRunner sees to it that an entry will run, and reports whether it has woken the worker for that.
+func (q *queue) findRunner(e *entry) (isWoken bool) {
+	if !q.waitsPromptly || q.waiters > 0 || e.bytes() > p2p.EagerBytes || e.args.UserOp != nil {
+		return q.wakeWorker()
+	}
+	if !q.isTimerSet && !q.isRunning {
+		q.isTimerSet = true
+		time.AfterFunc(longestDeferral, func() { q.work(&q.isTimerSet) })
+	}
+	return false
+}
+
+func (q *queue) wakeWorker() (isWoken bool) {
+	if isWoken = q.first != nil && !q.isRunning && !q.isWorkerWoken; isWoken {
+		q.isWorkerWoken = true
+		go q.work(&q.isWorkerWoken)
+	}
+	return isWoken
+}
+
+// hurry is for a program that looks at a request without waiting for it, and so will not run it.
+func (q *queue) hurry() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.waitsPromptly = false
+	q.wakeWorker()
+}
+
+// work is the worker. Pending is the flag that announced it.
+func (q *queue) work(pending *bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	*pending = false
+	q.runUntil(nil)
+}
+
+// runUntil runs the entries until a request has ended, unless another goroutine is doing so. The worker gives nil. It holds mu between entries.
+func (q *queue) runUntil(awaited *Request) {
+	if q.isRunning {
+		return
+	}
+	q.isRunning = true
+	defer func() { // even if the program's function ends this goroutine
+		if q.isRunning = false; q.first != nil {
+			q.findRunner(q.first)
+		}
+	}()
+	// The program's function must not panic in a goroutine of the program's that only waits.
+	for q.first != nil && (awaited == nil || !awaited.hasEnded.Load() && q.first.args.UserOp == nil) {
+		q.runFirst(awaited == nil && q.waiters == 0)
+	}
+}
+
+func (q *queue) runFirst(inBackground bool) {
+	e, err := q.first, errGoexit // unless the call returns
+	q.mu.Unlock()
+	defer func() {
+		q.mu.Lock()
+		if err == errGoexit { //nolint:errorlint // it is this very value
+			err = fault.InCall(e.kind, err)
+		}
+		e.err = err
+		e.hasEnded.Store(true)
+		if e.done != nil {
+			close(e.done)
+		}
+		if q.first = e.next; q.first == nil {
+			q.last = nil
+			q.hasEntries.Store(false)
+		}
+		e.next, e.ctx, e.args = nil, nil, call.Args{} // the program may keep the request
+	}()
+	if e.unwatch != nil {
+		e.unwatch()
+	}
+	err = e.comm.doNow(e.ctx, e.kind, func() error { return e.run(inBackground) })
+}
+
+func (e *entry) run(inBackground bool) (err error) {
+	c := e.comm
+	if e.refusal != nil {
+		return c.Invalid(e.refusal)
+	}
+	c.waiter.Background = inBackground
+	defer func() {
+		if c.waiter.Background = false; e.args.UserOp == nil {
+			return
+		} else if value := recover(); value != nil { // the program could not recover it on the worker
+			err = fault.New(fault.Aborted, c.rank, "the program's function panicked: %v\n%s", value, debug.Stack())
+		}
+	}()
+	return c.run(&e.args)
+}
+
+// await returns once a request has ended.
+func (q *queue) await(r *Request) {
+	started := time.Duration(q.lastStart.Swap(0))
+	if started == 0 && r.hasEnded.Load() {
+		return
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if started != 0 {
+		q.waitsPromptly = wait.Now()-started < promptWait
+	}
+	if q.runUntil(r); !r.hasEnded.Load() {
+		q.waiters++
+		q.mu.Unlock()
+		<-q.channelOf(r)
+		q.mu.Lock()
+		q.waiters--
+	}
+}
+
+// awaitAll is for a blocking call, whose turn comes after that of all requests.
+func (q *queue) awaitAll(ctx context.Context) {
+	q.mu.Lock()
+	last := q.last
+	q.mu.Unlock()
+	if last == nil {
+		return
+	} else if ctx != nil {
+		defer last.comm.watch(ctx)()
+	}
+	q.await(&last.Request)
+}
+
+// channelOf returns a channel that is closed when a request has ended. The program counts as waiting for it from now on.
+func (q *queue) channelOf(r *Request) chan struct{} {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if r.hasEnded.Load() {
+		return closedChannel
+	} else if r.done == nil {
+		r.done = make(chan struct{})
+	}
+	if q.blockedFor() == 0 {
+		q.blockedSince.Store(int64(wait.Now()))
+		q.blockedOn.Store(r)
+	}
+	return r.done
+}
+
+// blockedFor is how long the program has been waiting for the worker.
+func (q *queue) blockedFor() time.Duration {
+	if r := q.blockedOn.Load(); r != nil && !r.hasEnded.Load() {
+		return wait.Now() - time.Duration(q.blockedSince.Load())
+	}
+	return 0
+}
