@@ -28,7 +28,7 @@ var jobs = []struct {
 	{"messages, received in order", 50_000, messages(8, false)},
 	{"messages, tags in reverse order", 50_000, messages(8, true)},
 	{"messages of 100 KB, in reverse order", 1_000, messages(100_000, true)},
-	{"queued Allreduces", 2_000, queued},
+	{"queued Allreduces", 100_000, queued},
 	{"communicators", 100, dups},
 	{"Allocs of 80 bytes", 400, allocs},
 }

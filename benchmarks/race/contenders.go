@@ -25,13 +25,14 @@ type role int
 const (
 	peer role = iota
 	ours
-	bareLoop // benchmarks/peers/bare.c, which shows what the hardware allows
+	inPyTorch // ours, which is measured against Gloo alone
+	bareLoop  // benchmarks/peers/bare.c, which shows what the hardware allows
 )
 
 // The contenders whose buffers are shared have this after their names.
 const withAlloc = ", Alloc"
 
-const hiercoll, cLoop = "hiercoll", "C loop"
+const hiercoll, cLoop, gloo = "hiercoll", "C loop", "Gloo"
 
 func (r *race) tool(elements ...string) string {
 	return filepath.Join(r.tools, filepath.Join(elements...))
@@ -89,7 +90,7 @@ func (r *race) contenders() []contender {
 		args = append(args, fmt.Sprintf("%d:%d", size, cmp.Or(r.againstFloor, bench.Iterations(size))))
 	}
 	if r.preloadInto != "" {
-		return r.withAndWithoutPreload(args)
+		return r.withAndWithoutPreload(r.preloadInto, args)
 	}
 	hasCores := r.rate == "" && !r.oversubscribed()
 	if hasCores && !r.outOfPlace() {
@@ -101,22 +102,25 @@ func (r *race) contenders() []contender {
 			all = append(all, contender{cLoop + withAlloc, bareLoop, slices.Concat([]string{r.tool("bare"), "shared"}, args)})
 		}
 	}
-	for _, c := range slices.Concat(r.openMPI(), r.mpich(), r.gloo()) {
-		if r.only == nil || r.only.MatchString(c.name) {
+	if r.isSweep {
+		all = append(all, r.withAndWithoutPreload("Open MPI", args)[0], contender{"PyTorch with " + hiercoll, inPyTorch, slices.Concat(r.pyTorch("hier"), args)})
+	}
+	for _, c := range append(slices.Concat(r.openMPI(), r.mpich()), contender{name: gloo, command: r.pyTorch("gloo")}) {
+		if r.only == nil || r.only.MatchString(c.name) || r.isSweep && c.name == gloo {
 			all = append(all, contender{c.name, peer, slices.Concat(c.command, args)})
 		}
 	}
 	return all
 }
 
-func (r *race) withAndWithoutPreload(args []string) []contender {
+func (r *race) withAndWithoutPreload(mpi string, args []string) []contender {
 	peers := slices.Concat(r.openMPI(), r.mpich())
-	plain := peers[slices.IndexFunc(peers, func(c contender) bool { return c.name == r.preloadInto })].command
+	plain := peers[slices.IndexFunc(peers, func(c contender) bool { return c.name == mpi })].command
 	launcher, program := plain[:len(plain)-1], plain[len(plain)-1]
 	library := strings.TrimSuffix(program, "-bench") + "-preload.so"
 	return []contender{
-		{r.preloadInto + " with " + hiercoll, ours, slices.Concat(launcher, []string{"env", "LD_PRELOAD=" + library, program}, args)},
-		{r.preloadInto, peer, slices.Concat(plain, args)},
+		{mpi + " with " + hiercoll, ours, slices.Concat(launcher, []string{"env", "LD_PRELOAD=" + library, program}, args)},
+		{mpi, peer, slices.Concat(plain, args)},
 	}
 }
 
@@ -165,12 +169,13 @@ func (r *race) mpich() []contender {
 	}
 }
 
-func (r *race) gloo() []contender {
+// pyTorch is the command that times a backend of torch.distributed.
+func (r *race) pyTorch(backend string) []string {
 	iface := "eth0"
 	if r.rate == "" {
 		iface = "lo"
 	}
-	return []contender{{name: "Gloo", command: slices.Concat([]string{r.tool("hiercoll"), "run"}, r.placement(), []string{
-		"-x", "GLOO_SOCKET_IFNAME=" + iface, "-x", "GLOO_STORE=" + r.tool("store-"+rand.Text()), r.tool("pytorch", "bin", "python"), r.tool("gloo.py"),
-	})}}
+	return slices.Concat([]string{r.tool("hiercoll"), "run"}, r.placement(), []string{
+		"-x", "GLOO_SOCKET_IFNAME=" + iface, "-x", "PYTHONPATH=" + r.tool("site"), r.tool("pytorch", "bin", "python"), r.tool("pytorch.py"), backend, r.tool("store-" + rand.Text()),
+	})
 }

@@ -23,8 +23,11 @@ type settings struct {
 	tools, plots         string
 	collective, datatype string
 	rounds, count        int
+	isSweep              bool
 	only                 *regexp.Regexp
 }
+
+var collectives = []string{"allreduce", "reduce", "bcast", "allgather", "reducescatter", "barrier", "gather", "alltoall", "pingpong"}
 
 func main() {
 	log.SetFlags(0)
@@ -33,8 +36,9 @@ func main() {
 	seeds := []uint64{rand.Uint64N(1e6), rand.Uint64N(1e6), rand.Uint64N(1e6)}
 	flag.StringVar(&s.tools, "tools", "", "the folder that benchmarks/run has filled")
 	flag.StringVar(&s.plots, "plots", "", "a folder for a plot of each case")
-	flag.StringVar(&s.collective, "collective", "allreduce", "allreduce, reduce, bcast, allgather, reducescatter, barrier, gather, alltoall or pingpong")
+	flag.StringVar(&s.collective, "collective", "", "one or more, with commas, of "+strings.Join(collectives, ", ")+" (default: allreduce, or in a sweep all)")
 	flag.StringVar(&s.datatype, "type", "float32", "float32, float64 or bfloat16")
+	flag.BoolVar(&s.isSweep, "sweep", false, "race every collective, also through the preloaded library and PyTorch, and print the worst ratios first (default cases: 1x2 2x2)")
 	flag.IntVar(&s.rounds, "rounds", 3, "turns for each contender, in each run")
 	flag.IntVar(&s.count, "count", 16, "how many sizes a run draws")
 	flag.Func("seeds", "a seed for each run, with commas (default: three random ones)", func(list string) error {
@@ -74,32 +78,48 @@ func main() {
 	chosen := names
 	if flag.NArg() > 0 {
 		chosen = flag.Args()
+	} else if s.isSweep {
+		chosen = []string{"1x2", "2x2"}
 	}
-	if s.rounds < 1 || s.count < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
+	raced := strings.Split(cmp.Or(s.collective, "allreduce"), ",")
+	if s.isSweep && s.collective == "" {
+		raced = collectives
+	}
+	if s.rounds < 1 || slices.ContainsFunc(raced, func(name string) bool { return !slices.Contains(collectives, name) }) || s.count < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
 		slices.ContainsFunc(chosen, func(name string) bool { return !slices.Contains(names, name) }) {
 		flag.Usage()
-		log.Fatal("race: a case, the type or a number is not one of those above")
+		log.Fatal("race: a case, a collective, the type or a number is not one of those above")
 	}
 	sizes = slices.Compact(slices.Sorted(slices.Values(sizes)))
-	if s.collective == "barrier" {
-		sizes = []int{0}
-	}
 
 	fmt.Printf("%s, %s kernels; median of %d rounds. Where a ratio is above 1, the name after the slash is faster.\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
-	for _, name := range chosen {
-		c, s := scenarios[slices.Index(names, name)], s
-		s.collective = cmp.Or(c.fixedCollective, s.collective)
-		if sizes != nil {
-			c.sizes = sizes
+	var all []summary
+	for _, collective := range raced {
+		for _, name := range chosen {
+			s.collective = collective
+			all = append(all, raceSeeds(s, scenarios[slices.Index(names, name)], sizes, seeds)...)
 		}
-		var runs [][]summary
-		for _, seed := range seeds {
-			r := newRace(s, c, seed)
-			if err := r.run(); err != nil {
-				log.Fatalf("race: %s: %v", name, err)
-			}
-			runs = append(runs, r.summaries)
-		}
-		printHeadline(s.collective+", "+name, runs)
 	}
+	if s.isSweep {
+		printWorstFirst(all)
+	}
+}
+
+// raceSeeds runs a case once for each seed, and returns the medians of the runs.
+func raceSeeds(s settings, c scenario, sizes []int, seeds []uint64) []summary {
+	if s.collective = cmp.Or(c.fixedCollective, s.collective); s.collective == "barrier" {
+		c.sizes = []int{0}
+	} else if sizes != nil {
+		c.sizes = sizes
+	}
+	var runs [][]summary
+	for _, seed := range seeds {
+		r := newRace(s, c, seed)
+		if err := r.run(); err != nil {
+			log.Fatalf("race: %s: %v", c.name, err)
+		}
+		runs = append(runs, r.summaries)
+	}
+	printHeadline(s.collective+", "+c.name, runs)
+	return medianOfRuns(runs)
 }

@@ -77,7 +77,7 @@ func (r *race) run() error {
 	for range r.rounds {
 		for _, c := range r.contenders() {
 			times, err := r.turn(c)
-			if err != nil && c.role == ours {
+			if err != nil && (c.role == ours || c.role == inPyTorch) {
 				return err
 			} else if err != nil {
 				log.Printf("%s failed, and misses this round: %v", c.name, err)
@@ -119,7 +119,7 @@ func (r *race) turn(c contender) (times []float64, err error) {
 		return nil, err
 	}
 	var report bench.Report
-	if c.role == ours && r.preloadInto == "" {
+	if bytes.HasPrefix(output, []byte("{")) {
 		err = json.Unmarshal(output, &report)
 	}
 	for _, row := range report.Rows {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"path/filepath"
@@ -110,6 +111,8 @@ func (r *race) report() error {
 type summary struct {
 	name        string
 	worst, mean float64
+	where       string // the call and the case
+	worstSize   int
 }
 
 // compare prints how a series of ours, or of the bare loop, stands against what it is measured by.
@@ -118,13 +121,23 @@ func (r *race) compare(s *series) {
 		r.summarize(wireFloor, s, r.bestPeer)
 		return
 	}
+	if s.role == inPyTorch {
+		r.summarizeAgainst(r.find(gloo), s)
+		return
+	}
 	r.summarize("best peer", s, r.bestPeer)
 	loop := r.find(strings.Replace(s.name, hiercoll, cLoop, 1))
 	if r.variants != nil {
 		loop = r.find(r.variants[0])
 	}
-	if s.role == ours && loop != nil && loop.name != s.name && !slices.ContainsFunc(loop.rounds, func(times []float64) bool { return times == nil }) {
-		r.summarize(loop.name, s, func(round, size int) float64 { return loop.rounds[round][size] })
+	if s.role == ours && loop != nil && loop.name != s.name {
+		r.summarizeAgainst(loop, s)
+	}
+}
+
+func (r *race) summarizeAgainst(other, s *series) {
+	if !slices.ContainsFunc(other.rounds, func(times []float64) bool { return times == nil }) {
+		r.summarize(other.name, s, func(round, size int) float64 { return other.rounds[round][size] })
 	}
 }
 
@@ -134,7 +147,7 @@ func (r *race) summarize(name string, s *series, other func(round, size int) flo
 	for _, ratio := range ratios {
 		logs += math.Log(ratio)
 	}
-	result := summary{name + " / " + s.name, slices.Min(ratios), math.Exp(logs / float64(len(ratios)))}
+	result := summary{name + " / " + s.name, slices.Min(ratios), math.Exp(logs / float64(len(ratios))), r.collective + ", " + r.name, r.sizes[slices.Index(ratios, slices.Min(ratios))]}
 	r.summaries = append(r.summaries, result)
 	printRow(fmt.Sprintf("**%s** (geometric mean %.2f)", result.name, result.mean), ratios, 3)
 }
@@ -142,13 +155,13 @@ func (r *race) summarize(name string, s *series, other func(round, size int) flo
 // medianOfRuns returns the median over the runs of each figure.
 func medianOfRuns(runs [][]summary) (medians []summary) {
 	for _, first := range runs[0] {
-		var worst, means []float64
-		for _, s := range slices.Concat(runs...) {
-			if s.name == first.name {
-				worst, means = append(worst, s.worst), append(means, s.mean)
-			}
-		}
-		medians = append(medians, summary{first.name, stats.Median(worst), stats.Median(means)})
+		alike := slices.DeleteFunc(slices.Concat(runs...), func(s summary) bool { return s.name != first.name })
+		slices.SortFunc(alike, func(a, b summary) int { return cmp.Compare(a.mean, b.mean) })
+		mean := alike[len(alike)/2].mean
+		slices.SortFunc(alike, func(a, b summary) int { return cmp.Compare(a.worst, b.worst) })
+		median := alike[len(alike)/2]
+		median.mean = mean
+		medians = append(medians, median)
 	}
 	return medians
 }
@@ -167,4 +180,14 @@ func printRow(name string, figures []float64, digits int) {
 		fmt.Printf(" %s |", strconv.FormatFloat(x, 'f', max(0, min(digits, decimals)), 64))
 	}
 	fmt.Println()
+}
+
+// printWorstFirst is the result of a sweep: how each of our interfaces stands against its fastest peer.
+func printWorstFirst(all []summary) {
+	all = slices.DeleteFunc(all, func(s summary) bool { return strings.Contains(s.name, cLoop) })
+	slices.SortFunc(all, func(a, b summary) int { return cmp.Compare(a.worst, b.worst) })
+	fmt.Print("\n| The sweep, worst first | Worst size | Geometric mean |\n|---|---|---|\n")
+	for _, s := range all {
+		printRow(fmt.Sprintf("%s: %s, worst at %s", s.where, s.name, config.FormatSize(s.worstSize)), []float64{s.worst, s.mean}, 3)
+	}
 }

@@ -20,8 +20,8 @@ func TestDrawnSizesCoverTheRange(t *testing.T) {
 }
 
 func TestHeadlineIsTheMedianRun(t *testing.T) {
-	got := medianOfRuns([][]summary{{{"a", 1.0, 3.0}}, {{"a", 1.4, 1.5}}, {{"a", 1.2, 1.7}}})
-	if want := []summary{{"a", 1.2, 1.7}}; !slices.Equal(got, want) {
+	got := medianOfRuns([][]summary{{{name: "a", worst: 1.0, mean: 3.0}}, {{name: "a", worst: 1.4, mean: 1.5}}, {{name: "a", worst: 1.2, mean: 1.7}}})
+	if want := []summary{{name: "a", worst: 1.2, mean: 1.7}}; !slices.Equal(got, want) {
 		t.Fatalf("got %v, want %v", got, want)
 	}
 }

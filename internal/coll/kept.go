@@ -34,11 +34,12 @@ type planKey struct {
 	kind                     call.Kind
 	typ                      kernel.Type
 	op                       kernel.Op
+	folded                   call.ElementSize
 	root, dstBytes, srcBytes int
 }
 
 func (k *planKey) matches(a *call.Args) bool {
-	return k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.kind == a.Kind && k.typ == a.Type && k.op == a.Op && k.root == a.Root
+	return k.srcBytes == len(a.Src) && k.dstBytes == len(a.Dst) && k.kind == a.Kind && k.typ == a.Type && k.op == a.Op && k.folded == a.Folded && k.root == a.Root
 }
 
 // find returns the plan for some arguments, or nil.
@@ -76,7 +77,7 @@ func (k *keptPlans) add(a *call.Args, rank int, in *Inputs) (*keptPlan, error) {
 	p.Choose(s, s, in)
 	dst, src := s.InUse(rank, a.Dst, a.Src)
 	p.usesDst, p.usesSrc, p.inPlaceOffset = dst != nil, src != nil, uintptr(s.InPlaceOffset(rank))
-	p.key, p.next = planKey{a.Kind, a.Type, a.Op, a.Root, len(a.Dst), len(a.Src)}, p
+	p.key, p.next = planKey{a.Kind, a.Type, a.Op, a.Folded, a.Root, len(a.Dst), len(a.Src)}, p
 	k.calls++
 	k.last, p.used = p, k.calls
 	return p, nil

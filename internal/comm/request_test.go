@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -80,6 +83,68 @@ func TestAContextEndsACallThatWaitsForItsTurn(t *testing.T) {
 			return err
 		}
 		return stuck.Wait()
+	}, func(ctx context.Context, c *hier.Comm) error {
+		<-gaveUp
+		return ranks.Forever(hier.Barrier)(ctx, c)
+	})), context.DeadlineExceeded, 0)
+}
+
+// After a request that it awaited at once, a rank leaves the next short one for its Wait to run.
+func TestADeferredRequestRunsThoughNobodyWaitsForIt(t *testing.T) {
+	finished := make(chan struct{})
+	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		for range 100 {
+			if err := hier.StartBarrier(ctx, c).Wait(); err != nil {
+				return err
+			}
+		}
+		r := hier.StartBarrier(ctx, c)
+		if c.Rank() == 0 {
+			<-finished
+		} else {
+			defer close(finished)
+		}
+		return r.Wait()
+	})
+}
+
+func TestRequestsShareAGoroutineAndAnyGoroutineMayWait(t *testing.T) {
+	const count = 5000
+	started := make(chan struct{})
+	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		if c.Rank() == 1 {
+			<-started
+		}
+		values, requests, errs := slices.Repeat([]int{1}, count), make([]*hier.Request, count), make([]error, 4)
+		for i := range requests {
+			requests[i] = hier.StartAllreduce(ctx, c, values[i:i+1], values[i:i+1], hier.Sum)
+		}
+		if goroutines := runtime.NumGoroutine(); c.Rank() == 0 {
+			if close(started); goroutines > 100 {
+				return fmt.Errorf("%d requests have %d goroutines", count, goroutines)
+			}
+		}
+		var waiters sync.WaitGroup
+		for first := range errs {
+			waiters.Go(func() {
+				for i := first; i < count; i += 1 + first*first*50 {
+					errs[first] = errors.Join(errs[first], requests[i].Wait(), ranks.Same("a sum", values[i:i+1], []int{2}))
+				}
+			})
+		}
+		waiters.Wait()
+		return errors.Join(errs...)
+	})
+}
+
+func TestTheContextOfAQueuedRequestEndsTheOneBeforeIt(t *testing.T) {
+	gaveUp := make(chan struct{})
+	ranks.Expect(t, ranks.Failures(t, "2", ranks.ExceptOn(0, func(ctx context.Context, c *hier.Comm) error {
+		defer close(gaveUp)
+		short, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
+		defer cancel()
+		stuck, queued := hier.StartBarrier(ctx, c), hier.StartBarrier(short, c)
+		return errors.Join(stuck.Wait(), queued.Wait())
 	}, func(ctx context.Context, c *hier.Comm) error {
 		<-gaveUp
 		return ranks.Forever(hier.Barrier)(ctx, c)

@@ -1,5 +1,6 @@
-"""Times a Gloo collective as mpi.c does, with its arguments and output. `hiercoll run` starts it."""
+"""Times a collective as mpi.c does. A backend and the path of a store come before the arguments of that program."""
 
+import importlib
 import os
 import statistics
 import sys
@@ -79,13 +80,15 @@ def measure(collective: str, dtype: torch.dtype, size: int, warmups: int, calls:
 
 
 def main() -> None:
-    collective, dtype, warmups, *sizes = sys.argv[1:]
+    backend, store, collective, dtype, warmups, *sizes = sys.argv[1:]
     torch.set_num_threads(1)
     rank, ranks = int(os.environ["HIER_RANK"]), int(os.environ["HIER_SIZE"])
-    dist.init_process_group("gloo", init_method="file://" + os.environ["GLOO_STORE"], rank=rank, world_size=ranks)
+    if backend == "hier":
+        importlib.import_module("hiercoll")
+    dist.init_process_group(backend, init_method="file://" + store, rank=rank, world_size=ranks)
     for entry in sizes:
         size, calls = map(int, entry.split(":"))
-        # Its calls take milliseconds, so fewer of them give as steady a median.
+        # Gloo's calls take milliseconds, so fewer of them give as steady a median.
         microseconds = measure(collective, getattr(torch, dtype), size, int(warmups), max(min(calls, 5), calls // 8))
         if rank == 0:
             print(f"time {size} {microseconds:.4f}")
