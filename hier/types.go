@@ -43,4 +43,9 @@ func (op *Op) UnmarshalText(name []byte) error {
 }
 
 // typeOf is where generics stop: below it are bytes and a kernel.Type.
-func typeOf[T Number]() kernel.Type { return kernel.TypeOf[T, Float16, BFloat16]() }
+func typeOf[T Number]() kernel.Type {
+	if _, is := any((*T)(nil)).(*float32); is { // the commonest, spared the reflection
+		return kernel.Float32
+	}
+	return kernel.TypeOf[T, Float16, BFloat16]()
+}

@@ -42,7 +42,7 @@ type Node struct {
 	plan      *plan.Round
 	schedule  *schedule
 	dst, src  []byte
-	root      int // -1 if on another node
+	root      int // of a collective that has one; -1 if on another node
 	shared    sharedBuffers
 	pipeline  pipeline
 	uneven    unevenPieces
@@ -155,14 +155,15 @@ func (n *Node) Complete() {
 // Begin starts a round, and completes the one before. A buffer that the call does not use on this rank is nil.
 func (n *Node) Begin(round uint64, p *plan.Round, dst, src []byte) {
 	n.Complete()
-	n.round, n.plan, n.dst, n.src, n.root, n.uneven.to = round, p, dst, src, -1, 0
-	switch {
-	case !p.Kind.Rooted():
-	case !n.layout.Distributed():
-		n.root = int(p.Root)
-	default:
-		if index, here := slices.BinarySearch(n.Ranks, int(p.Root)); here {
-			n.root = index
+	n.round, n.dst, n.src = round, dst, src
+	n.adopt(p)
+}
+
+func (n *Node) adopt(p *plan.Round) {
+	if n.plan, n.root, n.uneven.to = p, int(p.Root), 0; n.layout.Distributed() {
+		index, isHere := slices.BinarySearch(n.Ranks, n.root)
+		if n.root = index; !isHere {
+			n.root = -1
 		}
 	}
 }
@@ -175,6 +176,16 @@ func (n *Node) receives() bool {
 // End finishes a round's work in the segment, which ended with err, and returns the round's error. From
 // then on, neither this rank nor a peer uses the caller's buffers.
 func (n *Node) End(err error) error {
+	if err != nil || n.shared.located || !n.plan.Piggybacked {
+		err = n.endUnusually(err)
+	}
+	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
+	n.dst, n.src = nil, nil
+	return err
+}
+
+// endUnusually is the part of End for a round that has failed, or has moved chunks.
+func (n *Node) endUnusually(err error) error {
 	if err == nil && n.shared.dsts && n.shared.dst.unshared.Load() {
 		err = errUnshared // the peers wrote their slices to pages that this rank no longer maps
 	}
@@ -183,12 +194,8 @@ func (n *Node) End(err error) error {
 			err = fault.New(fault.System, n.Ranks[n.me], "%w; a stopped rank may still write to the buffer, so do not use it again: %w", err, fenceErr)
 		}
 	}
-	// The kernels' arguments may still point to a small buffer: clearing them would cost more than it frees.
-	n.dst, n.src = nil, nil
-	if !n.plan.Piggybacked {
-		clear(n.dsts[:cap(n.dsts)])
-		clear(n.srcs[:cap(n.srcs)])
-	}
+	clear(n.dsts[:cap(n.dsts)])
+	clear(n.srcs[:cap(n.srcs)])
 	return err
 }
 

@@ -120,8 +120,9 @@ func (t *transfer) fold(r *kernel.Reducer, output, input span) {
 	t.inputs = append(t.inputs, input.fixed)
 }
 
-// Prepare fills in the Exchange of the round that has begun. It touches no shared memory.
-func (n *Node) Prepare(x *Exchange) {
+// Prepare fills in the Exchange of a round that is about to begin. It touches no shared memory.
+func (n *Node) Prepare(x *Exchange, r *plan.Round) {
+	n.adopt(r)
 	for turn := range x.turns {
 		s := &x.turns[turn]
 		for _, t := range []*transfer{&s.publish, &s.groupSum, &s.fanIn, &s.deliver} {

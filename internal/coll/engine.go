@@ -110,30 +110,44 @@ func (e *Engine) invalid(err error) error { return fault.New(fault.Invalid, e.ra
 func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 	r, node := &p.round, e.levels.node
 	number, err := e.comm.BeginRound(&r.Call)
+	if err == nil && !r.isPrepared {
+		err = e.prepare(r)
+	}
 	if err != nil {
 		return err
 	}
-	if !r.isPrepared {
-		if err := node.Reserve(&r.Round); err != nil {
-			return err
-		}
-		if err := node.AwaitPeers(); err != nil {
-			return err
-		}
-	}
-	if node.Begin(number, &r.Round, dst, src); !r.isPrepared {
-		node.Prepare(&r.exchange)
-		r.isPrepared = true
-	}
+	node.Begin(number, &r.Round, dst, src)
 	before := e.waiter.Waited()
 	delivered, err := e.small(e.levels, r)
 	if waited := e.waiter.Waited() - before; waited > 0 {
 		e.comm.Arrived(number, waited)
 	}
 	e.phases.Mark(trace.SignatureExchange, true)
+	if r.inPlace = false; !delivered && err == nil {
+		err = e.moveChunks(number, r, dst, src)
+	}
+	return node.End(err)
+}
+
+// prepare does what a round needs only before it first runs.
+func (e *Engine) prepare(r *round) error {
+	node := e.levels.node
+	if err := node.Reserve(&r.Round); err != nil {
+		return err
+	}
+	if err := node.AwaitPeers(); err != nil {
+		return err
+	}
+	node.Prepare(&r.exchange, &r.Round)
+	r.isPrepared = true
+	return nil
+}
+
+// moveChunks moves the data that a round's signature exchange has not delivered.
+func (e *Engine) moveChunks(number uint64, r *round, dst, src []byte) (err error) {
+	node := e.levels.node
 	e.waiter.Pipelining = true
 	switch {
-	case delivered || err != nil:
 	case r.Staged && e.meter.Dry: // it only copies, which no Cost counts
 	case r.Staged:
 		err = e.staged(node)
@@ -149,5 +163,5 @@ func (e *Engine) runRound(p *Plan, dst, src []byte) error {
 		}
 	}
 	e.waiter.Pipelining, r.inPlace = false, node.InPlace() && r.algorithm != inter.Linear
-	return node.End(err)
+	return err
 }

@@ -92,14 +92,17 @@ func (c *Comm) turnAway(kind call.Kind, state gateState) error {
 }
 
 func (c *Comm) enter(ctx context.Context, kind call.Kind) error {
-	if state := c.gate.enter(); state != idle {
-		return c.turnAway(kind, state)
+	if !c.gate.tryEnter() {
+		if state := c.gate.enter(); state != idle {
+			return c.turnAway(kind, state)
+		}
 	}
 	if err := c.monitor.failure; err != nil {
 		c.gate.leave()
 		return err
 	}
-	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{Kind: kind}
+	c.monitor.ctx, c.monitor.signature = ctx, call.Signature{}
+	c.monitor.signature.Kind = kind // apart, or the copy of a literal would wait for its last byte to be stored
 	c.monitor.noteCall()
 	c.monitor.failures.NoteCollective()
 	c.waiter.BeginCall()

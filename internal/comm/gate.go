@@ -29,7 +29,7 @@ type gate struct {
 
 // enter returns idle if the caller may proceed, or else the state that keeps it out: calling or closed.
 func (g *gate) enter() gateState {
-	for !g.state.CompareAndSwap(idle, calling) {
+	for !g.tryEnter() {
 		if state := g.state.Load(); state == calling || state == closed {
 			return state
 		}
@@ -38,8 +38,9 @@ func (g *gate) enter() gateState {
 	return idle
 }
 
-func (g *gate) leave()       { sys.StoreRelease(&g.state, idle) }
-func (g *gate) inCall() bool { return g.state.Load() == calling }
+func (g *gate) tryEnter() bool { return g.state.CompareAndSwap(idle, calling) }
+func (g *gate) leave()         { sys.StoreRelease(&g.state, idle) }
+func (g *gate) inCall() bool   { return g.state.Load() == calling }
 
 // tryHold runs read while no call is in progress, even after Close. If a call is in progress, it returns false and does not run read.
 func (g *gate) tryHold(read func()) bool {

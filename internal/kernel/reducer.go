@@ -56,13 +56,14 @@ type Reducer struct {
 	// InSize and OutSize are the bytes in an element of a source and of a destination.
 	InSize, OutSize int
 
-	lane    variant // what the kernels see: a complex sum is a sum of floats
-	copies  bool    // a Meter passes a lone source through unchanged
-	inShift int
-	divisor float64
-	vector  vectorKernel
-	scalar  scalarFunc
-	shape   shape
+	lane                variant // what the kernels see: a complex sum is a sum of floats
+	copies              bool    // a Meter passes a lone source through unchanged
+	inShift             int
+	laneShift, outShift uint8 // the logarithms of the sizes in lane
+	divisor             float64
+	vector              vectorKernel
+	scalar              scalarFunc
+	shape               shape
 }
 
 // New returns the Reducer that folds sources of type in into destinations of
@@ -75,7 +76,7 @@ func (t *kernelTable) reducer(op Op, in, out Type, divisor int) Reducer {
 	if op == Avg && divisor > 1 {
 		r.divisor = float64(divisor)
 	}
-	r.inShift = log2Size(in)
+	r.inShift, r.laneShift, r.outShift = log2Size(in), uint8(log2Size(r.lane.in)), uint8(log2Size(r.lane.out))
 	r.copies = in == out && r.divisor == 0
 	r.vector = t[r.lane.op][r.lane.in][r.lane.out]
 	r.scalar = r.lane.scalarKernel()
@@ -100,11 +101,11 @@ func simplest(v variant) variant {
 // elements. A destination may be one of the sources, but may not overlap one in
 // any other way.
 func (r *Reducer) Apply(dsts, srcs [][]byte) {
-	count := len(srcs[0]) >> log2Size(r.lane.in)
+	count := len(srcs[0]) >> (r.laneShift & 7)
 	done := 0
 	if r.vector.run != nil && count >= r.vector.width && len(dsts) > 0 {
 		checkLengths(srcs, len(srcs[0]))
-		checkLengths(dsts, count<<log2Size(r.lane.out))
+		checkLengths(dsts, count<<(r.outShift&7))
 		done = count &^ (r.vector.width - 1)
 		r.vector.run(dsts, srcs, done, r.divisor)
 	}

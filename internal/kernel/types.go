@@ -63,8 +63,6 @@ var typesByKind = [...]Type{
 // TypeOf names the number type T. F16 and BF16 are the Go types that stand for the half floats.
 func TypeOf[T, F16, BF16 any]() Type {
 	switch any((*T)(nil)).(type) {
-	case *float32: // the commonest, spared the reflection
-		return Float32
 	case *F16:
 		return Float16
 	case *BF16:

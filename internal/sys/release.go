@@ -2,10 +2,11 @@
 
 package sys
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"unsafe"
+)
 
-// StoreRelease stores after all earlier loads and stores, but lets later loads
-// pass it. On amd64 that is a plain move, where Store is a full fence of 20 cycles or more.
-//
-//go:noescape
-func StoreRelease(word *atomic.Uint64, value uint64)
+// StoreRelease stores after all earlier loads and stores, but lets later loads pass it. On amd64 that is
+// a plain move, where Store is a full fence of 20 cycles or more. Go's compiler keeps stores in their order.
+func StoreRelease(word *atomic.Uint64, value uint64) { *(*uint64)(unsafe.Pointer(word)) = value }
