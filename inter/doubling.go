@@ -32,12 +32,12 @@ func recursiveDoubling(s Steps, p Problem) Steps {
 func (p Problem) accumulated(c cube, corner, width int) Span {
 	root, first := c.corner(p.Root), subcube(corner, width)
 	switch {
-	case p.Kind.Senders() == call.Owner:
-		return p.parts(c.node(first), c.node(first+width))
 	case p.Kind.Senders() == call.Root && subcube(root, width) != first:
 		return Span{} // the root's data has not come this far
 	case p.Kind.Receivers() == call.Root && (corner^width^root)&(2*width-1) != 0:
 		return Span{} // the partner is not on the way to the root
+	case p.Kind.Senders() == call.Owner:
+		return p.parts(c.node(first), c.node(first+width))
 	}
 	return p.whole()
 }

@@ -20,6 +20,8 @@ const (
 	maxCombinedBlock = 2 << 10
 	// Up to here, a sender's staged blocks go with its signature. Past it, copying in and out gain by overlapping.
 	stagedSmall = 32 << 10
+	// In a Gather they gain sooner, since the root copies its own block meanwhile.
+	gatherSmall = 12 << 10
 	// maxScratchBytes bounds what a rank sets aside.
 	maxScratchBytes = 8 << 20
 )
@@ -68,11 +70,13 @@ func (r *round) chooseStaged(in *Inputs) {
 		limit = config.MaxSmall
 	} else if r.Kind == call.Alltoall {
 		limit = in.orSmallPair(limit)
+	} else if r.Kind == call.Gather {
+		limit = gatherSmall
 	}
 	sent := int(r.Count) * width
 	r.Staged = true
 	r.Piggybacked = in.IsOneGroup() && sent <= orElse(in.Settings.Small, limit)
-	r.Piece = min(int(r.Count), max(1, orElse(in.Settings.Chunk, in.copyChunk(sent))/width))
+	r.Piece = min(int(r.Count), max(1, orElse(in.Settings.Chunk, in.copyChunk(r.Kind, sent))/width))
 	r.Local = kernel.New(kernel.Sum, r.Type, r.Type, 1)
 	r.algorithm, r.why = nil, "all ranks share one node, so each copies its blocks out of the segment"
 }

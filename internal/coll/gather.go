@@ -8,6 +8,7 @@ func (p *Plan) chooseGather(in *Inputs) {
 		p.round.chooseStaged(in)
 	case in.canPiggyback(p.Signature):
 		p.useAllgather(in, p.Count, gatherByAllgather)
+		p.round.gathersTo = int(p.Root)
 	case in.canCombine(p.Signature):
 		// Each node's leader collects its blocks, and sends them to the root as one message.
 		p.useRoute(in, &combined, exchangeCombined)
@@ -16,7 +17,7 @@ func (p *Plan) chooseGather(in *Inputs) {
 	}
 }
 
-// gatherByAllgather piggybacks all blocks on the signature exchange. Only the root copies them out.
+// gatherByAllgather piggybacks all blocks on the signature exchange. They cross only towards the root's node, and only the root copies them out.
 func gatherByAllgather(e *Engine, p *Plan, dst, src []byte) error {
 	if e.rank != int(p.Root) {
 		// If src were from Alloc, the other ranks would take this one to have a dst there, and write to it.

@@ -101,7 +101,11 @@ func (e *Engine) crossSmall(l *levels, r *round, vector []byte) error {
 		return nil
 	}
 	first := l.lanes[0]
-	first.Open(r.Call, l.problem(r, 0, vector), vector, &r.Network)
+	problem := l.problem(r, 0, vector)
+	if r.gathersTo >= 0 && len(vector) > 0 {
+		problem.Kind, problem.Root = call.Gather, l.layout.NodeOf[r.gathersTo]
+	}
+	first.Open(r.Call, problem, vector, &r.Network)
 	return first.Finish(e.waiter)
 }
 

@@ -175,7 +175,9 @@ func (r *round) choosePiece(in *Inputs, nodes, bytes int) {
 	chunk := networkChunk
 	switch {
 	case nodes == 1 && (in.oversubscribed() || r.Kind == call.Bcast):
-		chunk = in.copyChunk(bytes)
+		chunk = in.copyChunk(r.Kind, bytes)
+	case nodes == 1 && r.Kind == call.Reduce: // the root is idle until the first chunk has been written
+		chunk = min(localChunk, max(4*minSlice, bytes/2&^63))
 	case nodes == 1:
 		chunk = localChunk
 	case r.algorithm == inter.Chain && nodes > 2:
@@ -195,9 +197,12 @@ func (r *round) choosePiece(in *Inputs, nodes, bytes int) {
 }
 
 // copyChunk cuts even a short message in several, since its readers are idle until the first has been written.
-func (in *Inputs) copyChunk(bytes int) int {
+func (in *Inputs) copyChunk(kind call.Kind, bytes int) int {
 	if in.oversubscribed() { // but each chunk costs a turn on the core
 		return min(networkChunk, max(localChunk, bytes/8))
+	}
+	if kind == call.Bcast || kind == call.Gather {
+		return min(4*minSlice, max(minSlice, bytes/4&^63))
 	}
 	return min(localChunk/2, max(4*minSlice, bytes/4&^63))
 }

@@ -45,6 +45,7 @@ type round struct {
 	plan.Round
 	algorithm  *inter.Algorithm // nil if nothing leaves the node
 	why        string
+	gathersTo  int // the only rank that needs the blocks of a piggybacked Allgather, or else -1
 	exchange   shm.Exchange
 	isPrepared bool // the exchange is filled in, and the pages of the segment that the round needs are reserved
 	inPlace    bool // when it last ran, it used the ranks' buffers where they lie
@@ -58,6 +59,7 @@ type route struct{ method, algorithm, leaders Choice }
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
 	p.round.Round, p.round.inPlace, p.round.isPrepared = plan.Round{Call: programCall, Signature: s, Offsets: p.round.Offsets}, false, false
+	p.round.gathersTo = -1
 	p.round.Kind = s.Kind.WithEqualCounts()
 	switch s.Kind {
 	case call.Allreduce:

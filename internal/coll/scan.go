@@ -46,19 +46,29 @@ func scanInChain(e *Engine, p *Plan, dst, src []byte) error {
 	if p.Type.IsHalf() && p.Op.Rounds() {
 		wide = kernel.Float32
 	}
-	piece, count := wide.Count(p2p.EagerBytes), int(p.Count)
+	fold := func(in, out kernel.Type, divisor int, dst []byte, srcs ...[]byte) {
+		e.fold(kernel.New(p.Op, in, out, divisor), dst, srcs...)
+	}
+	piece, count, isLast := wide.Count(p2p.EagerBytes), int(p.Count), e.rank+1 == e.inputs.Size()
 	for at := 0; at < count; at += piece {
 		from, to, bytes := at*p.Type.Size(), min(at+piece, count)*p.Type.Size(), min(piece, count-at)*wide.Size()
-		exclusive, inclusive := e.scratch(recvScratch, bytes), e.scratch(sendScratch, bytes)
-		e.fold(kernel.New(p.Op, p.Type, wide, 1), inclusive, src[from:to])
-		if e.rank > 0 {
+		exclusive, inclusive, own := e.scratch(recvScratch, bytes), e.scratch(sendScratch, bytes), src[from:to]
+		if wide != p.Type {
+			fold(p.Type, wide, 1, inclusive, own)
+			own = inclusive
+		} else if p.Kind == call.Scan && p.Op != kernel.Avg { // the running result is this rank's too
+			inclusive = dst[from:to]
+		}
+		if e.rank == 0 {
+			inclusive = own
+		} else {
 			e.recv(e.rank-1, exclusive)
 			if err := e.flush(); err != nil {
 				return err
 			}
-			e.fold(kernel.New(p.Op, wide, wide, 1), inclusive, exclusive, inclusive)
+			fold(wide, wide, 1, inclusive, exclusive, own)
 		}
-		if e.rank+1 < e.inputs.Size() {
+		if !isLast {
 			e.send(e.rank+1, inclusive)
 		}
 		if err := e.flush(); err != nil {
@@ -68,7 +78,7 @@ func scanInChain(e *Engine, p *Plan, dst, src []byte) error {
 		if p.Kind == call.Exscan {
 			result = [][]byte{exclusive}[:min(1, e.rank)]
 		}
-		e.fold(kernel.New(p.Op, wide, p.Type, p.Kind.Terms(e.rank)), dst[from:to], result...)
+		fold(wide, p.Type, p.Kind.Terms(e.rank), dst[from:to], result...)
 	}
 	return nil
 }

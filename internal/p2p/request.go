@@ -4,8 +4,10 @@ import (
 	"context"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 // A Request is operations that are under way together.
@@ -104,10 +106,22 @@ func (r *Request) Test() bool {
 	return r.hasEnded()
 }
 
-// Done is closed when the request has ended.
+// Done is closed when the request has ended. A short message from a prompt peer arrives sooner
+// than the progress goroutine would wake, so the first call of Done makes a little progress itself.
 func (r *Request) Done() <-chan struct{} {
+	const longestIdle, longestWork = 3 * time.Microsecond, 200 * time.Microsecond
+	if e := r.endpoint; !r.hasEnded() && !r.isPolled.Swap(true) {
+		e.lock()
+		began := wait.Now()
+		for now, lastMove := began, began; r.left > 0 && now-lastMove < longestIdle && now-began < longestWork; {
+			moved := e.progress(false)
+			if now = wait.Now(); moved {
+				lastMove = now
+			}
+		}
+		e.unlock()
+	}
 	if !r.hasEnded() {
-		r.isPolled.Store(true)
 		signal(r.endpoint.kick)
 	}
 	return r.done
