@@ -19,14 +19,14 @@ import (
 // Messages involve no other rank. They may be under way on any number of
 // goroutines, and beside a collective. One that fails breaks the communicator.
 func Send[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) error {
-	return front.Error(c.core().Message(ctx, call.Send, tag, send(buf, to)))
+	return sendOrRecv(ctx, c, call.Send, buf, to, tag)
 }
 
 // Recv fills buf with the next message from the rank from that has a tag. If its
 // length or type is another, the error is [ErrMismatch] and buf is unchanged.
 // From may be [AnySource].
 func Recv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) error {
-	return front.Error(c.core().Message(ctx, call.Recv, tag, recv(buf, from)))
+	return sendOrRecv(ctx, c, call.Recv, buf, from, tag)
 }
 
 // AnySource stands for the sender in a receive that takes a message from any rank. It gets the
@@ -98,6 +98,13 @@ func StartSendRecv[T Number](ctx context.Context, c *Comm, dst []T, from int, sr
 // StartMulticast starts a [Multicast].
 func StartMulticast[T Number](ctx context.Context, c *Comm, buf []T, to []int, tag int) *Request {
 	return (*Request)(c.core().StartMessage(ctx, call.Multicast, tag, p2p.SendToAll(typeOf[T](), raw.Bytes(buf), to)...))
+}
+
+// sendOrRecv fills in its operation where that is used. Copying a new one would add a tenth to a short message's time.
+func sendOrRecv[T Number](ctx context.Context, c *Comm, kind call.Kind, buf []T, peer, tag int) error {
+	var ops [1]p2p.Op
+	ops[0].Sends, ops[0].Peer, ops[0].Type, ops[0].Data = kind == call.Send, peer, typeOf[T](), raw.Bytes(buf)
+	return front.Error(c.core().Message(ctx, kind, tag, ops[:]...))
 }
 
 func send[T Number](buf []T, to int) p2p.Op {

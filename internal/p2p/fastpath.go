@@ -36,10 +36,9 @@ func (e *Endpoint) tryFastPath(ctx context.Context, op *Op) bool {
 
 func (e *Endpoint) sendFast(l *link, op *Op) bool {
 	cost := creditFor(len(op.Data))
-	h := [1]header{{
-		kind: eagerData, length: int64(len(op.Data)), tag: op.Tag, typ: op.Type, origin: int32(e.Rank), seq: l.nextSeq,
-		freed: l.freed, bytes: uint32(len(op.Data)), last: true,
-	}}
+	var h [1]header // filled in where it lies: copying a literal would wait for its last byte to be stored
+	h[0].kind, h[0].length, h[0].tag, h[0].typ, h[0].origin = eagerData, int64(len(op.Data)), op.Tag, op.Type, int32(e.Rank)
+	h[0].seq, h[0].freed, h[0].bytes, h[0].last = l.nextSeq, l.freed, uint32(len(op.Data)), true
 	if !l.credit.isLeft() {
 		return false
 	}

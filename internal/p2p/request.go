@@ -109,7 +109,7 @@ func (r *Request) Test() bool {
 // Done is closed when the request has ended. A short message from a prompt peer arrives sooner
 // than the progress goroutine would wake, so the first call of Done makes a little progress itself.
 func (r *Request) Done() <-chan struct{} {
-	const longestIdle, longestWork = 3 * time.Microsecond, 200 * time.Microsecond
+	const longestIdle, longestWork = 20 * time.Microsecond, 200 * time.Microsecond
 	if e := r.endpoint; !r.hasEnded() && !r.isPolled.Swap(true) {
 		e.lock()
 		began := wait.Now()

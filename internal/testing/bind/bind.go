@@ -22,7 +22,8 @@ func Call(ctx context.Context, on *hier.Comm, s call.Signature, dst, src []byte)
 	}
 	from, to := s.Neighbours(c.Rank(), c.Size())
 	send, recv := p2p.Op{Sends: true, Peer: from, Type: s.Type, Data: src}, p2p.Op{Peer: from, Type: s.Type, Data: dst}
-	first, second := func() error { return c.Message(ctx, call.Send, 0, send) }, func() error { return c.Message(ctx, call.Recv, 0, recv) }
+	sends, recvs := []p2p.Op{send}, []p2p.Op{recv}
+	first, second := func() error { return c.Message(ctx, call.Send, 0, sends...) }, func() error { return c.Message(ctx, call.Recv, 0, recvs...) }
 	switch {
 	case from < 0:
 		ops := p2p.SendToAll(s.Type, dst, to)
