@@ -157,6 +157,7 @@ var earlyRank = testkit.Register("early", func(ctx context.Context, args []strin
 func TestTheStatusIsThatOfTheRanksThatWentFurthest(t *testing.T) {
 	t.Parallel()
 	launch(t, "-n 3 --min-ranks 1", `exec "$@"`, earlyRank...).Ends(1, "but the others had not finished")
+	launch(t, "-n 3 --min-ranks 1", `"$@" && sleep 0.3`, earlyRank...).Ends(1, "but the others had not finished") // the rank that fails exits first
 	launch(t, "-n 3 --min-ranks 3", `exec "$@"`, append(earlyRank[:3:3], "recovers")...).Ends(0)
 }
 

@@ -125,7 +125,7 @@ func (a *attempt) review() {
 		}
 	}
 	hasFinished := a.hasFinished(a.MinRanks)
-	if !hasFinished && a.failures == nil && a.mostRanks(a.MaxReplacements) < a.MinRanks {
+	if !hasFinished && a.failures == nil && (a.count(isRunning) == 0 || a.mostRanks(a.MaxReplacements) < a.MinRanks) {
 		a.failures = []exitInfo{{Status: 1, Text: fmt.Sprintf("fewer than %d ranks were left (--min-ranks) before the job had finished", a.MinRanks)}}
 		a.next = time.After(finishTime) // the rest may be about to finish too
 	}
