@@ -14,6 +14,14 @@ type Exchange struct {
 	turns [2]schedule
 }
 
+// Forget lets go of the program's blocks, which the Exchange of a round with varying counts refers to.
+func (x *Exchange) Forget() {
+	for turn := range x.turns {
+		clear(x.turns[turn].publish.copies)
+		clear(x.turns[turn].deliver.copies)
+	}
+}
+
 // A schedule has a transfer for each stage of exchange.go. Those in which the rank has no part are empty.
 type schedule struct {
 	publish  transfer // its input, to its envelope
@@ -88,7 +96,9 @@ func (n *Node) run(t *transfer) {
 			t.inputs[t.ownAt] = t.own.in(n.src)
 		}
 		n.dsts = append(n.dsts[:0], t.output.in(n.dst))
-		n.meter.Apply(t.reducer, n.dsts, t.inputs)
+		if n.meter.Apply(t.reducer, n.dsts, t.inputs); t.ownAt >= 0 {
+			t.inputs[t.ownAt] = nil // or a kept plan would keep the program's array alive
+		}
 	} else if t.zeros && !n.meter.Dry {
 		clear(n.dst)
 	}

@@ -122,7 +122,7 @@ func chaosCall(ctx context.Context, c *hier.Comm, k oracle.Case, memory []byte, 
 	}
 	k.Filler(c.Rank())(src)
 	if manner < 2 && !k.Kind.Is(call.Pattern) {
-		err = (*comm.Comm)(c).Start(ctx, k.Signature.Args(dst, src)).Wait()
+		err = (*hier.Request)((*comm.Comm)(c).Start(ctx, k.Signature.Args(dst, src))).Wait()
 	} else {
 		err = bind.Call(ctx, c, k.Signature, dst, src)()
 	}

@@ -87,7 +87,7 @@ func (r *race) report() error {
 	var curves []bench.Curve
 	for _, s := range r.results {
 		times := s.medians(len(r.sizes), func(round, size int) float64 { return s.rounds[round][size] })
-		printRow(s.name, times, 3)
+		printRow(s.name, times)
 		curve := bench.Curve{Name: s.name}
 		for i, time := range times {
 			curve.Points = append(curve.Points, plotter.XY{X: float64(r.sizes[i]), Y: time})
@@ -149,7 +149,7 @@ func (r *race) summarize(name string, s *series, other func(round, size int) flo
 	}
 	result := summary{name + " / " + s.name, slices.Min(ratios), math.Exp(logs / float64(len(ratios))), r.collective + ", " + r.name, r.sizes[slices.Index(ratios, slices.Min(ratios))]}
 	r.summaries = append(r.summaries, result)
-	printRow(fmt.Sprintf("**%s** (geometric mean %.2f)", result.name, result.mean), ratios, 3)
+	printRow(fmt.Sprintf("**%s** (geometric mean %.2f)", result.name, result.mean), ratios)
 }
 
 // medianOfRuns returns the median over the runs of each figure.
@@ -169,11 +169,12 @@ func medianOfRuns(runs [][]summary) (medians []summary) {
 func printHeadline(title string, runs [][]summary) {
 	fmt.Printf("\n| %s: median of %d run(s) | Worst size | Geometric mean |\n|---|---|---|\n", title, len(runs))
 	for _, s := range medianOfRuns(runs) {
-		printRow(s.name, []float64{s.worst, s.mean}, 3)
+		printRow(s.name, []float64{s.worst, s.mean})
 	}
 }
 
-func printRow(name string, figures []float64, digits int) {
+func printRow(name string, figures []float64) {
+	const digits = 3
 	fmt.Printf("| %s |", name)
 	for _, x := range figures {
 		decimals := digits - 1 - int(math.Floor(math.Log10(min(max(x, 1), 1e9))))
@@ -188,6 +189,6 @@ func printWorstFirst(all []summary) {
 	slices.SortFunc(all, func(a, b summary) int { return cmp.Compare(a.worst, b.worst) })
 	fmt.Print("\n| The sweep, worst first | Worst size | Geometric mean |\n|---|---|---|\n")
 	for _, s := range all {
-		printRow(fmt.Sprintf("%s: %s, worst at %s", s.where, s.name, config.FormatSize(s.worstSize)), []float64{s.worst, s.mean}, 3)
+		printRow(fmt.Sprintf("%s: %s, worst at %s", s.where, s.name, config.FormatSize(s.worstSize)), []float64{s.worst, s.mean})
 	}
 }

@@ -66,11 +66,12 @@ func (in *Inputs) canCombine(s call.Signature) bool {
 // chooseStaged plans a round that copies the blocks through the segment. shm/blocks.go does the copying.
 func (r *round) chooseStaged(in *Inputs) {
 	width, limit := r.Kind.Receivers().Blocks(in.Size())*r.Type.Size(), stagedSmall
-	if in.oversubscribed() {
+	switch {
+	case in.oversubscribed():
 		limit = config.MaxSmall
-	} else if r.Kind == call.Alltoall {
+	case r.Kind == call.Alltoall:
 		limit = in.orSmallPair(limit)
-	} else if r.Kind == call.Gather {
+	case r.Kind == call.Gather:
 		limit = gatherSmall
 	}
 	sent := int(r.Count) * width

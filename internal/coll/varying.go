@@ -89,6 +89,7 @@ func (e *Engine) agreeOnBlocks(s call.Signature, a *call.Args) (longest int, err
 func (e *Engine) forgetBlocks() {
 	clear(e.sends)
 	clear(e.receives)
+	e.varying.round.exchange.Forget()
 }
 
 // compareCounts returns the bytes in the longest block of any rank. Each rank adds a fingerprint of every

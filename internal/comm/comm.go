@@ -54,6 +54,7 @@ func (f *family) newComm(b setup.Blueprint) *Comm {
 	c.path = setup.NewPath(b, &c.monitor, &c.waiter)
 	c.engine, c.rank, c.size = c.path.Engine, c.path.Rank, c.path.Size()
 	c.messages.path, c.observer.path, c.waiter.Monitor = c.path, c.path, &c.monitor
+	c.queue.deferral.Start = c.queue.hurry
 	c.monitor.start(c)
 	return c
 }

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	// A Wait that comes within promptWait of the last Start shows that the program did no work in between.
+	// A Wait for the newest request within promptWait of its Start shows that the program did no work in between.
 	promptWait = 5 * time.Microsecond
-	// longestDeferral is how long a request can lie in the queue with nobody to run it.
-	longestDeferral = time.Millisecond
+	// Requests are deferred after so many such Waits in a row. A program that ever overlaps work with them should not lose by it.
+	promptWaitsToDefer = 16
 )
 
 var errGoexit = errors.New("the program's function ended its goroutine, as t.Fatal does")
@@ -28,7 +28,7 @@ var errGoexit = errors.New("the program's function ended its goroutine, as t.Fat
 // a goroutine that waits for one of them, if it comes first, and otherwise the worker, which ends once the queue is empty.
 //
 // Waking the worker takes several times as long as a short call. So while the program waits
-// for its requests as soon as it has started them, a short one is deferred: only a timer wakes the worker.
+// for its requests as soon as it has started them, a short one is left for its Wait to run: see wait.Deferral.
 type queue struct {
 	hasEntries atomic.Bool
 	lastStart  atomic.Int64 // by wait.Now; 0 once a Wait has come since
@@ -40,8 +40,9 @@ type queue struct {
 	first, last   *entry
 	isRunning     bool // some goroutine has the first entry
 	isWorkerWoken bool // and has not yet looked at the queue
-	isTimerSet    bool
-	waitsPromptly bool
+	newest        *Request
+	deferral      wait.Deferral
+	promptWaits   int // in a row
 	waiters       int // goroutines that sleep in await
 }
 
@@ -68,7 +69,9 @@ func (q *queue) add(e *entry) {
 			e.unwatch = e.comm.watch(e.ctx)
 		}
 	}
-	q.last = e
+	if q.last, q.newest = e, &e.Request; q.lastStart.Load() != 0 { // no Wait has come since the last Start
+		q.promptWaits = 0
+	}
 	isWoken := q.findRunner(e)
 	q.mu.Unlock()
 	if isWoken && runtime.GOMAXPROCS(0) == 1 {
@@ -84,37 +87,33 @@ func (c *Comm) watch(ctx context.Context) (stop func() bool) {
 
 // findRunner sees to it that an entry will run, and reports whether it has woken the worker for that.
 func (q *queue) findRunner(e *entry) (isWoken bool) {
-	if !q.waitsPromptly || q.waiters > 0 || e.bytes() > p2p.EagerBytes || e.args.UserOp != nil {
+	if q.promptWaits < promptWaitsToDefer || q.waiters > 0 || e.bytes() > p2p.EagerBytes || e.args.UserOp != nil {
 		return q.wakeWorker()
 	}
-	if !q.isTimerSet && !q.isRunning {
-		q.isTimerSet = true
-		time.AfterFunc(longestDeferral, func() { q.work(&q.isTimerSet) })
-	}
+	q.deferral.Set()
 	return false
 }
 
 func (q *queue) wakeWorker() (isWoken bool) {
 	if isWoken = q.first != nil && !q.isRunning && !q.isWorkerWoken; isWoken {
 		q.isWorkerWoken = true
-		go q.work(&q.isWorkerWoken)
+		go q.work()
 	}
 	return isWoken
 }
 
-// hurry is for a program that looks at a request without waiting for it, and so will not run it.
-func (q *queue) hurry() {
+// hurry wakes the worker if entries wait for nobody, and reports whether it has.
+func (q *queue) hurry() (isWoken bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.waitsPromptly = false
-	q.wakeWorker()
+	return q.wakeWorker()
 }
 
-// work is the worker. Pending is the flag that announced it.
-func (q *queue) work(pending *bool) {
+// work is the worker.
+func (q *queue) work() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	*pending = false
+	q.isWorkerWoken = false
 	q.runUntil(nil)
 }
 
@@ -184,8 +183,10 @@ func (q *queue) await(r *Request) {
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if started != 0 {
-		q.waitsPromptly = wait.Now()-started < promptWait
+	if started != 0 && r == q.newest && wait.Now()-started < promptWait {
+		q.promptWaits++
+	} else if started != 0 {
+		q.promptWaits = 0
 	}
 	if q.runUntil(r); !r.hasEnded.Load() {
 		q.waiters++

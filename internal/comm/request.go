@@ -69,11 +69,12 @@ func (r *Request) Wait() error {
 
 // Test reports whether the call has ended, and if so its error.
 func (r *Request) Test() (done bool, err error) {
-	if r.hasEnded.Load() {
+	switch {
+	case r.hasEnded.Load():
 		return true, r.err
-	} else if r.message == nil {
+	case r.message == nil:
 		r.comm.queue.hurry()
-	} else if r.message.Test() {
+	case r.message.Test():
 		return true, r.Wait()
 	}
 	runtime.Gosched() // a loop of Tests must not keep the call from running

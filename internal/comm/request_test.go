@@ -89,7 +89,7 @@ func TestAContextEndsACallThatWaitsForItsTurn(t *testing.T) {
 	})), context.DeadlineExceeded, 0)
 }
 
-// After a request that it awaited at once, a rank leaves the next short one for its Wait to run.
+// After many requests that it awaited at once, a rank leaves the next short one for its Wait to run.
 func TestADeferredRequestRunsThoughNobodyWaitsForIt(t *testing.T) {
 	finished := make(chan struct{})
 	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
@@ -149,4 +149,17 @@ func TestTheContextOfAQueuedRequestEndsTheOneBeforeIt(t *testing.T) {
 		<-gaveUp
 		return ranks.Forever(hier.Barrier)(ctx, c)
 	})), context.DeadlineExceeded, 0)
+}
+
+func TestDeferredRequestsMayBeAwaitedInAnyOrder(t *testing.T) {
+	hiertest.Run(t, "2", func(ctx context.Context, c *hier.Comm) error {
+		dup, err := c.Dup(ctx)
+		for i := 0; i < 500 && err == nil; i++ {
+			if err = errors.Join(hier.StartBarrier(ctx, c).Wait(), hier.StartBarrier(ctx, dup).Wait()); i%25 == 24 {
+				both := []*hier.Request{hier.StartBarrier(ctx, c), hier.StartBarrier(ctx, dup)}
+				err = errors.Join(err, both[c.Rank()].Wait(), both[1-c.Rank()].Wait())
+			}
+		}
+		return err
+	})
 }

@@ -55,7 +55,11 @@ func (e *Endpoint) Do(ctx context.Context, provider string, ops ...Op) error {
 // DoInBackground is Do for a caller that must leave its core to the program. The progress goroutine does the work.
 func (e *Endpoint) DoInBackground(ctx context.Context, provider string, ops ...Op) error {
 	r := e.start(ctx, provider, ops, true)
-	<-r.Done()
+	if !r.hasEnded() {
+		r.isPolled.Store(true)
+		signal(e.kick)
+	}
+	<-r.done
 	return r.err
 }
 

@@ -143,6 +143,7 @@ func (w *Waiter) yieldOrSleep() error {
 	}
 	start := now()
 	if w.began == 0 {
+		startDeferredWork()
 		w.began, w.lastSeen = start, start
 		w.tally.firstOfCall = cmp.Or(w.tally.firstOfCall, start)
 	}
