@@ -61,7 +61,7 @@ func (n *Node) copyIn(slot []byte, p piece) {
 	first, end := n.members(n.plan.Kind.Receivers())
 	for receiver := first; receiver < end; receiver++ {
 		if receiver != n.me {
-			n.meter.Copy(n.pieceFor(slot, n.me, receiver, p), n.toSend(receiver, p))
+			n.put(n.pieceFor(slot, n.me, receiver, p), n.toSend(receiver, p))
 		}
 	}
 }

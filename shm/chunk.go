@@ -110,7 +110,7 @@ func (n *Node) sumNode(k int) {
 func (n *Node) putChunk(k int) {
 	if from, to := n.ownPiece(k); from < to {
 		r := n.runAt(k, from, to)
-		n.meter.Copy(n.result(k, n.me, r), n.srcOf(n.me, k, r))
+		n.put(n.result(k, n.me, r), n.srcOf(n.me, k, r))
 	}
 }
 

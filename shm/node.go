@@ -168,6 +168,18 @@ func (n *Node) adopt(p *plan.Round) {
 	}
 }
 
+// isOneWay reports whether all of the round's data goes from one rank to one other. Such data is worth streaming.
+func (n *Node) isOneWay() bool { return n.isPair && n.plan.Kind.Rooted() }
+
+// put copies this rank's data to the segment.
+func (n *Node) put(dst, src []byte) {
+	if n.isOneWay() {
+		n.meter.Stream(dst, src)
+	} else {
+		n.meter.Copy(dst, src)
+	}
+}
+
 // receives is false for a rank that gets nothing. The buffer of a Bcast's root is only read.
 func (n *Node) receives() bool {
 	return len(n.dst) > 0 && (n.plan.Kind != call.Bcast || n.root != n.me)

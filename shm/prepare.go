@@ -40,7 +40,8 @@ type poll struct {
 
 // A transfer is some copies, or one reduction.
 type transfer struct {
-	copies []copying
+	copies  []copying
+	streams bool // see Node.isOneWay
 
 	reducer *kernel.Reducer // nil if there is none
 	output  span
@@ -88,8 +89,11 @@ func (s span) extend(next span) (_ span, isAdjacent bool) {
 // run carries out a transfer on the buffers of the call in progress.
 func (n *Node) run(t *transfer) {
 	for i := range t.copies {
-		c := &t.copies[i]
-		n.meter.Copy(c.to.in(n.dst), c.from.in(n.src))
+		if c := &t.copies[i]; t.streams {
+			n.meter.Stream(c.to.in(n.dst), c.from.in(n.src))
+		} else {
+			n.meter.Copy(c.to.in(n.dst), c.from.in(n.src))
+		}
 	}
 	if t.reducer != nil {
 		if t.ownAt >= 0 {
@@ -139,6 +143,7 @@ func (n *Node) Prepare(x *Exchange, r *plan.Round) {
 			t.reset()
 		}
 		p := preparation{n, s, turn}
+		s.publish.streams = n.isOneWay()
 		if s.vector = nil; n.isOneGroup {
 			p.polls()
 		}

@@ -59,6 +59,7 @@ type RingEnd struct {
 
 	// The writer's.
 	knownRead uint64
+	streamer  kernel.Streamer
 	starts    [ringCells]uint64 // each cell's place in the bulk
 	// The reader's: what is left of the current cell.
 	restInline, restBulk []byte
@@ -105,7 +106,7 @@ func (r *RingEnd) WriteCell(head, body []byte) bool {
 		}
 	}
 	if piece > 0 {
-		kernel.Copy(room, body)
+		r.streamer.Copy(room, body)
 	}
 	c := &r.cells[r.count%ringCells]
 	copy(c.data[:], head)

@@ -36,3 +36,10 @@ func isJustBehind(dst, src []byte) bool {
 
 //go:noescape
 func repMovsb(dst, src []byte)
+
+var canStream = cpu.X86.HasAVX
+
+// streamLines copies one or more whole cache lines with non-temporal stores, to the start of a line. Later stores cannot pass them.
+//
+//go:noescape
+func streamLines(dst, src []byte)

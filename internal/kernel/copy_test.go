@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 func TestCopyMovesExactlyItsSourceAtAnyLengthAndAlignment(t *testing.T) {
@@ -30,6 +32,20 @@ func TestCopyAllowsOverlap(t *testing.T) {
 		want := slices.Clone(src)
 		if Copy(dst, src); !bytes.Equal(dst, want) {
 			t.Errorf("at the offsets %v, the copy overwrote its source too soon", offsets)
+		}
+	}
+}
+
+func TestAStreamerCopiesExactlyItsBytesInBothWays(t *testing.T) {
+	const room = 3 * minStream
+	src, memory := awkward(rand.New(rand.NewPCG(3, 4)), room), make([]byte, 2*room)
+	aligned := memory[cacheLine-raw.Address(memory)%cacheLine:]
+	for i := range 200 {
+		length, s := minStream-2+i*67, Streamer{copies: uint(i), streams: i%2 == 0}
+		clear(memory)
+		dst := aligned[i%50/49:]
+		if s.Copy(dst, src[:length]); !bytes.Equal(dst[:length], src[:length]) || bytes.Count(dst[length:], []byte{0}) != len(dst)-length {
+			t.Fatalf("the copy of %d bytes is wrong", length)
 		}
 	}
 }

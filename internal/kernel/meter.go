@@ -14,7 +14,8 @@ type Meter struct {
 	Messages   int64 // sent over the network
 	Copied     int64 // bytes; a dry Meter leaves it alone
 
-	tree treeReducer
+	tree     treeReducer
+	streamer Streamer
 
 	Pretended int64 // buffers that a dry Meter has left untouched
 }
@@ -50,6 +51,16 @@ func (m *Meter) Copy(dst, src []byte) {
 		Copy(dst, src)
 		m.Copied += int64(len(src))
 	}
+}
+
+// Stream is Copy for data that one other core will read: see Streamer.
+func (m *Meter) Stream(dst, src []byte) {
+	if m.Dry || len(src) == 0 || &dst[0] == &src[0] {
+		m.Copy(dst, src)
+		return
+	}
+	m.streamer.Copy(dst, src)
+	m.Copied += int64(len(src))
 }
 
 // Pretend is what a dry Meter does in place of touching memory.
