@@ -148,29 +148,36 @@ func (s *Setting) read(v *Values, entry Entry) (string, error) {
 	return canonical, nil
 }
 
-// checkConflicts refuses a forced algorithm that another setting rules out.
+// checkConflicts refuses a value that another setting rules out.
 func (c *Config) checkConflicts() error {
 	conflict := func(a, b, advice string) error {
-		return fmt.Errorf("%s=%s (%s) cannot run with %s=on (%s): unset one of them%s",
-			a, c.Given[a].Text, c.Given[a].Source, b, c.Given[b].Source, advice)
+		return fmt.Errorf("%s=%s (%s) cannot run with %s=%s (%s): unset one of them%s",
+			a, c.Given[a].Text, c.Given[a].Source, b, c.Given[b].Text, c.Given[b].Source, advice)
 	}
 	const inTheClear = "; only TCP can be encrypted"
 	switch {
 	case c.Linear && c.Reproducible:
 		return conflict(Linear, Reproducible, "")
+	case c.Compress != Off && c.Reproducible:
+		return conflict(Compress, Reproducible, "; what is rounded depends on where the ranks run")
+	case c.Compress != Off && c.Linear:
+		return conflict(Compress, Linear, "")
 	case c.Encrypt == On && c.Net != "auto" && c.Net != "tcp":
 		return conflict(Net, Encrypt, inTheClear)
 	case c.Encrypt == On && c.UsesMulticast():
 		return conflict(Bcast, Encrypt, inTheClear)
 	}
 	for kind, choices := range c.Algorithms {
+		setting, reduces := AlgorithmSettings[call.Kind(kind)], call.Kind(kind).Reduces()
 		for _, choice := range choices {
 			switch a := choice.algorithm; {
 			case a == "":
 			case c.Linear && a != "linear":
-				return conflict(AlgorithmSettings[call.Kind(kind)], Linear, "")
-			case c.Reproducible && call.Kind(kind).Reduces() && a != "pairwise":
-				return conflict(AlgorithmSettings[call.Kind(kind)], Reproducible, ", or use pairwise, which alone can keep the order of the sum")
+				return conflict(setting, Linear, "")
+			case c.Reproducible && reduces && a != "pairwise":
+				return conflict(setting, Reproducible, ", or use pairwise, which alone can keep the order of the sum")
+			case c.Compress != Off && reduces && a != "pairwise":
+				return conflict(setting, Compress, ", or use pairwise, which alone rounds a value no more than twice")
 			}
 		}
 	}

@@ -14,9 +14,11 @@ import (
 const (
 	MaxRanks   = 16384 // a rank must fit a signature's Root
 	MaxLeaders = 8
-	MinChunk   = 64
-	MaxChunk   = 1 << 20
-	MaxSmall   = 128 << 10
+	// MaxConnections is for TCP, from one node to another.
+	MaxConnections = 32
+	MinChunk       = 64
+	MaxChunk       = 1 << 20
+	MaxSmall       = 128 << 10
 )
 
 // Auto is the value of a number that the library is to choose.
@@ -44,6 +46,8 @@ const (
 	ServiceLevel  = "HIER_RDMA_SERVICE_LEVEL"
 	TrafficClass  = "HIER_RDMA_TRAFFIC_CLASS"
 	Leaders       = "HIER_LEADERS"
+	Connections   = "HIER_CONNECTIONS"
+	Compress      = "HIER_COMPRESS"
 	Allreduce     = "HIER_ALLREDUCE"
 	Reduce        = "HIER_REDUCE"
 	Bcast         = "HIER_BCAST"
@@ -81,6 +85,8 @@ type Values struct {
 	RDMAPorts, GPUDirect       string
 	ServiceLevel, TrafficClass int
 	Leaders, Small, Chunk      int
+	Connections                int
+	Compress                   string // Off, or the name of a kernel.Codec
 	SlowRank, Restarts         int
 	Algorithms                 [call.NumKinds]Choices
 	Reproducible               bool
@@ -147,6 +153,10 @@ var Table = []Setting{
 		number(0, 255, func(v *Values) *int { return &v.TrafficClass })},
 	{Leaders, JobWide, "auto", false, "How many ranks of a node carry network traffic, 1 to 8.",
 		orAuto(number, 1, MaxLeaders, func(v *Values) *int { return &v.Leaders })},
+	{Connections, JobWide, "auto", false, "How many TCP connections carry a node's data to another node, 1 to 32. `auto` takes several where a trial finds that faster.",
+		orAuto(number, 1, MaxConnections, func(v *Values) *int { return &v.Connections })},
+	{Compress, JobWide, "off", false, "`bf16` or `int8` rounds what large sums of floats send between nodes.",
+		compression},
 	algorithmSetting(call.Allreduce),
 	algorithmSetting(call.Reduce),
 	algorithmSetting(call.Bcast),

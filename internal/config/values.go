@@ -72,6 +72,15 @@ func onOffOr(third string, field func(*Values) *string) parser {
 	}
 }
 
+func compression(v *Values, text string) (string, error) {
+	if canonical, _ := parseSwitch(text); canonical == Off || strings.EqualFold(text, "none") {
+		text = Off
+	} else if strings.EqualFold(text, "bfloat16") {
+		text = "bf16"
+	}
+	return oneOf(func(v *Values) *string { return &v.Compress }, Off, "bf16", "int8")(v, text)
+}
+
 func number(least, most int, field func(*Values) *int) parser {
 	return func(v *Values, text string) (string, error) {
 		n, err := strconv.Atoi(text)
