@@ -6,6 +6,8 @@
 // writes is the same quiet NaN, because processors disagree on which payload
 // and sign survive. So the vector kernels and the pure-Go ones give the same
 // bits on every machine.
+//
+// A Codec packs floats into fewer bytes, also with the same bits everywhere.
 package kernel
 
 //go:generate go run -C gen . -dir ..
@@ -30,6 +32,7 @@ type variant struct {
 type instructionSet struct {
 	name    string
 	kernels map[variant]vectorKernel
+	int8    int8Kernels
 }
 
 var (

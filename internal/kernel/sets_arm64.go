@@ -8,5 +8,5 @@ func vectorSets() []instructionSet {
 	if !cpu.ARM64.HasASIMD {
 		return nil
 	}
-	return []instructionSet{{"neon", neonKernels}}
+	return []instructionSet{{"neon", neonKernels, neonInt8}}
 }

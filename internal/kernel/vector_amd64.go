@@ -175,3 +175,8 @@ func avx2ProdFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func avx2ProdFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
 func avx2ProdBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func avx2ProdFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+
+var avx2Int8 = int8Kernels{avx2PackInt8, avx2UnpackInt8}
+
+func avx2PackInt8(packed, values []byte, seed uint32)
+func avx2UnpackInt8(values, addends, packed []byte)

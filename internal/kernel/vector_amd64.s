@@ -20042,3 +20042,675 @@ store1:
 done1:
 	VZEROUPPER
 	RET
+
+// func avx2PackInt8(packed []byte, values []byte, seed uint32)
+// Requires: AVX, AVX2
+TEXT ·avx2PackInt8(SB), $0-52
+	MOVQ         packed_base+0(FP), AX
+	MOVQ         values_base+24(FP), CX
+	MOVQ         values_len+32(FP), DX
+	ADDQ         CX, DX
+	MOVL         seed+48(FP), BX
+	MOVQ         $0x0703060205010400, SI
+	VMOVQ        SI, X0
+	VPBROADCASTQ X0, Y0
+	VPMOVZXBD    X0, Y0
+	MOVQ         $0x0706050403020100, SI
+	VMOVQ        SI, X1
+	VPBROADCASTQ X1, Y1
+	VPMOVZXBD    X1, Y1
+	MOVQ         $0x9e3779b99e3779b9, SI
+	VMOVQ        SI, X2
+	VPBROADCASTQ X2, Y2
+	VPMULLD      Y2, Y1, Y1
+	MOVQ         $0xf1bbcdc8f1bbcdc8, SI
+	VMOVQ        SI, X2
+	VPBROADCASTQ X2, Y2
+	MOVQ         $0x7fffffff7fffffff, SI
+	VMOVQ        SI, X3
+	VPBROADCASTQ X3, Y3
+	MOVQ         $0x0080000000800000, SI
+	VMOVQ        SI, X4
+	VPBROADCASTQ X4, Y4
+	MOVQ         $0x85ebca6b85ebca6b, SI
+	VMOVQ        SI, X5
+	VPBROADCASTQ X5, Y5
+	MOVQ         $0xc2b2ae35c2b2ae35, SI
+	VMOVQ        SI, X6
+	VPBROADCASTQ X6, Y6
+
+block:
+	MOVQ         $0x0e0000000e000000, SI
+	VMOVQ        SI, X7
+	VPBROADCASTQ X7, Y7
+	VPAND        (CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        32(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        64(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        96(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        128(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        160(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        192(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        224(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        256(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        288(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        320(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        352(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        384(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        416(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        448(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VPAND        480(CX), Y3, Y8
+	VPADDD       Y4, Y8, Y8
+	VPMAXSD      Y8, Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X8
+	VPMAXSD      X8, X7, X7
+	VPSHUFD      $0x0e, X7, X8
+	VPMAXSD      X8, X7, X7
+	VPSHUFD      $0x01, X7, X8
+	VPMAXSD      X8, X7, X7
+	VPSUBD       X4, X7, X7
+	MOVL         $0x3c010206, SI
+	VMOVD        SI, X8
+	VMULSS       X8, X7, X8
+	MOVL         $0x7c010203, SI
+	VMOVD        SI, X9
+	VMINSS       X9, X8, X8
+	VMOVSS       X8, (AX)
+	MOVL         $0x47800000, SI
+	VMOVD        SI, X9
+	VDIVSS       X8, X9, X8
+	VBROADCASTSS X8, Y8
+	VMOVD        X7, SI
+	IMUL3L       $-2048144789, SI, SI
+	ADDL         BX, SI
+	VMOVD        SI, X7
+	VPBROADCASTD X7, Y7
+	VPADDD       Y1, Y7, Y7
+	VMOVUPS      (CX), Y9
+	VPXOR        Y7, Y9, Y10
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y5, Y10, Y10
+	VPSRLD       $0x0d, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y6, Y10, Y10
+	VPSRLD       $0x10, Y10, Y10
+	VMULPS       Y8, Y9, Y9
+	VCVTPS2DQ    Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSRAD       $0x10, Y9, Y9
+	VMOVUPS      32(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VPACKSSDW    Y10, Y9, Y9
+	VMOVUPS      64(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VMOVUPS      96(CX), Y11
+	VPXOR        Y7, Y11, Y12
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y5, Y12, Y12
+	VPSRLD       $0x0d, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y6, Y12, Y12
+	VPSRLD       $0x10, Y12, Y12
+	VMULPS       Y8, Y11, Y11
+	VCVTPS2DQ    Y11, Y11
+	VPADDD       Y12, Y11, Y11
+	VPSRAD       $0x10, Y11, Y11
+	VPACKSSDW    Y11, Y10, Y10
+	VPACKSSWB    Y10, Y9, Y9
+	VPERMD       Y9, Y0, Y9
+	VMOVDQU      Y9, 4(AX)
+	VMOVUPS      128(CX), Y9
+	VPXOR        Y7, Y9, Y10
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y5, Y10, Y10
+	VPSRLD       $0x0d, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y6, Y10, Y10
+	VPSRLD       $0x10, Y10, Y10
+	VMULPS       Y8, Y9, Y9
+	VCVTPS2DQ    Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSRAD       $0x10, Y9, Y9
+	VMOVUPS      160(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VPACKSSDW    Y10, Y9, Y9
+	VMOVUPS      192(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VMOVUPS      224(CX), Y11
+	VPXOR        Y7, Y11, Y12
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y5, Y12, Y12
+	VPSRLD       $0x0d, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y6, Y12, Y12
+	VPSRLD       $0x10, Y12, Y12
+	VMULPS       Y8, Y11, Y11
+	VCVTPS2DQ    Y11, Y11
+	VPADDD       Y12, Y11, Y11
+	VPSRAD       $0x10, Y11, Y11
+	VPACKSSDW    Y11, Y10, Y10
+	VPACKSSWB    Y10, Y9, Y9
+	VPERMD       Y9, Y0, Y9
+	VMOVDQU      Y9, 36(AX)
+	VMOVUPS      256(CX), Y9
+	VPXOR        Y7, Y9, Y10
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y5, Y10, Y10
+	VPSRLD       $0x0d, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y6, Y10, Y10
+	VPSRLD       $0x10, Y10, Y10
+	VMULPS       Y8, Y9, Y9
+	VCVTPS2DQ    Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSRAD       $0x10, Y9, Y9
+	VMOVUPS      288(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VPACKSSDW    Y10, Y9, Y9
+	VMOVUPS      320(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VMOVUPS      352(CX), Y11
+	VPXOR        Y7, Y11, Y12
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y5, Y12, Y12
+	VPSRLD       $0x0d, Y12, Y13
+	VPXOR        Y13, Y12, Y12
+	VPMULLD      Y6, Y12, Y12
+	VPSRLD       $0x10, Y12, Y12
+	VMULPS       Y8, Y11, Y11
+	VCVTPS2DQ    Y11, Y11
+	VPADDD       Y12, Y11, Y11
+	VPSRAD       $0x10, Y11, Y11
+	VPACKSSDW    Y11, Y10, Y10
+	VPACKSSWB    Y10, Y9, Y9
+	VPERMD       Y9, Y0, Y9
+	VMOVDQU      Y9, 68(AX)
+	VMOVUPS      384(CX), Y9
+	VPXOR        Y7, Y9, Y10
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y5, Y10, Y10
+	VPSRLD       $0x0d, Y10, Y11
+	VPXOR        Y11, Y10, Y10
+	VPMULLD      Y6, Y10, Y10
+	VPSRLD       $0x10, Y10, Y10
+	VMULPS       Y8, Y9, Y9
+	VCVTPS2DQ    Y9, Y9
+	VPADDD       Y10, Y9, Y9
+	VPSRAD       $0x10, Y9, Y9
+	VMOVUPS      416(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VPACKSSDW    Y10, Y9, Y9
+	VMOVUPS      448(CX), Y10
+	VPXOR        Y7, Y10, Y11
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y5, Y11, Y11
+	VPSRLD       $0x0d, Y11, Y12
+	VPXOR        Y12, Y11, Y11
+	VPMULLD      Y6, Y11, Y11
+	VPSRLD       $0x10, Y11, Y11
+	VMULPS       Y8, Y10, Y10
+	VCVTPS2DQ    Y10, Y10
+	VPADDD       Y11, Y10, Y10
+	VPSRAD       $0x10, Y10, Y10
+	VMOVUPS      480(CX), Y11
+	VPXOR        Y7, Y11, Y12
+	VPADDD       Y2, Y7, Y7
+	VPSRLD       $0x10, Y12, Y7
+	VPXOR        Y7, Y12, Y12
+	VPMULLD      Y5, Y12, Y12
+	VPSRLD       $0x0d, Y12, Y7
+	VPXOR        Y7, Y12, Y12
+	VPMULLD      Y6, Y12, Y12
+	VPSRLD       $0x10, Y12, Y12
+	VMULPS       Y8, Y11, Y11
+	VCVTPS2DQ    Y11, Y11
+	VPADDD       Y12, Y11, Y11
+	VPSRAD       $0x10, Y11, Y11
+	VPACKSSDW    Y11, Y10, Y10
+	VPACKSSWB    Y10, Y9, Y9
+	VPERMD       Y9, Y0, Y9
+	VMOVDQU      Y9, 100(AX)
+	ADDL         $0x1bbcdc80, BX
+	ADDQ         $0x00000084, AX
+	ADDQ         $0x00000200, CX
+	CMPQ         CX, DX
+	JB           block
+	VZEROUPPER
+	RET
+
+// func avx2UnpackInt8(values []byte, addends []byte, packed []byte)
+// Requires: AVX, AVX2
+TEXT ·avx2UnpackInt8(SB), $0-72
+	MOVQ         values_base+0(FP), AX
+	MOVQ         values_len+8(FP), CX
+	ADDQ         AX, CX
+	MOVQ         addends_base+24(FP), DX
+	MOVQ         packed_base+48(FP), BX
+	MOVQ         $0x7fc000007fc00000, SI
+	VMOVQ        SI, X0
+	VPBROADCASTQ X0, Y0
+	MOVQ         $0xffffff80ffffff80, SI
+	VMOVQ        SI, X1
+	VPBROADCASTQ X1, Y1
+	TESTQ        DX, DX
+	JNE          add
+
+set:
+	VBROADCASTSS (BX), Y2
+	VPMOVSXBD    4(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, (AX)
+	VPMOVSXBD    12(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 32(AX)
+	VPMOVSXBD    20(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 64(AX)
+	VPMOVSXBD    28(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 96(AX)
+	VPMOVSXBD    36(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 128(AX)
+	VPMOVSXBD    44(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 160(AX)
+	VPMOVSXBD    52(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 192(AX)
+	VPMOVSXBD    60(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 224(AX)
+	VPMOVSXBD    68(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 256(AX)
+	VPMOVSXBD    76(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 288(AX)
+	VPMOVSXBD    84(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 320(AX)
+	VPMOVSXBD    92(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 352(AX)
+	VPMOVSXBD    100(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 384(AX)
+	VPMOVSXBD    108(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 416(AX)
+	VPMOVSXBD    116(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 448(AX)
+	VPMOVSXBD    124(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VBLENDVPS    Y2, Y0, Y3, Y3
+	VMOVUPS      Y3, 480(AX)
+	ADDQ         $0x00000084, BX
+	ADDQ         $0x00000200, AX
+	CMPQ         AX, CX
+	JB           set
+	VZEROUPPER
+	RET
+
+add:
+	VBROADCASTSS (BX), Y2
+	VPMOVSXBD    4(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       (DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, (AX)
+	VPMOVSXBD    12(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       32(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 32(AX)
+	VPMOVSXBD    20(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       64(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 64(AX)
+	VPMOVSXBD    28(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       96(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 96(AX)
+	VPMOVSXBD    36(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       128(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 128(AX)
+	VPMOVSXBD    44(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       160(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 160(AX)
+	VPMOVSXBD    52(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       192(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 192(AX)
+	VPMOVSXBD    60(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       224(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 224(AX)
+	VPMOVSXBD    68(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       256(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 256(AX)
+	VPMOVSXBD    76(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       288(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 288(AX)
+	VPMOVSXBD    84(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       320(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 320(AX)
+	VPMOVSXBD    92(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       352(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 352(AX)
+	VPMOVSXBD    100(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       384(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 384(AX)
+	VPMOVSXBD    108(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       416(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 416(AX)
+	VPMOVSXBD    116(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       448(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y4
+	VBLENDVPS    Y4, Y0, Y3, Y3
+	VMOVUPS      Y3, 448(AX)
+	VPMOVSXBD    124(BX), Y3
+	VPCMPEQD     Y1, Y3, Y4
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VORPS        Y4, Y3, Y3
+	VADDPS       480(DX), Y3, Y3
+	VCMPPS       $0x03, Y3, Y3, Y2
+	VBLENDVPS    Y2, Y0, Y3, Y3
+	VMOVUPS      Y3, 480(AX)
+	ADDQ         $0x00000200, DX
+	ADDQ         $0x00000084, BX
+	ADDQ         $0x00000200, AX
+	CMPQ         AX, CX
+	JB           add
+	VZEROUPPER
+	RET

@@ -113,3 +113,8 @@ func neonProdFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func neonProdFloat32ToFloat16(dsts, srcs [][]byte, count int, divisor float64)
 func neonProdBFloat16ToFloat32(dsts, srcs [][]byte, count int, divisor float64)
 func neonProdFloat32ToBFloat16(dsts, srcs [][]byte, count int, divisor float64)
+
+var neonInt8 = int8Kernels{neonPackInt8, neonUnpackInt8}
+
+func neonPackInt8(packed, values []byte, seed uint32)
+func neonUnpackInt8(values, addends, packed []byte)

@@ -5197,3 +5197,204 @@ store1:
 
 done1:
 	RET
+
+TEXT ·neonPackInt8(SB), NOSPLIT, $0-52
+	MOVD packed_base+0(FP), R0
+	MOVD values_base+24(FP), R1
+	MOVD values_len+32(FP), R2
+	MOVWU seed+48(FP), R3
+	ADD R1, R2
+	MOVD $0x7fffffff, R7
+	VDUP R7, V8.S4
+	MOVD $0x800000, R7
+	VDUP R7, V9.S4
+	MOVD $0xe000000, R7
+	VDUP R7, V10.S4
+	MOVD $0x7f800000, R7
+	VDUP R7, V11.S4
+	MOVD $0x80000000, R7
+	VDUP R7, V12.S4
+	MOVD $0x78dde6e4, R7
+	VDUP R7, V14.S4
+	MOVD $0x3c010206, R7
+	VDUP R7, V18.S4
+	MOVD $0x7c010203, R7
+	VDUP R7, V19.S4
+	MOVD $0x47800000, R7
+	VDUP R7, V20.S4
+	MOVD $0x85ebca6b, R7
+	VDUP R7, V25.S4
+	MOVD $0xc2b2ae35, R7
+	VDUP R7, V26.S4
+	MOVD $0x0, R7
+	VMOV R7, V13.S[0]
+	MOVD $0x9e3779b9, R7
+	VMOV R7, V13.S[1]
+	MOVD $0x3c6ef372, R7
+	VMOV R7, V13.S[2]
+	MOVD $0xdaa66d2b, R7
+	VMOV R7, V13.S[3]
+
+block:
+	ADD $512, R1, R5
+	MOVD R1, R4
+	WORD $0x4eaa1d55 // ORR into V21
+
+largest:
+	VLD1.P 64(R4), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e281c84 // AND into V4
+	WORD $0x4ea98484 // ADD into V4
+	WORD $0x4e281ca5 // AND into V5
+	WORD $0x4ea984a5 // ADD into V5
+	WORD $0x4e281cc6 // AND into V6
+	WORD $0x4ea984c6 // ADD into V6
+	WORD $0x4e281ce7 // AND into V7
+	WORD $0x4ea984e7 // ADD into V7
+	WORD $0x4ea56484 // SMAX into V4
+	WORD $0x4ea764c6 // SMAX into V6
+	WORD $0x4ea66484 // SMAX into V4
+	WORD $0x4ea466b5 // SMAX into V21
+	CMP R5, R4
+	BLO largest
+	WORD $0x4eb0aab5 // SMAXV into V21
+	VDUP V21.S[0], V21.S4
+	VSUB V9.S4, V21.S4, V21.S4
+	WORD $0x6e32deb6 // FMUL into V22
+	WORD $0x4eb3f6d6 // FMIN into V22
+	FMOVS.P F22, 4(R0)
+	FDIVS F22, F20, F23
+	VDUP V23.S[0], V23.S4
+	VDUP R3, V24.S4
+	WORD $0x4ead8718 // ADD into V24
+	WORD $0x4eb996b8 // MLA into V24
+
+codes:
+	VLD1.P 64(R1), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x6e381c90 // EOR into V16
+	WORD $0x4eae8718 // ADD into V24
+	VUSHR $16, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eb99e10 // MUL into V16
+	VUSHR $13, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eba9e10 // MUL into V16
+	VUSHR $16, V16.S4, V16.S4
+	WORD $0x6ea4ed71 // FACGT into V17
+	WORD $0x6e37dc84 // FMUL into V4
+	WORD $0x4e21a884 // FCVTNS into V4
+	WORD $0x6ef11d84 // BIF into V4
+	WORD $0x0e704080 // ADDHN into V0
+	WORD $0x6e381cb0 // EOR into V16
+	WORD $0x4eae8718 // ADD into V24
+	VUSHR $16, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eb99e10 // MUL into V16
+	VUSHR $13, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eba9e10 // MUL into V16
+	VUSHR $16, V16.S4, V16.S4
+	WORD $0x6ea5ed71 // FACGT into V17
+	WORD $0x6e37dca5 // FMUL into V5
+	WORD $0x4e21a8a5 // FCVTNS into V5
+	WORD $0x6ef11d85 // BIF into V5
+	WORD $0x4e7040a0 // ADDHN2 into V0
+	WORD $0x6e381cd0 // EOR into V16
+	WORD $0x4eae8718 // ADD into V24
+	VUSHR $16, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eb99e10 // MUL into V16
+	VUSHR $13, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eba9e10 // MUL into V16
+	VUSHR $16, V16.S4, V16.S4
+	WORD $0x6ea6ed71 // FACGT into V17
+	WORD $0x6e37dcc6 // FMUL into V6
+	WORD $0x4e21a8c6 // FCVTNS into V6
+	WORD $0x6ef11d86 // BIF into V6
+	WORD $0x0e7040c1 // ADDHN into V1
+	WORD $0x6e381cf0 // EOR into V16
+	WORD $0x4eae8718 // ADD into V24
+	VUSHR $16, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eb99e10 // MUL into V16
+	VUSHR $13, V16.S4, V17.S4
+	WORD $0x6e311e10 // EOR into V16
+	WORD $0x4eba9e10 // MUL into V16
+	VUSHR $16, V16.S4, V16.S4
+	WORD $0x6ea7ed71 // FACGT into V17
+	WORD $0x6e37dce7 // FMUL into V7
+	WORD $0x4e21a8e7 // FCVTNS into V7
+	WORD $0x6ef11d87 // BIF into V7
+	WORD $0x4e7040e1 // ADDHN2 into V1
+	WORD $0x0e214800 // SQXTN into V0
+	WORD $0x4e214820 // SQXTN2 into V0
+	VST1.P [V0.B16], 16(R0)
+	CMP R5, R1
+	BLO codes
+	MOVD $0x1bbcdc80, R7
+	ADDW R7, R3
+	CMP R2, R1
+	BLO block
+	RET
+
+TEXT ·neonUnpackInt8(SB), NOSPLIT, $0-72
+	MOVD values_base+0(FP), R1
+	MOVD values_len+8(FP), R2
+	MOVD addends_base+24(FP), R3
+	MOVD packed_base+48(FP), R0
+	ADD R1, R2
+	MOVD $0x7fc000007fc00000, R7
+	VDUP R7, V28.D2
+	MOVD $0xffffff80, R7
+	VDUP R7, V12.S4
+
+block:
+	ADD $512, R1, R5
+	VLD1R.P 4(R0), [V22.S4]
+
+codes:
+	VLD1.P 16(R0), [V4.B16]
+	WORD $0x4f08a485 // SXTL2.B into V5
+	WORD $0x0f08a484 // SXTL.B into V4
+	WORD $0x0f10a480 // SXTL.H into V0
+	WORD $0x6eac8c10 // CMEQ into V16
+	WORD $0x4e21d800 // SCVTF into V0
+	WORD $0x6e36dc00 // FMUL into V0
+	WORD $0x4eb01c00 // ORR into V0
+	WORD $0x4f10a481 // SXTL2.H into V1
+	WORD $0x6eac8c30 // CMEQ into V16
+	WORD $0x4e21d821 // SCVTF into V1
+	WORD $0x6e36dc21 // FMUL into V1
+	WORD $0x4eb01c21 // ORR into V1
+	WORD $0x0f10a4a2 // SXTL.H into V2
+	WORD $0x6eac8c50 // CMEQ into V16
+	WORD $0x4e21d842 // SCVTF into V2
+	WORD $0x6e36dc42 // FMUL into V2
+	WORD $0x4eb01c42 // ORR into V2
+	WORD $0x4f10a4a3 // SXTL2.H into V3
+	WORD $0x6eac8c70 // CMEQ into V16
+	WORD $0x4e21d863 // SCVTF into V3
+	WORD $0x6e36dc63 // FMUL into V3
+	WORD $0x4eb01c63 // ORR into V3
+	CBZ R3, added
+	VLD1.P 64(R3), [V4.B16, V5.B16, V6.B16, V7.B16]
+	WORD $0x4e24d400 // FADD into V0
+	WORD $0x4e25d421 // FADD into V1
+	WORD $0x4e26d442 // FADD into V2
+	WORD $0x4e27d463 // FADD into V3
+
+added:
+	WORD $0x4e20e410 // FCMEQ into V16
+	WORD $0x6ef01f80 // BIF into V0
+	WORD $0x4e21e430 // FCMEQ into V16
+	WORD $0x6ef01f81 // BIF into V1
+	WORD $0x4e22e450 // FCMEQ into V16
+	WORD $0x6ef01f82 // BIF into V2
+	WORD $0x4e23e470 // FCMEQ into V16
+	WORD $0x6ef01f83 // BIF into V3
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], 64(R1)
+	CMP R5, R1
+	BLO codes
+	CMP R2, R1
+	BLO block
+	RET

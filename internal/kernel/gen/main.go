@@ -1,6 +1,6 @@
 // Command gen writes the vector kernels of package kernel and their tables.
 //
-// Every kernel has the same shape. For each step of four registers it loads the
+// Every reducing kernel has the same shape. For each step of four registers it loads the
 // first source, folds in the others, and stores to every destination. A second
 // loop of one register does what is left. The last elements take a masked step with AVX-512,
 // narrower steps with AVX2, and the pure-Go kernel with NEON.
@@ -129,6 +129,9 @@ func declarations(sets ...instructionSet) ([]byte, error) {
 		out.WriteString("}\n\n")
 		for _, v := range variants(set) {
 			fmt.Fprintf(&out, "func %s(dsts, srcs [][]byte, count int, divisor float64)\n", v.function(set.name))
+		}
+		if set != avx512 {
+			out.WriteString(int8Declarations(set))
 		}
 	}
 	return format.Source([]byte(out.String()))

@@ -17,6 +17,10 @@ var opcodes = map[string]uint32{
 	"UADDLP": 0x6E202800, "XTN": 0x0E212800, "UMLAL": 0x2E208000,
 	"AND": 0x4E201C00, "ORR": 0x4EA01C00, "EOR": 0x6E201C00, "BIT": 0x6EA01C00, "BIF": 0x6EE01C00,
 	"FCVTL": 0x0E217800, "FCVTN": 0x0E216800, "SHLL": 0x2E613800, "ADDHN": 0x0E604000,
+	"FACGT": 0x6EA0EC00, "FCVTNS": 0x4E21A800, "SCVTF": 0x4E21D800,
+	"MLA": 0x4E209400, "CMEQ": 0x6E208C00, "SMAX": 0x4E206400, "SMAXV": 0x4E30A800,
+	"ADDHN2": 0x4E604000, "SQXTN": 0x0E214800, "SQXTN2": 0x4E214800,
+	"SXTL.B": 0x0F08A400, "SXTL2.B": 0x4F08A400, "SXTL.H": 0x0F10A400, "SXTL2.H": 0x4F10A400,
 }
 
 // Vector registers.
@@ -46,6 +50,9 @@ func neonAssembly() ([]byte, error) { //nolint:unparam // it has the shape of ev
 	for _, v := range variants(neon) {
 		neonKernel{&out, v}.emit()
 	}
+	codec := neonKernel{&out, variant{in: f32, out: f32}}
+	codec.packInt8()
+	codec.unpackInt8()
 	return []byte(out.String()), nil
 }
 

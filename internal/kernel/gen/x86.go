@@ -44,6 +44,9 @@ func x86Assembly() ([]byte, error) {
 			(&x86Kernel{Context: ctx, variant: v, set: set}).emit()
 		}
 	}
+	codec := &x86Kernel{Context: ctx, variant: variant{in: f32, out: f32}, set: avx2}
+	codec.packInt8()
+	codec.unpackInt8()
 	file, err := ctx.Result()
 	if err != nil {
 		return nil, err
