@@ -34,17 +34,10 @@ func (m *Model) startNext(ctx context.Context) {
 	b := m.buckets[m.started]
 	m.started++
 	grads := m.memory[b.from:b.to]
-	if m.narrow == nil {
-		hier.StartAllreduce(ctx, m.comm, grads, grads, hier.Sum)
-		return
-	}
-	narrow := m.narrow[b.from:b.to]
-	hier.FromFloat32(narrow, grads)
-	hier.StartAllreduce(ctx, m.comm, narrow, narrow, hier.Sum)
+	hier.StartAllreduce(ctx, m.comm, grads, grads, hier.Sum)
 }
 
 func (m *Model) average(samples int) {
-	hier.ToFloat32(m.memory, m.narrow)
 	scale := 1 / float32(max(1, samples))
 	for i := range m.memory {
 		m.memory[i] *= scale

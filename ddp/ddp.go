@@ -27,16 +27,19 @@ type Option func(*options)
 
 type options struct {
 	bucketBytes int
-	bfloat16    bool
-	step        *int // nil unless the model can recover
+	settings    []hier.Option // of the model's communicator
+	step        *int          // nil unless the model can recover
 	state       []stateItem
 }
 
 // WithBucketBytes sets the size at which a bucket is full. The default is 4 MiB. No parameter is divided.
 func WithBucketBytes(bytes int) Option { return func(o *options) { o.bucketBytes = bytes } }
 
-// WithBFloat16 sends gradients as bfloat16, which halves the traffic and keeps 8 bits of precision.
-func WithBFloat16() Option { return func(o *options) { o.bfloat16 = true } }
+// WithBFloat16 sends gradients between nodes as bfloat16, which halves the traffic and keeps 8 bits of precision.
+// It gives the model's communicator [hier.WithCompression], so a node still sums exactly, as do buckets of under 64 KiB.
+func WithBFloat16() Option {
+	return func(o *options) { o.settings = append(o.settings, hier.WithCompression("bf16")) }
+}
 
 // A Model is one rank's gradients. One goroutine may use it at a time.
 type Model struct {
@@ -47,7 +50,6 @@ type Model struct {
 	hasState     bool // it has the job's weights and state; at the start only rank 0 does
 
 	memory  []float32
-	narrow  []hier.BFloat16 // nil unless gradients travel as bfloat16
 	grads   [][]float32
 	buckets []bucket
 
@@ -85,7 +87,7 @@ func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) 
 
 // setUp gives the model a communicator and gradients, and all ranks one state.
 func (m *Model) setUp(ctx context.Context) (err error) {
-	if m.comm, err = m.parent.Dup(ctx); err != nil {
+	if m.comm, err = m.parent.Dup(ctx, m.options.settings...); err != nil {
 		return err
 	}
 	m.comm.SetName("ddp")
@@ -101,11 +103,6 @@ func (m *Model) setUp(ctx context.Context) (err error) {
 	}
 	if m.memory, err = hier.Alloc[float32](ctx, m.comm, total); err != nil {
 		return err
-	}
-	if m.options.bfloat16 {
-		if m.narrow, err = hier.Alloc[hier.BFloat16](ctx, m.comm, total); err != nil {
-			return err
-		}
 	}
 	m.fillBuckets(m.params, m.options.bucketBytes)
 	return nil
@@ -185,7 +182,7 @@ func (m *Model) Close() error {
 
 // release undoes setUp.
 func (m *Model) release() error {
-	err := errors.Join(m.comm.Close(), hier.Free(m.memory), hier.Free(m.narrow))
+	err := errors.Join(m.comm.Close(), hier.Free(m.memory))
 	*m = Model{options: m.options, params: m.params, parent: m.parent, comm: m.comm, hasState: m.hasState}
 	return err
 }

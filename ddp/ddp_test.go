@@ -79,6 +79,20 @@ func TestGradientsAreTheMeanOverAllSamples(t *testing.T) {
 	}
 }
 
+func TestBFloat16HalvesWhatCrossesTheNetwork(t *testing.T) {
+	hiertest.Run(t, "2x1", func(ctx context.Context, c *hier.Comm) error {
+		params := parameters(0, 100_000)
+		m, err := ddp.New(ctx, c, params, ddp.WithBFloat16())
+		if err != nil {
+			return err
+		}
+		if err = step(ctx, c, m, len(params), 0); m.Stats().BytesSaved != 200_000 {
+			t.Errorf("it saved %d bytes", m.Stats().BytesSaved)
+		}
+		return errors.Join(err, m.Close())
+	})
+}
+
 func TestMistakesReachEveryRank(t *testing.T) {
 	for want, body := range map[string]ranks.Body{
 		"parameter 1: hier: Bcast": func(ctx context.Context, c *hier.Comm) error {

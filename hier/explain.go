@@ -46,6 +46,8 @@ type Explanation struct {
 	Transport Choice `json:"transport"` // tcp, verbs or none
 	Leaders   Choice `json:"leaders"`
 	Root      Choice `json:"root"`
+	// Compression is bf16 or int8 if the call is rounded between nodes, and otherwise empty. See [WithCompression].
+	Compression string `json:"compression,omitempty"`
 
 	Nodes []NodeRoles `json:"nodes"`
 	// Ranks has the cost of the call to each rank.
@@ -105,7 +107,7 @@ func explain(name string, cluster *coll.Cluster, what Call, err error) (*Explana
 	}
 	e := &Explanation{
 		Call: callOf(&d), Levels: Choice(found.Levels), Method: Choice(found.Method), Algorithm: Choice(found.Algorithm),
-		Transport: Choice(found.Transport), Leaders: Choice(found.Leaders), Root: Choice(found.Root),
+		Transport: Choice(found.Transport), Leaders: Choice(found.Leaders), Root: Choice(found.Root), Compression: found.Compression,
 	}
 	for _, node := range found.Layout.Nodes {
 		roles := NodeRoles{Ranks: node.Ranks, Leaders: []int{}}

@@ -58,6 +58,10 @@ func WithTimeout(d time.Duration) Option { return config.Set(config.Timeout, d.S
 // their number: not on the layout, the transport or the length of the message.
 func WithReproducible(on bool) Option { return config.Set(config.Reproducible, strconv.FormatBool(on)) }
 
+// WithCompression rounds what large sums of floats send between nodes, to "bf16" or "int8". The default is "off".
+// It applies to Sum and Avg from 64 KiB up, in Allreduce, Reduce and ReduceScatter. All ranks still get the same bits.
+func WithCompression(codec string) Option { return config.Set(config.Compress, codec) }
+
 // WithAlgorithm forces the algorithm of a collective, for all sizes or by size:
 //
 //	hier.WithAlgorithm("allreduce", "ring")

@@ -6,6 +6,8 @@ import "time"
 type Stats struct {
 	Cost
 	Calls int64 `json:"calls"`
+	// BytesSaved is how many more bytes would have been sent without [WithCompression].
+	BytesSaved int64 `json:"bytes_saved,omitempty"`
 	// Last is the last collective that ran, for [Comm.Explain]. During a call it may be that call, without Counts and Alloc.
 	Last Call `json:"last"`
 
@@ -20,7 +22,7 @@ type Stats struct {
 // Stats returns this rank's counters. Any goroutine may call it, during a call too.
 func (c *Comm) Stats() Stats {
 	s := c.core().Stats()
-	stats := Stats{Cost: Cost(s.Cost), Calls: s.Calls, Waited: s.Waited, WaitedForArrival: s.WaitedForArrival}
+	stats := Stats{Cost: Cost(s.Cost), Calls: s.Calls, BytesSaved: s.BytesSaved, Waited: s.Waited, WaitedForArrival: s.WaitedForArrival}
 	if s.Last != nil {
 		stats.Last = callOf(s.Last)
 	}

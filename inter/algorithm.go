@@ -17,6 +17,7 @@ var (
 	Rabenseifner      = define("rabenseifner", rabenseifner)
 	Ring              = define("ring", ring)
 	Pairwise          = define("pairwise", pairwise)
+	AllPairs          = define("all-pairs", allPairs)
 	Binomial          = define("binomial", rooted(binomialTree))
 	Chain             = define("chain", rooted(chain))
 	ScatterAllgather  = define("scatter-allgather", scatterAllgather)

@@ -4,40 +4,65 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
-	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
-// A Lane carries out one algorithm at a time, among one leader of each node.
+// A Task is some chunks for a Lane to take through one algorithm. All nodes give the same, apart from the Source.
+type Task struct {
+	Algorithm *Algorithm
+	// Order, if not nil, is the algorithm whose bits Pairwise and AllPairs must give. If nil, they sum in order of node.
+	Order   *Algorithm
+	Reducer *kernel.Reducer
+	// Codec, if not nil, packs the elements of a sum for the network. An Allreduce must then use Ring or Pairwise.
+	Codec *kernel.Codec
+
+	Source Source
+	Chunks int
+	// Batch is how many chunks take each round together: see cursor. The Source must be able to have so many ready at once.
+	Batch int
+}
+
+// A Source has the chunks of a Task.
+type Source interface {
+	// Chunk may be asked for one that is not ready.
+	Chunk(index int) Chunk
+	// IsReady reports whether the lane may touch a chunk's buffers. If not, it has told the Waiter what to sleep on.
+	IsReady(index int) bool
+}
+
+// A Lane carries out one Task at a time, among one leader of each node. Its sends (send.go) and
+// its receives (receive.go) each go on at their own pace, and wait for each other only where the data requires it.
 type Lane struct {
 	transport Transport
 	leaders   []int // a rank for each node
 	meter     *kernel.Meter
-
-	algorithm *Algorithm
-	problem   Problem
-	steps     Steps
-	left      Steps
-	buffer    []byte
-	reducer   *kernel.Reducer
 	combine   func(target, payload []byte) error // see SetCombine
-	bypass    bypass
-	ahead     *lookahead // nil unless LookAhead has succeeded
+	lookahead *lookahead                         // nil unless LookAhead has succeeded
 
+	task  Task
+	ahead *lookahead // nil if the task does not use it
 	// In a signature exchange every message starts with the signature, and is sent even if it has no data.
 	signed    bool
 	signature [1]call.Signature
 
-	begun      bool
-	out, in    []byte // what is left of the current step
-	received   []byte // all of in
-	outbox     []byte
-	inbox      []byte
-	held       [][]byte // what Hold has kept, by node
-	holding    int
-	dsts, srcs [2][]byte // arguments for the kernels, kept to save allocating
+	flights      []flight // a ring of the chunks from done to loaded
+	done, loaded int
+	sending      transfer
+	receiving    transfer
+
+	// These are kept to save allocating.
+	outbox, inbox []byte
+	steps         Steps
+	terms         [][]byte
+	dsts, srcs    [2][]byte
+}
+
+// A transfer is where the sends, or the receives, have got to.
+type transfer struct {
+	cursor
+	begun       bool
+	whole, rest []byte // of the cursor's message
 }
 
 // NewLane returns the lane of the given leaders. In a dry run, which meter.Dry marks, transport may be nil.
@@ -48,69 +73,84 @@ func NewLane(transport Transport, leaders []int, meter *kernel.Meter) *Lane {
 // Close closes the lane's transport.
 func (l *Lane) Close() { l.transport.Close() }
 
-// Start begins an algorithm on buffer, whose elements reducer combines.
+// SetInbox has the lane receive what it reduces into memory of the transport's
+// choosing, which a device can write to. A step that needs more uses Go's.
+func (l *Lane) SetInbox(memory []byte) { l.inbox = memory[:0:len(memory)] }
+
+// SetCombine leaves the reducing of a payload into its target to the caller, so that the lane touches no data. The
+// inbox must then be as long as any buffer, and neither Open nor an algorithm that holds payloads may be used.
+func (l *Lane) SetCombine(combine func(target, payload []byte) error) { l.combine = combine }
+
+// Begin starts a Task.
+func (l *Lane) Begin(t Task) {
+	l.task, l.signed = t, false
+	l.done, l.loaded, l.sending, l.receiving = 0, 0, transfer{}, transfer{}
+	l.flights = slices.Grow(l.flights[:0], t.Batch+1)[:t.Batch+1] // so a batch can begin before the last has ended
+	if l.ahead = nil; l.lookahead != nil && t.Codec == nil {      // packed messages lie in Go's memory, which a device cannot reach
+		l.ahead, l.lookahead.cursor = l.lookahead, cursor{}
+	}
+}
+
+// Start begins a Task of one chunk.
 func (l *Lane) Start(a *Algorithm, p Problem, buffer []byte, reducer *kernel.Reducer) {
-	old := &l.problem
-	if a != l.algorithm || p.Kind != old.Kind || p.Count != old.Count || p.Root != old.Root || p.Stride != old.Stride || !slices.Equal(p.Starts, old.Starts) {
-		l.steps = a.Append(l.steps[:0], p)
-		p.Starts = append(old.Starts[:0], p.Starts...) // the caller may reuse its own
-		l.algorithm, l.problem = a, p
-	}
-	l.left, l.buffer, l.reducer, l.signed = l.steps, buffer, reducer, false
-	if l.ahead != nil {
-		l.ahead.next = nil
-	}
+	l.Begin(Task{Algorithm: a, Reducer: reducer, Chunks: 1, Batch: 1})
+	l.load(&l.flights[0], Chunk{Problem: p, Buffer: buffer})
+	l.loaded, l.flights[0].isReady = 1, true
 }
 
-// Open begins a call's signature exchange, on which buffer is piggybacked. It
-// finishes only if all nodes have the same signature.
-func (l *Lane) Open(signature call.Signature, p Problem, buffer []byte, reducer *kernel.Reducer) {
-	l.Start(RecursiveDoubling, p, buffer, reducer)
-	l.signed, l.signature[0] = true, signature
+// Open begins a call's signature exchange, on which buffer is piggybacked. It finishes only if all
+// nodes have the same signature. The algorithm is RecursiveDoubling or AllPairs, and both give the same bits.
+func (l *Lane) Open(signature call.Signature, a *Algorithm, p Problem, buffer []byte, reducer *kernel.Reducer) {
+	l.Start(a, p, buffer, reducer)
+	l.signed, l.signature[0], l.task.Order = true, signature, RecursiveDoubling
 }
 
-// Busy reports whether steps are left.
-func (l *Lane) Busy() bool { return len(l.left) > 0 }
+// Done counts the Task's chunks that hold their results. They finish in order.
+func (l *Lane) Done() int { return l.done }
 
-// Advance does what can be done without waiting, and reports whether that was anything.
+// Busy reports whether chunks are left.
+func (l *Lane) Busy() bool { return l.done < l.task.Chunks }
+
+// IsSending reports whether sends are left.
+func (l *Lane) IsSending() bool { return l.sending.chunk < l.task.Chunks }
+
+// Advance does what can be done without waiting, until a chunk is done, and reports whether that was anything.
 func (l *Lane) Advance(w *wait.Waiter) (moved bool, err error) {
-	for l.Busy() {
-		step := &l.left[0]
-		if l.looksAhead() {
-			if err := l.announce(); err != nil {
+	for isFull := false; l.Busy(); {
+		if err := l.announce(); err != nil {
+			return moved, err
+		}
+		if !isFull {
+			sent, err := l.Send(w)
+			if moved, isFull = moved || sent, l.sending.begun; err != nil {
 				return moved, err
 			}
 		}
-		if !l.begun {
-			l.begin(step)
+		if l.land() {
+			return true, nil
 		}
-		before := len(l.out) + len(l.in)
-		if err := l.transfer(w, step); err != nil {
+		before := l.receiving.cursor
+		received, err := l.receive(w)
+		if moved = moved || received; err != nil || l.receiving.cursor == before {
 			return moved, err
 		}
-		if after := len(l.out) + len(l.in); after > 0 {
-			return moved || after < before, nil
-		}
-		if isDone, err := l.use(w, step); err != nil || !isDone {
-			return moved || before > 0, err
-		}
-		if l.looksAhead() {
-			l.ahead.leave(l.holding > 0)
-		}
-		l.begun, l.left, moved = false, l.left[1:], true
 	}
-	l.buffer, l.bypass, l.dsts, l.srcs = nil, bypass{}, [2][]byte{}, [2][]byte{}
 	return moved, nil
 }
 
-// Finish waits until no steps are left.
-func (l *Lane) Finish(w *wait.Waiter) error {
+// Finish waits until no chunks are left.
+func (l *Lane) Finish(w *wait.Waiter) error { return l.advanceWhile(w, (*Lane).Busy) }
+
+// Flush waits until no sends are left.
+func (l *Lane) Flush(w *wait.Waiter) error { return l.advanceWhile(w, (*Lane).IsSending) }
+
+func (l *Lane) advanceWhile(w *wait.Waiter, goesOn func(*Lane) bool) error {
 	for {
 		moved, err := l.Advance(w)
 		if err != nil {
 			return err
 		}
-		if !l.Busy() {
+		if !goesOn(l) {
 			w.Moved()
 			return nil
 		}
@@ -120,119 +160,34 @@ func (l *Lane) Finish(w *wait.Waiter) error {
 	}
 }
 
-func (l *Lane) bytes(s Span) []byte { return l.span(l.buffer, s) }
-
-func (l *Lane) span(buffer []byte, s Span) []byte {
-	return buffer[s.Lo*l.reducer.InSize : s.Hi*l.reducer.InSize]
+// flight returns a chunk's flight, or nil if there is no such chunk or no room for it yet.
+func (l *Lane) flight(chunk int) *flight {
+	f := &l.flights[chunk%len(l.flights)]
+	if chunk == l.loaded {
+		if chunk == l.task.Chunks || chunk-l.done == len(l.flights) {
+			return nil
+		}
+		l.load(f, l.task.Source.Chunk(chunk))
+		l.loaded++
+	}
+	return f
 }
 
-func (l *Lane) begin(step *Step) {
-	l.begun, l.out, l.in = true, l.bytes(step.Send), l.bytes(step.Recv)
-	if l.bypass.src != nil {
-		l.meter.Copy(l.out, l.own(step.Send))
+func (l *Lane) isReady(f *flight, chunk int) bool {
+	f.isReady = f.isReady || l.task.Source.IsReady(chunk)
+	return f.isReady
+}
+
+// land ends the oldest flight if all its steps are done, and reports whether they were.
+func (l *Lane) land() bool {
+	f := l.flight(l.done)
+	if min(f.sent, f.received) < len(f.moves) || !l.isReady(f, l.done) {
+		return false
 	}
-	if l.signed && step.To != nobody {
-		l.outbox = grown(l.outbox, call.SignatureBytes+len(l.out))
-		l.meter.Copy(l.outbox[copy(l.outbox, raw.Bytes(l.signature[:])):], l.out)
-		l.out = l.outbox
-	}
-	switch {
-	case l.signed && step.From != nobody:
-		l.inbox = grown(l.inbox, call.SignatureBytes+len(l.in))
-		l.in = l.inbox
-	case l.looksAhead():
-		l.in = l.ahead.places[0].memory
-	case step.Use != Store:
-		l.in = l.behindHeld(&l.inbox, len(l.in))
-	}
-	l.received = l.in
-	if len(l.out) > 0 {
-		l.meter.Messages++
-		l.meter.BytesSent += int64(len(l.out))
-	}
-	if l.meter.Dry {
-		l.out, l.in = nil, nil
-	}
+	l.done++
+	f.Chunk, l.dsts, l.srcs = Chunk{}, [2][]byte{}, [2][]byte{} // these may be the program's memory
+	clear(l.terms)
+	return true
 }
 
 func grown(b []byte, length int) []byte { return slices.Grow(b[:0], length)[:length] }
-
-// behindHeld returns room in inbox for one more payload. Growing leaves what is held where it was, in the old array.
-func (l *Lane) behindHeld(inbox *[]byte, length int) []byte {
-	*inbox = grown(*inbox, (l.holding+1)*length)
-	return (*inbox)[l.holding*length:]
-}
-
-func (l *Lane) send(w *wait.Waiter, to int) (int, error) {
-	if l.looksAhead() {
-		return l.ahead.transport.Post(w, to, l.out)
-	}
-	return l.transport.Send(w, to, l.out)
-}
-
-func (l *Lane) transfer(w *wait.Waiter, step *Step) error {
-	if len(l.out) > 0 {
-		n, err := l.send(w, l.leaders[step.To])
-		if err != nil {
-			return err
-		}
-		l.out = l.out[n:]
-		if len(l.out) > 0 {
-			w.OnRemote(l.leaders[step.To])
-		}
-	}
-	if len(l.in) == 0 {
-		return nil
-	}
-	n, err := l.transport.Recv(w, l.leaders[step.From], l.in)
-	if err != nil {
-		return err
-	}
-	l.in = l.in[n:]
-	if len(l.in) > 0 {
-		w.OnRemote(l.leaders[step.From])
-	}
-	// A peer that disagrees may send less than is expected, so this cannot wait for the rest.
-	if l.signed && len(l.received)-len(l.in) >= call.SignatureBytes {
-		if theirs := raw.As[call.Signature](l.received)[0]; theirs != l.signature[0] {
-			return fault.Disagreement(l.leaders[l.problem.Me], l.signature[0], l.leaders[step.From], theirs)
-		}
-	}
-	return nil
-}
-
-// use does with a step's payload what the step says. It is not done if it would overwrite what is still being sent.
-func (l *Lane) use(w *wait.Waiter, step *Step) (isDone bool, err error) {
-	if step.Recv.Len() == 0 {
-		return true, nil
-	}
-	own := l.own(step.Recv)
-	payload := l.received[len(l.received)-len(own):]
-	dsts, toDst := l.outputs(step)
-	if step.Use == Combine && l.looksAhead() {
-		if isHeld, err := l.Holds(w, dsts[len(dsts)-1], true); err != nil || isHeld {
-			return false, err
-		}
-	}
-	switch {
-	case step.Use == Store:
-		l.meter.Copy(dsts[0], payload)
-	case l.combine != nil:
-		l.meter.Operations += int64(step.Recv.Len())
-		err = l.combine(own, payload)
-	case step.Use == Combine && l.holding == 0:
-		l.srcs = [2][]byte{own, payload}
-		l.meter.Apply(l.reducer, dsts, l.srcs[:])
-	default:
-		l.held = slices.Grow(l.held[:0], len(l.leaders))[:len(l.leaders)]
-		l.held[step.From] = payload
-		if l.holding++; step.Use == Hold {
-			return true, nil
-		}
-		l.held[l.problem.Me] = own
-		l.meter.Apply(l.reducer, dsts, l.held)
-		l.holding, l.held[l.problem.Me] = 0, nil
-	}
-	l.bypass.reduced, l.bypass.hasResults = step.Recv, toDst
-	return true, err
-}

@@ -16,7 +16,7 @@ type Problem struct {
 	// ends with the total. It may count in any unit that divides Count, such as ranks or elements.
 	Starts []int
 	// Stride, if set, is how far apart the nodes' parts start. What lies between
-	// them must be left alone, so only a ring can take such a problem.
+	// them must be left alone, so only ring and pairwise can take such a problem.
 	Stride int
 }
 
@@ -33,7 +33,7 @@ type Use uint8
 const (
 	Store   Use = iota // they replace the buffer's
 	Combine            // they are reduced into the buffer's
-	Hold               // they are kept, and the next Combine reduces one from every node, in order of node
+	Hold               // they are kept, and the round's Combine reduces one from every node: see order.go
 )
 
 // nobody stands for the peer of a Step that only sends or only receives.
@@ -46,6 +46,9 @@ type Step struct {
 	From int
 	Recv Span
 	Use  Use
+	// Along says that the step is in the round of the one before. A send waits only for the
+	// receives of earlier rounds. A round has at most one message to each node, and one from each.
+	Along bool
 }
 
 // Steps are what one node does, in order.
@@ -61,6 +64,21 @@ func (s Steps) exchange(to int, send Span, from int, recv Span, use Use) Steps {
 	return append(s, Step{To: to, Send: send, From: from, Recv: recv, Use: use})
 }
 
+// withEveryNode appends one round, in which this node sends to each other node and receives from each.
+// All begin with their successors, so that they do not send to one node at once.
+func (s Steps) withEveryNode(p Problem, send, recv func(node int) Span, reduces bool) Steps {
+	for distance := 1; distance < p.Nodes; distance++ {
+		to, from, use := p.wrap(p.Me+distance), p.wrap(p.Me-distance), Store
+		if reduces && distance < p.Nodes-1 {
+			use = Hold
+		} else if reduces {
+			use = Combine
+		}
+		s = append(s, Step{To: to, Send: send(to), From: from, Recv: recv(from), Use: use, Along: distance > 1})
+	}
+	return s
+}
+
 // backwards appends the steps of spread, last first and with every arrow
 // reversed. Where spread copies an element from one node to all, these reduce it
 // from all nodes to that one.
@@ -72,6 +90,10 @@ func (s Steps) backwards(spread func(Steps, Problem) Steps, p Problem) Steps {
 		s[first+i] = Step{To: step.From, Send: step.Recv, From: step.To, Recv: step.Send, Use: Combine}
 	}
 	return s
+}
+
+func (p Problem) equals(q Problem) bool {
+	return p.Kind == q.Kind && p.Count == q.Count && p.Root == q.Root && p.Stride == q.Stride && slices.Equal(p.Starts, q.Starts)
 }
 
 func (p Problem) whole() Span { return Span{0, p.Count} }

@@ -1,8 +1,8 @@
 // Package inter moves data between nodes.
 //
 // An algorithm is a pure function from a Problem to the Steps that one node
-// takes. A Lane carries the steps out over a Transport without ever blocking, so
-// one goroutine can drive several lanes between its local work.
+// takes. A Lane takes chunks through those steps, over a Transport and several at a time.
+// It never blocks, so one goroutine can drive several lanes between its local work.
 //
 // The package is the engine of package hier and may change in any release.
 package inter

@@ -151,7 +151,10 @@ func (n *Node) outputs(k int, r run) [][]byte {
 
 func (n *Node) takeChunk(k int) {
 	switch {
-	case !n.receives() || n.shared.dsts || n.plan.Strided:
+	case !n.receives() || n.shared.dsts:
+	case n.plan.Strided: // the others' pieces have arrived where they belong
+		from, to := n.ownPiece(k)
+		n.take(k, 0, from, to)
 	case n.layout.Distributed() || !n.plan.Kind.Reduces():
 		n.take(k, 0, 0, n.chunkLength(k))
 	default:

@@ -160,11 +160,18 @@ func (n *Node) awaitNode() error {
 	return nil
 }
 
-// Release is how the first leader tells its node that all ranks agree.
+// Release is how the first leader tells its node that all ranks agree. In a round that sends early,
+// it says so only of the node's ranks, and Agree follows.
 func (n *Node) Release() {
 	n.release.head().signature = n.plan.Call
 	n.raise(&n.release.head().round, n.round)
 }
+
+// Agree is how the first leader tells its node, after an early Release, that the other nodes agree too.
+func (n *Node) Agree() { n.raise(&n.header.agreed.Uint64, n.round) }
+
+// IsAgreed reports whether the first leader has called Agree in this round.
+func (n *Node) IsAgreed() bool { return n.reached(&n.header.agreed.Uint64, n.round, n.Leaders[0]) }
 
 // AwaitRelease ends the signature exchange that fans in. It reports whether it delivered the data too.
 func (n *Node) AwaitRelease() (delivered bool, err error) {

@@ -71,8 +71,8 @@ func (n *Node) piggybackedStart(block int) int {
 	return block * int(n.plan.Count)
 }
 
-// NodeStarts is inter.Problem.Starts for the data that a lane is about to take to the other nodes.
-func (n *Node) NodeStarts(lane int) []int {
+// NodeStarts is inter.Problem.Starts for chunk k, or for the piggybacked data.
+func (n *Node) NodeStarts(k int) []int {
 	if n.plan.Offsets == nil {
 		return n.layout.Starts
 	}
@@ -82,7 +82,7 @@ func (n *Node) NodeStarts(lane int) []int {
 		if n.plan.Piggybacked {
 			u.byNode = append(u.byNode, n.piggybackedStart(block))
 		} else {
-			u.byNode = append(u.byNode, n.pieceStart(n.pipeline.lanes[lane], block))
+			u.byNode = append(u.byNode, n.pieceStart(k, block))
 		}
 	}
 	return u.byNode

@@ -4,27 +4,24 @@ import "github.com/hiercoll/hiercoll/internal/config"
 
 // This file has a leader's side of the pipeline. It completes its lane's chunks in order, and later releases them in order.
 
-// LaneMemory is the part of the segment in which a lane's chunks cross the
-// network. It holds no flag and no rank's input, so other nodes may write to it.
-func (n *Node) LaneMemory(lane int) []byte { return n.results[lane] }
+// LaneMemory is the part of the segment in which a lane's chunks cross the network, if their batches
+// are of one. It holds no flag and no rank's input, so other nodes may write to it.
+func (n *Node) LaneMemory(lane int) []byte { return n.results[lane][:ringBytes:ringBytes] }
 
-// Outbound returns a lane's next chunk if the node's part of it is ready to cross the network.
-func (n *Node) Outbound(lane int) (chunk []byte, ready bool) {
-	if k := n.pipeline.lanes[lane]; k < n.pipeline.chunks && n.mayCross(k) {
-		return n.crossing(k), true
+// Outbound returns the buffers of an inter.Chunk for chunk k, which need not be ready.
+func (n *Node) Outbound(k int) (buffer, dst, src []byte) {
+	if n.pipeline.bypassed {
+		from, to := n.ownPiece(k)
+		own := n.runAt(k, from, to)
+		if src = n.srcOf(n.me, k, own); n.plan.InSegment {
+			dst = n.dstOf(n.me, own)
+		}
 	}
-	return nil, false
+	return n.crossing(k), dst, src
 }
 
-// AfterOutbound returns the lane's chunk after that, ready or not. It is nil if there is none, or if the chunks' blocks differ.
-func (n *Node) AfterOutbound(lane int) (chunk []byte, ready bool) {
-	if k := n.pipeline.lanes[lane] + len(n.pipeline.lanes); k < n.pipeline.chunks && n.plan.Offsets == nil {
-		return n.crossing(k), n.mayCross(k)
-	}
-	return nil, false
-}
-
-func (n *Node) mayCross(k int) bool { return n.allPassed(summed, k) && n.resultIsFree(k) }
+// MayCross reports whether the node's part of chunk k is ready to cross the network.
+func (n *Node) MayCross(k int) bool { return n.allPassed(summed, k) && n.resultIsFree(k) }
 
 // crossing is the memory in which chunk k crosses the network.
 func (n *Node) crossing(k int) []byte {
@@ -33,7 +30,7 @@ func (n *Node) crossing(k int) []byte {
 	case p.Strided:
 		length := (n.pipeline.blocks-1)*int(p.Count) + n.pieceLength(k)
 		return n.dst[k*p.Piece*p.Local.InSize:][:length*p.Local.InSize]
-	case n.pipeline.bypassed:
+	case n.pipeline.bypassed && p.InSegment:
 		return whole.in(n.laneSlot(k), p.Network.InSize)
 	}
 	return n.result(k, 0, whole)
@@ -44,22 +41,7 @@ func (n *Node) laneSlot(k int) []byte {
 	return f.result.slot(n.results[k%len(f.lanes)], k/len(f.lanes))
 }
 
-// Bypass returns nil, unless the chunk from Outbound is only room to work in. The lane must then take its input from src, and put its result in dst.
-func (n *Node) Bypass(lane int) (dst, src []byte) {
-	if !n.pipeline.bypassed {
-		return nil, nil
-	}
-	k := n.pipeline.lanes[lane]
-	whole := n.runAt(k, 0, n.chunkLength(k))
-	return n.dstOf(n.me, whole), n.srcOf(n.me, k, whole)
-}
-
-// IsLastOutbound reports whether the chunk from Outbound is the lane's last in this call.
-func (n *Node) IsLastOutbound(lane int) bool {
-	return n.pipeline.lanes[lane]+len(n.pipeline.lanes) >= n.pipeline.chunks
-}
-
-// CompleteOutbound announces that the chunk from Outbound now holds the final result.
+// CompleteOutbound announces that a lane's next chunk now holds the final result.
 func (n *Node) CompleteOutbound(lane int) {
 	n.passLane(&n.header.crossed[lane], &n.pipeline.lanes[lane])
 }

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -28,11 +29,12 @@ type Node struct {
 
 	isOneGroup bool // the layout's
 
-	reserved need // the first whose pages are not reserved yet
-	hasPeers bool // AwaitPeers has succeeded
-	bells    []wait.Bell
-	waiter   *wait.Waiter
-	meter    *kernel.Meter
+	reserved           need // the first whose pages are not reserved yet
+	reservedForBatches int  // bytes of each lane
+	hasPeers           bool // AwaitPeers has succeeded
+	bells              []wait.Bell
+	waiter             *wait.Waiter
+	meter              *kernel.Meter
 
 	// The call in progress.
 	round     uint64
@@ -56,7 +58,7 @@ type Node struct {
 func NewNode(memory []byte, l *plan.Layout, rank int, events map[int]sys.FD, w *wait.Waiter, meter *kernel.Meter) *Node {
 	n := &Node{layout: l, first: l.Starts[l.NodeOf[rank]], isOneGroup: l.IsOneGroup(), waiter: w, meter: meter}
 	n.Node, n.me = locate(l, rank)
-	n.segment = carve(memory, n.Node, n.me, l.Distributed())
+	n.segment = carve(memory, l, n.Node, n.me)
 	for i, member := range n.Ranks {
 		n.everyone = append(n.everyone, i)
 		event, polls := events[member]
@@ -94,7 +96,7 @@ func (n *Node) Leads(lane int) bool { return n.Leaders[lane] == n.me }
 // communicator takes memory only as it is used, and a lack of it is an error and not a kill.
 func (n *Node) Reserve(p *plan.Round) error {
 	if p == nil || !p.Piggybacked {
-		return n.reserve(largeCalls)
+		return cmp.Or(n.reserve(largeCalls), n.reserveBatches(p))
 	}
 	switch bytes := 2 * p.Bytes(n.layout.Size()); { // sums of half floats are twice as long
 	case bytes <= plan.TinyBytes:
@@ -103,6 +105,23 @@ func (n *Node) Reserve(p *plan.Round) error {
 		return n.reserve(shortCalls)
 	}
 	return n.reserve(smallCalls)
+}
+
+// reserveBatches reserves what a round uses of this rank's lanes, beyond the ring that any large call has.
+func (n *Node) reserveBatches(p *plan.Round) error {
+	if p == nil || p.Batch <= 1 || n.meter.Dry || n.worksInDst(p, p.Kind != call.Reduce) {
+		return nil
+	}
+	slots := n.resultRing(p, p.Chunks())
+	if bytes := slots.stride*slots.depth - ringBytes; bytes > n.reservedForBatches {
+		for _, rest := range n.own[longLinks] {
+			if err := host.Reserve(context.Background(), rest[n.reservedForBatches:bytes]); err != nil {
+				return err
+			}
+		}
+		n.reservedForBatches = bytes
+	}
+	return nil
 }
 
 func (n *Node) reserve(needed need) error {

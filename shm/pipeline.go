@@ -1,6 +1,9 @@
 package shm
 
-import "github.com/hiercoll/hiercoll/internal/call"
+import (
+	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/plan"
+)
 
 // localDepth is the chunks in flight where every rank has a core and no network
 // intervenes. More would only push each other out of the cache, except where data
@@ -28,20 +31,23 @@ type pipeline struct {
 	chunks int
 	next   [numPhases]int
 	known  [numPhases]uint64 // the whole node was last seen to have come this far
-	lanes  []int             // the next chunk of each lane
+	lanes  []int             // the first chunk that each lane has not completed
 	held   []int             // and the first that it has not released
 
 	blocks                  int
 	stage, groupSum, result ring
 	overlaid, inCallersDst  bool // where results lie; see Node.result
-	bypassed                bool // see Node.Bypass
+	bypassed                bool // the lane takes the input from src; see Node.Outbound
 }
 
 // A ring is the geometry of the slots in one area.
 type ring struct{ stride, depth int }
 
+// SlotBytes is the room that a chunk takes in a ring.
+func SlotBytes(chunkBytes int) int { return roundUp(chunkBytes, lineBytes) }
+
 func newRing(chunkBytes, maxDepth int) ring {
-	stride := roundUp(chunkBytes, lineBytes)
+	stride := SlotBytes(chunkBytes)
 	// A strided chunk may outgrow the ring, which it does not use.
 	return ring{stride, max(1, min(maxDepth, ringBytes/stride))}
 }
@@ -77,11 +83,10 @@ func (n *Node) StartPipeline() {
 	elements, alone := p.ChunkElements(n.layout.Size()), len(n.Ranks) == 1
 	f.stage = newRing(elements*p.Local.InSize, depth)
 	f.groupSum = newRing(elements*p.Partial.OutSize, depth)
-	f.result = newRing(elements*p.Network.InSize, depth)
+	f.result = n.resultRing(p, depth)
 	f.overlaid = p.Kind.Reduces() && n.layout.IsOneGroup()
-	f.inCallersDst = alone && f.blocks == 1 && !p.Wide && n.dst != nil || p.Strided
-	f.bypassed = f.inCallersDst && p.InSegment && p.Kind == call.Allreduce
-	f.inCallersDst = f.inCallersDst && (f.bypassed || !p.InSegment)
+	f.bypassed = alone && p.Kind == call.Allreduce && !p.Wide || p.Strided
+	f.inCallersDst = f.bypassed || n.worksInDst(p, n.dst != nil)
 
 	if !p.Kind.Reduces() || alone || n.shared.srcs {
 		f.next[staged] = f.chunks
@@ -99,6 +104,23 @@ func (n *Node) StartPipeline() {
 		}
 	}
 }
+
+// worksInDst reports whether a round's chunks cross the network in the caller's dst, and need no slots.
+func (n *Node) worksInDst(p *plan.Round, hasDst bool) bool {
+	return len(n.Ranks) == 1 && p.Kind.Blocks(n.layout.Size()) == 1 && hasDst && !p.Wide && !p.InSegment || p.Strided
+}
+
+// resultRing has room for two batches if it can, so that the node fills one while the other crosses the network.
+func (n *Node) resultRing(p *plan.Round, maxDepth int) ring {
+	r := newRing(p.ChunkElements(n.layout.Size())*p.Network.InSize, maxDepth)
+	if p.Batch > 1 {
+		r.depth = max(p.Batch, min(maxDepth, 2*p.Batch, n.layout.LaneBytes/r.stride))
+	}
+	return r
+}
+
+// ReducesIntoDst reports whether Reduce writes to the caller's dst, and so must wait until all nodes agree on the call.
+func (n *Node) ReducesIntoDst() bool { return n.pipeline.inCallersDst && n.plan.Kind == call.Reduce }
 
 // Reduce takes the next chunks a phase towards the node's sum, and reports whether any moved.
 func (n *Node) Reduce() (moved bool) {

@@ -65,6 +65,7 @@ type rankFlags struct {
 type header struct {
 	failed   word                    // some rank has failed inside a call; see fence.go
 	sleepers word                    // see wait.Bell
+	agreed   flag                    // the last round on which all nodes agreed after the release; the first leader writes
 	crossed  [config.MaxLeaders]flag // chunks past the network, by lane; the lane's leader writes
 	released [config.MaxLeaders]flag // of those, the ones that no device reads any more; likewise
 }
@@ -127,13 +128,14 @@ const (
 	shortCalls             // the first shortBytes of the envelopes
 	smallCalls             // the rest of the envelopes
 	largeCalls             // the rings
+	longLinks              // the rest of the lanes' rings, of which a call reserves only what it uses
 	numNeeds
 )
 
 // carve divides memory into the segment as the node's rank me sees it. With nil memory it only measures.
-func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
+func carve(memory []byte, l *plan.Layout, node *plan.Node, me int) segment {
 	var own [numNeeds][][]byte
-	ranks, used, owner := len(node.Ranks), 0, me
+	ranks, used, owner, distributed := len(node.Ranks), 0, me, l.Distributed()
 	take := func(bytes int, neededBy need) []byte {
 		used += bytes
 		if memory == nil {
@@ -183,7 +185,10 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 			if leader != rank || ranks == 1 && !distributed {
 				continue
 			}
-			s.results[lane] = take(ringBytes, largeCalls)
+			take(ringBytes, largeCalls)
+			if take(l.LaneBytes-ringBytes, longLinks); memory != nil {
+				s.results[lane] = memory[used-l.LaneBytes : used : used]
+			}
 			if lane == 0 {
 				s.release = takeEnvelope()
 			}
@@ -198,7 +203,7 @@ func carve(memory []byte, node *plan.Node, me int, distributed bool) segment {
 // Extent returns the size of a node's segment, and the part whose pages one of its ranks reserves.
 func Extent(l *plan.Layout, rank int) (size, ownOffset, ownLength int) {
 	node, me := locate(l, rank)
-	pages := carve(nil, node, me, l.Distributed()).pages
+	pages := carve(nil, l, node, me).pages
 	return pages[len(node.Ranks)], pages[me], pages[me+1] - pages[me]
 }
 

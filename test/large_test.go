@@ -48,7 +48,7 @@ func TestTheInterleavingTestMissesNoWait(t *testing.T) {
 		{"for a group sum's readers", "shm/pipeline.go", " && n.allPassed(summed, k-f.groupSum.depth)", ""},
 		{"for the network", "shm/pipeline.go", "n.layout.Distributed() && !n.lanePassed(&n.header.crossed, k) || ", ""},
 		{"for a failed rank's word", "shm/fence.go", "return n.header.failed.Load() == 0 && n.pass", "return n.pass"},
-		{"that two envelopes save", "shm/exchange.go", "int(n.round & 1)", "0"},
+		{"that two envelopes save", "shm/exchange.go", "int(n.round&1)", "0"},
 		{"before sleeping", "shm/node.go", "bell.Ring(ringer)", "_, _ = bell, ringer"},
 	} {
 		source := testkit.ReadFile(t, testkit.Path(cut.file))

@@ -6,6 +6,7 @@ package tcp
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/control"
@@ -21,20 +22,26 @@ var bytesPerKey int64 = 64 << 30
 type transport struct {
 	group   *control.Group
 	channel string
+	width   int           // connections to each peer; see stripes.go
 	peers   map[int]*peer // by rank
 }
 
-// A peer's two directions begin on one socket.
 type peer struct {
+	connections        []*connection
+	sending, receiving stripes
+}
+
+// A connection's two directions begin on one socket.
+type connection struct {
 	first   socket
 	out, in direction
 }
 
 type direction struct {
 	*socket
-	sender   int
-	carried  int64 // bytes, under its socket's key
-	moves    int   // to a new socket
+	stem     string // of its later sockets' names
+	carried  int64  // bytes, under its socket's key
+	moves    int    // to a new socket
 	previous *socket
 }
 
@@ -46,25 +53,48 @@ type socket struct {
 
 // New returns the Transport of a channel, whose name tells its sockets from the group's others. Each link is opened on its first use.
 func New(group *control.Group, channel string) inter.Transport {
-	return &transport{group: group, channel: channel, peers: map[int]*peer{}}
+	return &transport{group: group, channel: channel, width: 1, peers: map[int]*peer{}}
 }
 
 func (t *transport) Send(w *wait.Waiter, to int, data []byte) (int, error) {
-	return t.transfer(w, to, &t.peer(to).out, data, sys.FD.Send, (*encryptedLink).send, sys.Writable)
+	p := t.peer(to)
+	return t.stripe(to, &p.sending, data, func(c *connection, b []byte) (int, error) {
+		return t.transfer(w, to, &c.out, b, sys.FD.Send, (*encryptedLink).send, sys.Writable)
+	})
 }
 
 func (t *transport) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
-	return t.transfer(w, from, &t.peer(from).in, into, sys.FD.Recv, (*encryptedLink).recv, sys.Readable)
+	p := t.peer(from)
+	return t.stripe(from, &p.receiving, into, func(c *connection, b []byte) (int, error) {
+		return t.transfer(w, from, &c.in, b, sys.FD.Recv, (*encryptedLink).recv, sys.Readable)
+	})
+}
+
+// RoundTrip is the shortest that the kernel has seen to a rank that this one has exchanged messages with.
+func (t *transport) RoundTrip(rank int) time.Duration {
+	return t.peer(rank).connections[0].first.fd.RoundTrip()
 }
 
 func (t *transport) peer(rank int) *peer {
 	p := t.peers[rank]
 	if p == nil {
-		p = &peer{first: t.request(rank, t.channel)}
-		p.out, p.in = direction{socket: &p.first, sender: t.group.Failures.Rank}, direction{socket: &p.first, sender: rank}
+		p = new(peer)
 		t.peers[rank] = p
 	}
 	return p
+}
+
+// connect requests the first so many connections to a peer, and returns them.
+func (t *transport) connect(rank, count int) []*connection {
+	p := t.peers[rank]
+	for len(p.connections) < count {
+		name := fmt.Sprint(t.channel, "/", len(p.connections))
+		c := &connection{first: t.request(rank, name)}
+		c.out = direction{socket: &c.first, stem: fmt.Sprint(name, "/from ", t.group.Failures.Rank)}
+		c.in = direction{socket: &c.first, stem: fmt.Sprint(name, "/from ", rank)}
+		p.connections = append(p.connections, c)
+	}
+	return p.connections[:count]
 }
 
 func (t *transport) request(rank int, name string) socket {
@@ -119,7 +149,7 @@ func (t *transport) renew(rank int, d *direction) {
 		d.previous = d.socket
 	}
 	d.moves++
-	next := t.request(rank, fmt.Sprintf("%s/from %d/%d", t.channel, d.sender, d.moves))
+	next := t.request(rank, fmt.Sprint(d.stem, "/", d.moves))
 	d.socket, d.carried = &next, 0
 }
 
@@ -134,7 +164,9 @@ func (t *transport) close(sockets ...*socket) {
 
 func (t *transport) Close() {
 	for _, p := range t.peers {
-		t.close(&p.first, p.out.socket, p.out.previous, p.in.socket, p.in.previous)
+		for _, c := range p.connections {
+			t.close(&c.first, c.out.socket, c.out.previous, c.in.socket, c.in.previous)
+		}
 	}
 	clear(t.peers)
 }

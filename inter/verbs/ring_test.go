@@ -13,6 +13,18 @@ import (
 	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
+// readyChunks are those of int32 that lie one after the other in some memory.
+type readyChunks struct {
+	inter.Problem
+	memory []byte
+}
+
+func (readyChunks) IsReady(int) bool { return true }
+
+func (c readyChunks) Chunk(i int) inter.Chunk {
+	return inter.Chunk{Problem: c.Problem, Buffer: c.memory[4*c.Count*i:][:4*c.Count]}
+}
+
 // Ranks run far apart here, so grants and credits run out.
 func TestARingOfSixteenLooksAhead(t *testing.T) {
 	const nodes, chunks, chunkBytes = 16, 4, 512 << 10
@@ -28,16 +40,12 @@ func TestARingOfSixteenLooksAhead(t *testing.T) {
 		}
 		lane := inter.NewLane(r.Transport, leaders, new(kernel.Meter))
 		lane.LookAhead()
-		for k := 0; k < chunks && err == nil; k++ {
-			lane.Start(inter.Ring, inter.Problem{Kind: call.Allreduce, Nodes: nodes, Me: r.Index, Count: chunkBytes / 4}, r.Memory[k*chunkBytes:][:chunkBytes], &sum)
-			if k+1 < chunks {
-				lane.Foresee(r.Memory[(k+1)*chunkBytes:][:chunkBytes], true)
-			}
-			err = r.Until(func(w *wait.Waiter) (moved, done bool, err error) {
-				moved, err = lane.Advance(w)
-				return moved, !lane.Busy(), err
-			})
-		}
+		source := readyChunks{inter.Problem{Kind: call.Allreduce, Nodes: nodes, Me: r.Index, Count: chunkBytes / 4}, r.Memory}
+		lane.Begin(inter.Task{Algorithm: inter.Ring, Reducer: &sum, Source: source, Chunks: chunks, Batch: 1})
+		err = r.Until(func(w *wait.Waiter) (moved, done bool, err error) {
+			moved, err = lane.Advance(w)
+			return moved, !lane.Busy(), err
+		})
 		if err := errors.Join(err, awaitPosts(r)); err != nil {
 			return err
 		}

@@ -87,8 +87,8 @@ var kinds = [NumKinds]struct {
 }{
 	Allreduce:      {"Allreduce", Pipelined, Everyone, Everyone, 0, []string{"linear", "reduce-bcast", "recursive-doubling", "rabenseifner", "ring", "pairwise"}},
 	Reduce:         {"Reduce", Pipelined, Everyone, Root, 0, []string{"linear", "binomial", "chain", "pairwise"}},
-	Bcast:          {"Bcast", Pipelined, Root, Everyone, 0, []string{"linear", "binomial", "chain", "scatter-allgather", "multicast"}},
-	Allgather:      {"Allgather", Pipelined, Owner, Everyone, 0, []string{"linear", "recursive-doubling", "ring"}},
+	Bcast:          {"Bcast", Pipelined, Root, Everyone, 0, []string{"linear", "binomial", "chain", "scatter-allgather", "pairwise", "multicast"}},
+	Allgather:      {"Allgather", Pipelined, Owner, Everyone, 0, []string{"linear", "recursive-doubling", "ring", "pairwise"}},
 	ReduceScatter:  {"ReduceScatter", Pipelined, Everyone, Owner, 0, []string{"linear", "ring", "pairwise"}},
 	Barrier:        {"Barrier", NoData, Nobody, Nobody, 0, nil},
 	Gather:         {"Gather", Blockwise, Owner, Root, 0, nil},

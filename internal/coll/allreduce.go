@@ -57,7 +57,7 @@ func (e *Engine) small(l *levels, r *round) (delivered bool, err error) {
 		return false, err
 	}
 	if l.node.Leads(0) {
-		// 2. Between nodes, the first leaders complete the sum by recursive doubling.
+		// 2. Between nodes, the first leaders complete the sum.
 		if err := e.crossSmall(l, r, sum); err != nil {
 			return false, err
 		}
@@ -65,13 +65,18 @@ func (e *Engine) small(l *levels, r *round) (delivered bool, err error) {
 	}
 
 	// 3. Inside the node again, each rank copies the result out.
-	return l.node.AwaitRelease()
+	if delivered, err = l.node.AwaitRelease(); r.sendsEarly && err == nil {
+		err = e.sendEarly(l, r) // the first chunks of a large message need not wait for the other nodes' signatures
+	}
+	return delivered, err
 }
 
 // large moves a message that small did not deliver. It goes in chunks, so the levels overlap:
 // while one chunk crosses the network, the next is reduced and the one before is copied out.
 func (e *Engine) large(l *levels, r *round) error {
-	l.node.StartPipeline()
+	if !r.sendsEarly {
+		l.startChunks(r)
+	}
 	for l.node.Busy() {
 		// 1. Inside the node, each rank sums its slice of a chunk.
 		reduced := e.phases.Mark(trace.Reduce, l.node.Reduce())

@@ -1,7 +1,6 @@
 package coll
 
 import (
-	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/plan"
 )
@@ -12,6 +11,6 @@ func (r *round) chooseBarrier(in *Inputs) {
 	r.Round = plan.Round{Call: r.Call, Signature: call.Signature{Kind: call.Barrier}, Piggybacked: true}
 	r.algorithm, r.why = nil, "there is no data, so the signature exchange is all"
 	if in.Distributed() {
-		r.algorithm = inter.RecursiveDoubling
+		r.algorithm = in.exchangeAlgorithm()
 	}
 }

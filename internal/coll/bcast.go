@@ -4,7 +4,6 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/multicast"
-	"github.com/hiercoll/hiercoll/internal/trace"
 )
 
 // chooseBcast plans for the methods in allreduce.go, with the root as the only sender.
@@ -40,26 +39,24 @@ func (e *Engine) SetMulticast(channels []*multicast.Channel) {
 // ForgoMulticast has the plans use the lanes' links instead. It must come before the first Bcast.
 func (e *Engine) ForgoMulticast() { e.inputs.MulticastFailed = true }
 
-// crossByMulticast is crossLarge for that algorithm.
-func (e *Engine) crossByMulticast(l *levels, r *round) (moved bool, err error) {
-	root := l.layout.NodeOf[r.Root]
-	for _, lane := range l.lanes {
-		chunk, ready := l.node.Outbound(lane.index)
-		advanced, done := ready, ready
-		if ready && !e.meter.Dry {
-			if advanced, done, err = lane.multicast.Bcast(e.waiter, root, chunk, l.node.IsLastOutbound(lane.index)); err != nil {
-				return false, err
-			}
-		}
-		if done {
-			l.node.CompleteOutbound(lane.index)
-			l.node.ReleaseOutbound(lane.index)
-		}
-		if done && root == l.layout.NodeOf[l.rank] {
-			e.meter.Messages++
-			e.meter.BytesSent += int64(len(chunk))
-		}
-		moved = moved || advanced
+// advanceByMulticast is advance for that algorithm.
+func (e *Engine) advanceByMulticast(lane *lane) (moved bool, err error) {
+	if lane.completed == lane.chunks || !lane.IsReady(lane.completed) {
+		return false, nil
 	}
-	return e.phases.Mark(trace.Network, moved), nil
+	chunk, moved, done := lane.Chunk(lane.completed), true, true
+	if !e.meter.Dry {
+		if moved, done, err = lane.multicast.Bcast(e.waiter, chunk.Root, chunk.Buffer, lane.completed+1 == lane.chunks); err != nil {
+			return false, err
+		}
+	}
+	if done {
+		lane.completed++
+		lane.levels.node.CompleteOutbound(lane.index)
+	}
+	if done && chunk.Root == chunk.Me {
+		e.meter.Messages++
+		e.meter.BytesSent += int64(len(chunk.Buffer))
+	}
+	return moved, nil
 }

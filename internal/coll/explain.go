@@ -30,9 +30,13 @@ func (e *Engine) Cost() Cost {
 	return Cost{raw.Peek(&e.meter.BytesSent), raw.Peek(&e.meter.Messages), raw.Peek(&e.meter.Operations)}
 }
 
+// BytesSaved is how many more bytes the engine would have sent without compression. Any goroutine may call it.
+func (e *Engine) BytesSaved() int64 { return raw.Peek(&e.meter.BytesSaved) }
+
 // An Explanation says how a call runs, and why. See hier.Explanation.
 type Explanation struct {
 	Levels, Method, Algorithm, Transport, Leaders, Root Choice
+	Compression                                         string
 
 	Layout *plan.Layout
 	Ranks  []Cost
@@ -43,6 +47,7 @@ type Cluster struct {
 	Members   []plan.Member
 	Settings  *config.Values
 	Transport Choice
+	Link      plan.Link // see Inputs
 	// Datagrams is what multicast sends, if a trial has shown that.
 	Datagrams       string
 	MulticastFailed bool // see Inputs
@@ -54,7 +59,10 @@ var staysOnNode = Choice{"none", "nothing leaves the node"}
 
 // Explain plans a call, and counts its cost in a dry run.
 func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
-	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name), c.MulticastFailed}, nodeOf: plan.Sharers(c.Members, c.Settings)}
+	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name), c.Link, c.MulticastFailed}, nodeOf: plan.Sharers(c.Members, c.Settings)}
+	if c.Link != (plan.Link{}) {
+		d.MakeRoomForLinks()
+	}
 	if c.Settings.UsesLinear() {
 		d.flat = plan.Flat(c.Members)
 		d.flatSegment = PrivateSegment(d.flat, 0)
@@ -70,14 +78,19 @@ func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
 	if p.round.algorithm == inter.Linear {
 		in.Layout = d.flat
 	}
-	e := &Explanation{p.levels(&in, c.Fallbacks), p.method(&in), p.Algorithm(), c.Transport, p.leaders(&in), p.root(&in), in.Layout, costs}
+	e := &Explanation{p.levels(&in, c.Fallbacks), p.method(&in), p.Algorithm(), c.Transport, p.leaders(&in), p.root(&in), "", in.Layout, costs}
 	if !in.Distributed() {
 		e.Transport = staysOnNode
 	}
 	if p.round.algorithm == byMulticast {
 		e.Algorithm.Why += "; the root's node sends each chunk once, in " + cmp.Or(c.Datagrams, "UDP") + " datagrams, and sends again over TCP only what a node has lost"
 	}
-	if p.round.Wide {
+	if p.round.Batch > 1 {
+		e.Algorithm.Why += fmt.Sprintf("; each lane has %d chunks in flight", p.round.Batch)
+	}
+	if e.Compression = p.Compression(); e.Compression != "" {
+		e.Algorithm.Why += fmt.Sprintf("; %s has the sums cross as %s", config.Compress, e.Compression)
+	} else if p.round.Wide {
 		e.Algorithm.Why += "; half floats cross as float32, so that no hop rounds them"
 	}
 	return e, nil

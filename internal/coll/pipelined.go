@@ -72,9 +72,12 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 	r.algorithm = nil
 	nodes, bytes, smallLimit := len(in.Nodes), r.Bytes(in.Size()), orElse(in.Settings.Small, smallLimit)
 	m := message{nodes, bytes, min(bytes, orElse(in.Settings.Chunk, networkChunk)) / nodes}
-	switch forced := in.forced(r.Kind, bytes); {
+	forced := in.forced(r.Kind, bytes)
+	switch {
 	case in.Size() == 1:
 		r.Piggybacked, r.why = true, "one rank only copies its input"
+	case nodes > 1 && in.compresses(r, bytes):
+		r.chooseCompressed(in, m, forced)
 	case in.Settings.Linear || forced == inter.Linear:
 		nodes, r.algorithm, r.why = in.Size(), inter.Linear, whyForced
 	case nodes == 1:
@@ -94,13 +97,21 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 	if ordered && nodes > 1 {
 		r.keepOrder(in)
 	}
-	r.Wide = r.needsWide(nodes, r.algorithm) || ordered && nodes > 1 && r.Type.IsHalf()
+	r.Wide = r.needsWide(nodes, r.algorithm) || r.Type.IsHalf() && (ordered && nodes > 1 || r.codec != nil)
+	if nodes > 1 && forced == nil && r.codec == nil {
+		r.saveRounds(in, m)
+	}
+	isOwnAlgorithm := r.algorithm == inter.Linear || r.algorithm == byMulticast
+	r.sendsEarly = in.Distributed() && !r.Piggybacked && !in.Registered && !isOwnAlgorithm
 	// The root of a Reduce does better in its dst, from which it sends little or nothing.
-	r.InSegment = in.Registered && r.Kind != call.Reduce && r.algorithm != inter.Linear && r.algorithm != byMulticast
+	r.InSegment = in.Registered && r.Kind != call.Reduce && !isOwnAlgorithm && r.codec == nil
 	// In the Allgather that a Gather is built on, most ranks have no dst.
-	r.Strided = r.Kind == call.Allgather && r.algorithm == inter.Ring && in.MostLocal == 1 && !r.InSegment && r.Offsets == nil && r.Call.Kind.Receivers() != call.Root
+	r.Strided = r.Kind == call.Allgather && (r.algorithm == inter.Ring || r.algorithm == inter.Pairwise) && in.MostLocal == 1 && !r.InSegment && r.Offsets == nil && r.Call.Kind.Receivers() != call.Root
 	r.chooseReducers(in, nodes, ordered)
 	r.choosePiece(in, nodes, bytes)
+	if r.Batch = 1; r.sendsEarly {
+		r.chooseBatch(in)
+	}
 }
 
 // forced returns the algorithm that a setting forces for a message, or nil.

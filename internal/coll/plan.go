@@ -10,6 +10,7 @@ import (
 	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -20,6 +21,8 @@ type Inputs struct {
 	Settings *config.Values
 	// Registered says that the lanes' transport must copy whatever does not lie in the segment.
 	Registered bool
+	// Link is that between the hosts, if the lanes use TCP.
+	Link plan.Link
 	// MulticastFailed says that a setting asks for multicast, and the communicator does without.
 	MulticastFailed bool
 }
@@ -45,7 +48,10 @@ type round struct {
 	plan.Round
 	algorithm  *inter.Algorithm // nil if nothing leaves the node
 	why        string
-	gathersTo  int // the only rank that needs the blocks of a piggybacked Allgather, or else -1
+	order      *inter.Algorithm // see inter.Task
+	codec      *kernel.Codec    // nil unless the round is compressed
+	sendsEarly bool             // see Engine.sendEarly
+	gathersTo  int              // the only rank that needs the blocks of a piggybacked Allgather, or else -1
 	exchange   shm.Exchange
 	isPrepared bool // the exchange is filled in, and the pages of the segment that the round needs are reserved
 	inPlace    bool // when it last ran, it used the ranks' buffers where they lie
@@ -59,7 +65,7 @@ type route struct{ method, algorithm, leaders Choice }
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
 	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
 	p.round.Round, p.round.inPlace, p.round.isPrepared = plan.Round{Call: programCall, Signature: s, Offsets: p.round.Offsets}, false, false
-	p.round.gathersTo = -1
+	p.round.gathersTo, p.round.order, p.round.codec, p.round.sendsEarly = -1, nil, nil, false
 	p.round.Kind = s.Kind.WithEqualCounts()
 	switch s.Kind {
 	case call.Allreduce:

@@ -67,7 +67,8 @@ func newModelOn(t *testing.T, spec string, grouped bool, given config.Given, tra
 		for _, lane := range e.levels.lanes {
 			transports = append(transports, transport(&networks[lane.index], rank))
 		}
-		e.SetTransports(transports)
+		_, isAsync := transport(new(transporttest.Network), rank).(inter.AsyncTransport)
+		e.SetTransports(transports, isAsync)
 		m.engines = append(m.engines, e)
 	}
 	return m

@@ -66,7 +66,10 @@ func (c *Comm) setUpAlone(ctx context.Context, kind call.Kind, s call.Signature,
 		if err != nil {
 			return err
 		}
-		return c.path.Upgrade(c.Steps(), setup.Child{Path: c.path, Ranks: c.path.AllRanks()}, c.path.Settings)
+		if err := c.path.Upgrade(c.Steps(), setup.Child{Path: c.path, Ranks: c.path.AllRanks()}, c.path.Settings); err != nil {
+			return err
+		}
+		return c.path.Measure(c.Steps())
 	})
 	if err != nil {
 		c.path.Group.SpreadFailure()
@@ -119,6 +122,7 @@ func (c *Comm) derive(ctx context.Context, kind call.Kind, choose func(*setup.Bl
 			return c.path.Upgrade(steps, setup.Child{}, b.Settings)
 		}
 		b.IDs, b.Members = c.path.Subset(ranks)
+		b.ParentLink = c.path.Link()
 		child = c.family.newComm(b)
 		child.naming.lineage = lineage
 		if err := step.Await(steps, func(w *step.Work) error { return fault.Renumber(child.connect(w), ranks) }); err != nil {

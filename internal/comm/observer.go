@@ -30,9 +30,10 @@ type observer struct {
 
 // A planKey is what makes one plan distinct from another, for the log.
 type planKey struct {
-	kind      call.Kind
-	method    string
-	algorithm coll.Choice
+	kind        call.Kind
+	method      string
+	algorithm   coll.Choice
+	compression string
 }
 
 // start is called once the communicator is connected.
@@ -65,11 +66,13 @@ func (o *observer) record(kind call.Kind, s call.Signature, err error) {
 		return
 	}
 	p := o.path.Engine.Last()
-	key := planKey{kind, p.MethodName(size), p.Algorithm()}
+	key := planKey{kind, p.MethodName(size), p.Algorithm(), p.Compression()}
 	if o.phases != nil {
-		o.phases.End(kind.String(), map[string]any{
-			"call": o.path.Labels.Text(p.Signature), "bytes": p.DataBytes(size), "method": key.method, "algorithm": key.algorithm.Name,
-		}, "")
+		args := map[string]any{"call": o.path.Labels.Text(p.Signature), "bytes": p.DataBytes(size), "method": key.method, "algorithm": key.algorithm.Name}
+		if key.compression != "" {
+			args["compression"] = key.compression
+		}
+		o.phases.End(kind.String(), args, "")
 	}
 	level, message := zap.DebugLevel, "call"
 	if !o.logged[key] {
@@ -80,7 +83,11 @@ func (o *observer) record(kind call.Kind, s call.Signature, err error) {
 		if key.algorithm.Name == "none" {
 			transport = "none"
 		}
+		compression := zap.Skip()
+		if key.compression != "" {
+			compression = zap.String("compression", key.compression)
+		}
 		entry.Write(zap.String("call", o.path.Labels.Text(p.Signature)), zap.String("method", key.method), zap.String("algorithm", key.algorithm.Name),
-			zap.String("transport", transport), zap.String("why", key.algorithm.Why))
+			zap.String("transport", transport), compression, zap.String("why", key.algorithm.Why))
 	}
 }

@@ -12,9 +12,9 @@ import (
 
 // Stats is what one rank has done on a communicator.
 type Stats struct {
-	Cost  coll.Cost
-	Calls int64
-	Last  *call.Description // of the last collective, or nil
+	Cost              coll.Cost
+	Calls, BytesSaved int64
+	Last              *call.Description // of the last collective, or nil
 	// Waited is all time spent waiting. WaitedForArrival is the part that passed before all ranks had made a collective call.
 	Waited, WaitedForArrival time.Duration
 }
@@ -24,7 +24,7 @@ func (c *Comm) Stats() (s Stats) {
 	if c.Size() == 0 {
 		return s
 	}
-	s = Stats{Cost: c.engine.Cost(), Calls: raw.Peek(&c.observer.calls), WaitedForArrival: raw.Peek(&c.observer.waitedForArrival)}
+	s = Stats{Cost: c.engine.Cost(), BytesSaved: c.engine.BytesSaved(), Calls: raw.Peek(&c.observer.calls), WaitedForArrival: raw.Peek(&c.observer.waitedForArrival)}
 	s.Waited = c.times().Total
 	isIdle := c.gate.tryHold(func() {
 		if last := c.engine.Last(); last != nil {

@@ -176,8 +176,6 @@ func (c *Config) checkConflicts() error {
 				return conflict(setting, Linear, "")
 			case c.Reproducible && reduces && a != "pairwise":
 				return conflict(setting, Reproducible, ", or use pairwise, which alone can keep the order of the sum")
-			case c.Compress != Off && reduces && a != "pairwise":
-				return conflict(setting, Compress, ", or use pairwise, which alone rounds a value no more than twice")
 			}
 		}
 	}

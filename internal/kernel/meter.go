@@ -11,6 +11,7 @@ type Meter struct {
 
 	Operations int64 // elements combined
 	BytesSent  int64 // over the network
+	BytesSaved int64 // that compression has kept off it
 	Messages   int64 // sent over the network
 	Copied     int64 // bytes; a dry Meter leaves it alone
 
@@ -61,6 +62,24 @@ func (m *Meter) Stream(dst, src []byte) {
 	}
 	m.streamer.Copy(dst, src)
 	m.Copied += int64(len(src))
+}
+
+// Pack is c.Pack, unless the Meter is dry.
+func (m *Meter) Pack(c *Codec, packed, values []byte, salt uint32) {
+	if m.Dry {
+		m.Pretend(packed, values)
+	} else {
+		c.Pack(packed, values, salt)
+	}
+}
+
+// Unpack is c.Unpack, unless the Meter is dry.
+func (m *Meter) Unpack(c *Codec, values, addends, packed []byte) {
+	if m.Dry {
+		m.Pretend(packed, values)
+	} else {
+		c.Unpack(values, addends, packed)
+	}
 }
 
 // Pretend is what a dry Meter does in place of touching memory.

@@ -26,7 +26,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control/failure"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/phrase"
-	"github.com/hiercoll/hiercoll/internal/transport"
+	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -40,8 +40,16 @@ const (
 	// MaxTargets bounds the ranks that one message goes to.
 	MaxTargets = 1024
 
-	envelopeBytes = 128
+	envelopeBytes  = 128
+	maxWindowBytes = 16 << 20
 )
+
+// Limits returns EagerBytes and WindowBytes for a link between hosts. They grow with what
+// the link holds, since a sender that waits for an answer leaves it empty for a round trip.
+func Limits(link plan.Link) (eager, window int) {
+	held := link.BytesIn(link.RoundTrip)
+	return min(max(EagerBytes, 4*held), pieceBytes), min(max(WindowBytes, 4*held), maxWindowBytes)
+}
 
 // Setup is what an Endpoint knows of its communicator.
 type Setup struct {
@@ -51,9 +59,16 @@ type Setup struct {
 	NodeOf []int
 	// Dial returns the Transport of one link. It uses the provider named by whichever end wanted the link
 	// first, since a rank can be asked for a link before it knows which its new communicator has.
-	Dial func(provider string, peer int) (inter.Transport, transport.Capabilities, error)
+	Dial func(provider string, peer int) (Connection, error)
 	// Waiter is a fresh one, with the communicator's backoff policy.
 	Waiter wait.Waiter
+}
+
+// A Connection is the way to one rank of another node.
+type Connection struct {
+	inter.Transport
+	JoinBytes int // see transport.Capabilities
+	Link      plan.Link
 }
 
 // An Op is one message to send, or to receive.

@@ -172,9 +172,12 @@ func (m *matcher) otherTag(except int32) (least int32, found bool) {
 }
 
 // credit bounds what a sender may have sent eagerly and its receiver not yet received. Both counts wrap.
-type credit struct{ spent, refunded uint32 }
+type credit struct {
+	spent, refunded uint32
+	window          int
+}
 
 // isLeft reports whether one more message may go eagerly.
-func (c credit) isLeft() bool { return c.spent-c.refunded < WindowBytes }
+func (c credit) isLeft() bool { return int(c.spent-c.refunded) < c.window }
 
 func creditFor(bytes int) uint32 { return uint32(bytes + envelopeBytes) }

@@ -48,7 +48,7 @@ func TestMatchingFollowsTheOrderOfSendingWithinEachTag(t *testing.T) {
 }
 
 func TestCreditLastsUntilTheWindowIsFull(t *testing.T) {
-	c, sent := credit{spent: math.MaxUint32 - 5, refunded: math.MaxUint32 - 5}, 0
+	c, sent := credit{spent: math.MaxUint32 - 5, refunded: math.MaxUint32 - 5, window: WindowBytes}, 0
 	for ; c.isLeft(); sent++ {
 		c.spent += creditFor(EagerBytes)
 	}

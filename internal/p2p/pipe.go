@@ -13,7 +13,6 @@ import (
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
-	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/wait"
 	"github.com/hiercoll/hiercoll/shm"
 )
@@ -113,12 +112,13 @@ type pipe struct {
 
 func (e *Endpoint) openPipe(l *link) (err error) {
 	l.peer, l.local = l.rank, e.NodeOf[l.rank] == e.NodeOf[e.Rank]
-	if !l.local {
-		var can transport.Capabilities
-		if l.transport, can, err = e.Dial(e.provider, l.rank); err != nil {
+	if l.eagerBytes, l.window = EagerBytes, WindowBytes; !l.local {
+		c, err := e.Dial(e.provider, l.rank)
+		if err != nil {
 			return err
 		}
-		l.joinable = can.JoinBytes
+		l.transport, l.joinable = c.Transport, c.JoinBytes
+		l.eagerBytes, l.window = Limits(c.Link)
 		e.Group.RequestConnect(l.rank, e.provider, nil)
 		return nil
 	}

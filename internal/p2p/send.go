@@ -49,7 +49,8 @@ func (a *address) isNeeded() bool {
 type sender struct {
 	nextSeq uint32
 	credit
-	asking bool // for credit
+	eagerBytes int  // the longest message that may go to this rank alone before its receive has begun
+	asking     bool // for credit
 	// blocked has the sends that wait for the link to come up, or for credit.
 	blocked queue[transfer]
 	// unanswered has the sends that wait for a CTS, or for a relay to say that it is done.
@@ -164,7 +165,7 @@ func (e *Endpoint) sendFirstFrame(t *transfer) {
 			return
 		}
 	}
-	isShort, hasCredit := len(t.Data) <= EagerBytes, true
+	isShort, hasCredit := len(t.Data) <= EagerBytes || len(t.addresses) == 1 && len(t.Data) <= t.addresses[0].link.eagerBytes, true
 	for i := 0; i < len(t.addresses) && isShort; i++ {
 		l := t.addresses[i].link
 		hasCredit = hasCredit && l.credit.isLeft()

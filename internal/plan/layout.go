@@ -29,6 +29,8 @@ type Layout struct {
 	Nodes []Node
 	// Lanes is how many chunks can cross the network side by side.
 	Lanes int
+	// LaneBytes is the room for one lane's chunks. Only what a call uses of it takes memory.
+	LaneBytes int
 	// Order lists the ranks node by node; node i has Order[Starts[i]:Starts[i+1]].
 	Order, Starts []int
 	// NodeOf gives each rank's index in Nodes.
@@ -83,7 +85,7 @@ func NewLayout(members []Member, settings *config.Values) *Layout {
 		keys = subtrees(members)
 	}
 	nodes := partition(len(members), func(rank int) int { return keys[rank] })
-	l := &Layout{NodeOf: make([]int, len(members)), Starts: []int{0}}
+	l := &Layout{NodeOf: make([]int, len(members)), Starts: []int{0}, LaneBytes: config.MaxChunk}
 	for i, ranks := range nodes {
 		for _, rank := range ranks {
 			l.NodeOf[rank] = i
@@ -104,6 +106,11 @@ func NewLayout(members []Member, settings *config.Values) *Layout {
 		l.Nodes = append(l.Nodes, newNode(members, ranks, l.Lanes, !settings.Reproducible))
 	}
 	return l
+}
+
+// MakeRoomForLinks gives the lanes room for as many chunks as a link between hosts may need in flight.
+func (l *Layout) MakeRoomForLinks() {
+	l.LaneBytes = MaxLaneBytes / l.Lanes / config.MaxChunk * config.MaxChunk
 }
 
 // Sharers gives each rank a number that is equal for those that exchange messages through shared memory.

@@ -25,6 +25,8 @@ type Round struct {
 	// chunks that take Piece elements from every block, or in proportion from a shorter block.
 	Piggybacked bool
 	Piece       int
+	// Batch is how many chunks a lane has in flight between nodes.
+	Batch int
 	// Payload is the most bytes that a rank piggybacks.
 	Payload int
 	// PrefersInPlace says not to piggyback the data after all, if it lies in memory from Alloc.

@@ -17,7 +17,7 @@ import (
 // Cluster describes the communicator's ranks, for explaining a call.
 func (p *Path) Cluster() *coll.Cluster {
 	n := &p.network
-	return &coll.Cluster{Members: p.Members, Settings: &p.Settings.Values, Transport: n.choice, Datagrams: n.datagrams, MulticastFailed: n.multicastFailed, Fallbacks: p.fallbacks()}
+	return &coll.Cluster{Members: p.Members, Settings: &p.Settings.Values, Transport: p.transportChoice(), Link: p.Link(), Datagrams: n.datagrams, MulticastFailed: n.multicastFailed, Fallbacks: p.fallbacks()}
 }
 
 // PredictCluster describes ranks in a layout such as "6x4" that each have a core. It reads the settings as Init does.

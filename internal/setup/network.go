@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
@@ -50,8 +49,9 @@ func (p *Path) openBaseLanes() error {
 	}
 	base := p.Job.baseProvider()
 	transports, err := base.Open(p.Group, p.Engine.Channels(), p.Log)
-	p.Engine.SetTransports(transports)
+	p.Engine.SetTransports(transports, false)
 	p.network = network{provider: base.Capabilities().Name, choice: predictTransport(p.Settings), refused: map[string]string{}}
+	p.useLink(p.ParentLink)
 	return err
 }
 
@@ -64,14 +64,16 @@ func (p *Path) OpenEndpoint() *p2p.Endpoint {
 }
 
 // dial returns the Transport of one link for messages. Each link has its own Transport, so that each can have a send and a receive in progress.
-func (p *Path) dial(name string, peer int) (inter.Transport, transport.Capabilities, error) {
+func (p *Path) dial(name string, peer int) (p2p.Connection, error) {
 	provider := p.Job.provider(name)
 	channel := transport.Channel{Name: "messages", Ranks: []int{p.Rank, peer}, NUMA: p.Members[p.Rank].NUMA, Turn: p.LocalRank, Alternative: p.network.alternative}
 	transports, err := provider.Open(p.Group, []transport.Channel{channel}, p.Log)
 	if err != nil {
-		return nil, transport.Capabilities{}, err
+		return p2p.Connection{}, err
 	}
-	return transports[0], provider.Capabilities(), nil
+	link := p.Link()
+	transport.Spread(transports[0], p.connections(link, 1, p.Size()-len(p.NodeRanks)))
+	return p2p.Connection{Transport: transports[0], JoinBytes: provider.Capabilities().JoinBytes, Link: link}, nil
 }
 
 // needsNetwork reports whether these ranks, under some settings, would have any lane.

@@ -1,10 +1,11 @@
 // Package setup builds what a communicator's calls run on.
 //
 // [Join] makes a process part of a [Job]. A [Blueprint] says which of the job's ranks a communicator has; split.go
-// works that out for Split and Dup. A [Path] is one rank's data path in the communicator, and is built in two stages:
+// works that out for Split and Dup. A [Path] is one rank's data path in the communicator, and is built in three stages:
 //
 //	Connect  the control links, the node's segment, and lanes over TCP
 //	Upgrade  RDMA and multicast, where they pass a trial on all ranks
+//	Measure  the delay and the rate between the hosts, unless a parent has done that
 package setup
 
 import (
@@ -33,6 +34,8 @@ type Blueprint struct {
 	Settings *config.Config
 	UserLog  *zap.Logger // nil unless the program gave one
 	IsWorld  bool
+	// ParentLink is what the communicator that this one is made from knows of its network.
+	ParentLink plan.Link
 	// Goroutines says that a wait may depend on another goroutine of this process, and must yield to it.
 	Goroutines bool
 }
@@ -65,6 +68,7 @@ type Path struct {
 
 	segment segment
 	network network
+	link    atomic.Pointer[plan.Link]
 	gpuLane atomic.Pointer[inter.Lane]
 }
 
@@ -104,6 +108,9 @@ func (p *Path) Connect(ctx context.Context) error {
 		return err
 	}
 	p.Layout = plan.NewLayout(p.Members, &p.Settings.Values)
+	if p.spansHosts() {
+		p.Layout.MakeRoomForLinks()
+	}
 	if err := p.shareSegment(ctx); err != nil {
 		return err
 	}
@@ -127,7 +134,7 @@ func (p *Path) Connect(ctx context.Context) error {
 // Close releases the path, however far its set-up has come. No call may be in progress.
 func (p *Path) Close() error {
 	p.Group.Leave() // after this, the control plane no longer touches the segment
-	p.Engine.SetTransports(nil)
+	p.Engine.SetTransports(nil, false)
 	p.Engine.SetMulticast(nil)
 	p.CloseGPULane()
 	return p.segment.close()

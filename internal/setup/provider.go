@@ -8,6 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/plan"
 	"github.com/hiercoll/hiercoll/internal/step"
 	"github.com/hiercoll/hiercoll/internal/transport"
 	"github.com/hiercoll/hiercoll/internal/trial"
@@ -67,7 +68,8 @@ func (p *Path) tryProvider(c step.Call, child Child, provider transport.Provider
 	case !isRequired:
 		child.network.choice = coll.Choice{Name: name, Why: "every node has an " + provider.Capabilities().Hardware + ", and a trial exchange worked"}
 	}
-	child.Engine.SetTransports(lanes.transports)
+	child.Engine.SetTransports(lanes.transports, provider.Capabilities().Registers)
+	child.useLink(plan.Link{}) // what was measured holds only for the base provider
 	child.network.provider, lanes.transports = name, nil
 	return true, nil
 }

@@ -50,8 +50,13 @@ func Compare(c Call, s call.Signature) error {
 // Max returns the largest of the ranks' values.
 func Max(c Call, own int) (int, error) {
 	most := []int64{int64(own)}
-	err := c.Step(call.Signature{Kind: call.Allreduce, Type: kernel.Int64, Op: kernel.Max, Count: 1}, raw.Bytes(most), raw.Bytes(most))
+	err := MaxOfEach(c, most)
 	return int(most[0]), err
+}
+
+// MaxOfEach is Max for several values, in place.
+func MaxOfEach(c Call, values []int64) error {
+	return c.Step(call.Signature{Kind: call.Allreduce, Type: kernel.Int64, Op: kernel.Max, Count: int64(len(values))}, raw.Bytes(values), raw.Bytes(values))
 }
 
 // Alltoall is an in-place MPI_Alltoall with one element of values for each rank.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -80,6 +81,15 @@ func Detach(conn *net.TCPConn) (FD, error) {
 // SetCongestionControl picks a TCP socket's congestion control algorithm.
 func (fd FD) SetCongestionControl(name string) error {
 	return unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
+}
+
+// RoundTrip is the shortest that the kernel has seen on a TCP socket, or 0 if it does not say.
+func (fd FD) RoundTrip() time.Duration {
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil || info.Min_rtt == math.MaxUint32 {
+		return 0
+	}
+	return time.Duration(info.Min_rtt) * time.Microsecond
 }
 
 // AcceptIPv4Too makes an IPv6 socket that is not yet bound serve both families.

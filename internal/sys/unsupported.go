@@ -56,6 +56,7 @@ func SignalGroup(int, syscall.Signal)                  {}
 func Park([]PollFD, time.Duration)                     {}
 func (FD) Dup() (FD, error)                            { return NoFD, errUnsupported }
 func PeerHasClosed(syscall.Conn) bool                  { return false }
+func (FD) RoundTrip() time.Duration                    { return 0 }
 func ReservePort(netip.Addr) (FD, uint16, error)       { return NoFD, 0, errUnsupported }
 func (FD) CloseWrite()                                 {}
 func (FD) Undelivered() (int, bool)                    { return 0, true }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -111,4 +112,19 @@ func InboxOf(t inter.Transport) []byte {
 		return t.Inbox()
 	}
 	return nil
+}
+
+// Spread gives a Transport so many connections to each peer, if it has connections. Both ends call it between the same two messages.
+func Spread(t inter.Transport, connections int) {
+	if t, hasConnections := t.(interface{ Spread(int) }); hasConnections {
+		t.Spread(connections)
+	}
+}
+
+// RoundTrip is the shortest that a Transport has seen to a rank, or 0 if it does not know.
+func RoundTrip(t inter.Transport, rank int) time.Duration {
+	if t, knows := t.(interface{ RoundTrip(int) time.Duration }); knows {
+		return t.RoundTrip(rank)
+	}
+	return 0
 }

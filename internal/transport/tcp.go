@@ -17,7 +17,7 @@ type tcpProvider struct{}
 
 func (tcpProvider) Capabilities() Capabilities {
 	// A stream can be read in any pieces, but past this length the copy costs as much as the packet that it saves.
-	return Capabilities{Name: "tcp", Datagrams: "UDP", JoinBytes: 2 * inter.DivisibleBytes}
+	return Capabilities{Name: "tcp", Datagrams: "UDP", JoinBytes: tcp.WholeBytes}
 }
 
 func (tcpProvider) Offered(*control.Peer) bool { return true }

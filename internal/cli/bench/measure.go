@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/inter"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/sys/host"
 	"github.com/hiercoll/hiercoll/internal/testing/bind"
@@ -139,14 +140,20 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 
 // complete adds the call's plan to a result, and the number of wrong elements on all ranks.
 func (m *measurer) complete(ctx context.Context, c *hier.Comm, explain func(hier.Call) (*hier.Explanation, error), k oracle.Case, dst []byte, result *Result) (*Result, error) {
-	if c.Rank() == 0 {
+	if c.Rank() == 0 || c.Stats().BytesSaved > 0 {
 		explanation, err := explain(hier.Call{
 			Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root), Alloc: m.Alloc,
 		})
 		if err != nil {
 			return nil, err
 		}
-		result.Method, result.Algorithm = explanation.Method.Name, explanation.Algorithm.Name
+		result.Method, result.Algorithm, result.Compression = explanation.Method.Name, explanation.Algorithm.Name, explanation.Compression
+		if roundings := len(explanation.Nodes); result.Compression != "" {
+			if result.Algorithm == inter.Pairwise.Name {
+				roundings = 2
+			}
+			k.Allow(result.Compression, roundings)
+		}
 	}
 	if m.Check == 0 {
 		return result, nil

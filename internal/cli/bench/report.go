@@ -61,6 +61,8 @@ type Result struct {
 	Wrong     *int    `json:"wrong"` // nil if unchecked
 	Method    string  `json:"method"`
 	Algorithm string  `json:"algorithm"`
+	// With a Compression, an element is Wrong only if it is off by more than that codec's bound.
+	Compression string `json:"compression,omitempty"`
 }
 
 func newReport(ctx context.Context, c *hier.Comm, p *Plan) (*Report, error) {

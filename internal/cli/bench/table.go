@@ -69,7 +69,8 @@ func (r *Report) line(row Row) string {
 	if r.comparesSHM() {
 		text += fmt.Sprintf("%8.1f", row.WithoutSHM.Microseconds/row.InPlace.Microseconds)
 	}
-	return text + "  " + strings.TrimSuffix(row.InPlace.Method+"/"+row.InPlace.Algorithm, "/none") + "\n"
+	text += "  " + strings.TrimSuffix(row.InPlace.Method+"/"+row.InPlace.Algorithm, "/none")
+	return strings.TrimSuffix(text+"/"+row.InPlace.Compression, "/") + "\n"
 }
 
 func decimals(x float64) string { return strconv.FormatFloat(x, 'f', 2, 64) }

@@ -26,6 +26,8 @@ func (l *layout) forbidsDirect(settings *config.Values) string {
 		return "a setting has the nodes talk over TCP"
 	case settings.Reproducible:
 		return config.Reproducible + " is on, and only the host sums in its order"
+	case settings.Compress != config.Off:
+		return config.Compress + " is on, and only the host compresses"
 	case settings.ForcesAlgorithm():
 		return "a setting forces an algorithm of the host's"
 	case len(slices.Compact(slices.Sorted(slices.Values(l.nodeOf)))) < len(l.domains):

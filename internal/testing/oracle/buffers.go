@@ -2,6 +2,7 @@ package oracle
 
 import (
 	"bytes"
+	"math"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/kernel"
@@ -83,6 +84,9 @@ func (c Case) differences(got, pattern []byte) (count int) {
 
 // equal lets the sign of a complex product's zero part differ, since the order of the factors decides it.
 func (c Case) equal(a, b []byte) bool {
+	if c.Tolerance > 0 {
+		return math.Abs(c.float(a)-c.float(b)) <= c.Tolerance
+	}
 	switch c.Type {
 	case kernel.Complex64:
 		return raw.As[complex64](a)[0] == raw.As[complex64](b)[0]
@@ -90,4 +94,27 @@ func (c Case) equal(a, b []byte) bool {
 		return raw.As[complex128](a)[0] == raw.As[complex128](b)[0]
 	}
 	return bytes.Equal(a, b)
+}
+
+// Allow sets Tolerance to the stated bound, for a sum that a codec rounds so many times.
+func (c *Case) Allow(codec string, roundings int) {
+	const largestInput = 8
+	largest := float64(largestInput * c.Size)
+	if c.Op == kernel.Avg {
+		largest = largestInput
+	}
+	c.Tolerance = float64(roundings) * new(kernel.NewCodec(codec, kernel.Float32)).Error(largest)
+	if c.Type.IsHalf() { // the result is rounded to its type too
+		c.Tolerance += largest / 256
+	}
+}
+
+func (c Case) float(element []byte) float64 {
+	switch c.Type {
+	case kernel.Float32:
+		return float64(raw.As[float32](element)[0])
+	case kernel.Float64:
+		return raw.As[float64](element)[0]
+	}
+	return float64(kernel.FromHalf(c.Type, raw.As[uint16](element)[0]))
 }

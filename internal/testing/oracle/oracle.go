@@ -28,6 +28,8 @@ type Case struct {
 	call.Signature
 	Size int
 	Seed uint64
+	// Tolerance is how far an element of a compressed sum may be from the exact one. See Allow.
+	Tolerance float64
 }
 
 // A value is one element: an integer's bits, or a float.
