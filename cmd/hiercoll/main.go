@@ -32,10 +32,7 @@ func main() {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(runCommand(), statusCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), tuneCommand(), doctorCommand(), &cobra.Command{
-		Use: run.AgentCommand, Hidden: true,
-		RunE: func(*cobra.Command, []string) error { return run.Agent(os.Stdin, os.Stdout) },
-	})
+	root.AddCommand(runCommand(), statusCommand(), benchCommand(), explainCommand(), topoCommand(), envCommand(), tuneCommand(), doctorCommand(), agentCommand())
 	root.SetArgs(respell(os.Args[1:]))
 
 	err := root.Execute()
@@ -45,4 +42,11 @@ func main() {
 		status = 1
 	}
 	os.Exit(int(status))
+}
+
+func agentCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: run.AgentCommand, Hidden: true}
+	ports := cmd.Flags().String(run.PortsFlag, "", "the ports to pick, as the launcher writes them")
+	cmd.RunE = func(*cobra.Command, []string) error { return run.Agent(os.Stdin, os.Stdout, *ports) }
+	return cmd
 }

@@ -42,6 +42,7 @@ const (
 	GPUDirect     = "HIER_GPU_DIRECT"
 	Net           = "HIER_NET"
 	Iface         = "HIER_IFACE"
+	Ports         = "HIER_PORTS"
 	RDMAPorts     = "HIER_RDMA_PORTS"
 	ServiceLevel  = "HIER_RDMA_SERVICE_LEVEL"
 	TrafficClass  = "HIER_RDMA_TRAFFIC_CLASS"
@@ -82,6 +83,7 @@ type Values struct {
 	GPUIPC                     bool
 	Encrypt                    string // On, Off or "auto"
 	SocketDir, Net, Iface      string
+	Ports                      PortRange
 	RDMAPorts, GPUDirect       string
 	ServiceLevel, TrafficClass int
 	Leaders, Small, Chunk      int
@@ -145,6 +147,8 @@ var Table = []Setting{
 		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp", "verbs")},
 	{Iface, Own, "", true, "The interface (`eth1`), subnet (`10.1.0.0/16`) or RDMA ports (`mlx5_0:1`) to use. Unset: the one that reaches rank 0.",
 		text(func(v *Values) *string { return &v.Iface })},
+	{Ports, JobWide, "", true, "The TCP ports that ranks may listen on, for firewalls: `30000-30100`. A rank needs 2. Unset: any free ones.",
+		portRange},
 	{RDMAPorts, Own, "", true, "The RDMA ports to use (`mlx5_0,mlx5_2:1`), or `auto` for the fastest that work. Unset: `HIER_IFACE` guides the choice.",
 		text(func(v *Values) *string { return &v.RDMAPorts })},
 	{ServiceLevel, Own, "0", true, "The service level of RDMA packets, 0 to 15.",

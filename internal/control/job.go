@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/hiercoll/hiercoll/internal/control/ports"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
@@ -23,6 +24,8 @@ type Job struct {
 	Silence time.Duration
 	// SocketDir is the directory of the job's Unix sockets. If it is empty, they are in the abstract namespace.
 	SocketDir string
+	// Ports is where the listener and the closed port come from.
+	Ports ports.Pool
 	// Labels are nil unless the job is one group of a larger one.
 	Labels *phrase.Labels
 }

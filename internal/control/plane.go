@@ -22,6 +22,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/control/agreement"
 	"github.com/hiercoll/hiercoll/internal/control/failure"
+	"github.com/hiercoll/hiercoll/internal/control/ports"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/sys"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -62,6 +63,7 @@ type Plane struct {
 	rank       int
 	servers    []*wire.Server
 	closedPort sys.FD                  // see probe
+	claims     [2]*ports.Claim         // of the TCP listener and of closedPort
 	peers      atomic.Pointer[[]*Peer] // by ID; a writer holds mu, and replaces the whole list
 	world      atomic.Pointer[Group]
 	reporter   atomic.Pointer[Reporter]
@@ -97,19 +99,12 @@ type Plane struct {
 func Listen(job Job, own *Peer, world ID, ip string) (p *Plane, err error) {
 	p = New(job, own.ID, world)
 	job.removeStaleSockets()
-	for _, address := range []string{net.JoinHostPort(ip, "0"), job.Socket(strconv.Itoa(own.ID))} {
-		server, err := wire.Listen(address)
-		if err != nil {
-			p.Close()
-			return nil, err
-		}
-		p.servers = append(p.servers, server)
-		wire.Serve(server, job.keyOf(own.ID), p.answer, p.revokeAll)
-	}
-	own.Addr = p.servers[0].Addr().String()
-	if p.closedPort, own.ClosedPort, err = sys.ReservePort(own.ip()); err != nil {
+	if err := p.bind(own, ip); err != nil {
 		p.Close()
 		return nil, err
+	}
+	for _, server := range p.servers {
+		wire.Serve(server, job.keyOf(own.ID), p.answer, p.revokeAll)
 	}
 	p.spawn(func() {
 		for wire.Sleep(p.ctx, suspensionTime) == nil {
@@ -117,6 +112,24 @@ func Listen(job Job, own *Peer, world ID, ip string) (p *Plane, err error) {
 		}
 	})
 	return p, nil
+}
+
+// bind takes this rank's TCP listener, its Unix socket and its closed port.
+func (p *Plane) bind(own *Peer, ip string) (err error) {
+	var server *wire.Server
+	if server, p.claims[0], err = p.job.Ports.Listen(ip); err != nil {
+		return err
+	}
+	p.servers, own.Addr = append(p.servers, server), server.Addr().String()
+	if server, err = wire.Listen(p.job.Socket(strconv.Itoa(own.ID))); err != nil {
+		return err
+	}
+	p.servers = append(p.servers, server)
+	p.claims[1], err = p.job.Ports.Pick(func(port uint16) (err error) {
+		p.closedPort, own.ClosedPort, err = sys.ReservePort(own.ip(), port)
+		return err
+	})
+	return err
 }
 
 // New returns a control plane that nobody can reach, for a world of one rank.
@@ -166,6 +179,9 @@ func (p *Plane) Close() {
 	p.mu.Unlock()
 	for _, server := range p.servers {
 		server.Close()
+	}
+	for _, claim := range p.claims {
+		claim.Release()
 	}
 	p.running.Wait()
 }

@@ -166,17 +166,24 @@ func LimitSegments(socket syscall.RawConn) error {
 	})
 }
 
-// ReservePort binds a free TCP port and does not listen, so that the kernel refuses every connection to it.
-func ReservePort(ip netip.Addr) (_ FD, port uint16, err error) {
-	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: ip.As16()})
+// ReservePort binds a TCP port, or any free one for 0, and does not listen, so that the kernel refuses every connection to it.
+func ReservePort(ip netip.Addr, port uint16) (_ FD, bound uint16, err error) {
+	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: ip.As16(), Port: int(port)})
 	if ip.Is4() {
-		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
+		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4(), Port: int(port)}
 	}
 	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return NoFD, 0, os.NewSyscallError("socket", err)
 	}
+	// SO_REUSEADDR gets past an earlier listener's connections in TIME_WAIT. Left on, it would let another socket listen here.
+	if port != 0 {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) // without it, such a port only counts as taken
+	}
 	if err = unix.Bind(fd, address); err == nil {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 0)
+	}
+	if err == nil {
 		address, err = unix.Getsockname(fd)
 	}
 	if err != nil {
@@ -187,6 +194,19 @@ func ReservePort(ip netip.Addr) (_ FD, port uint16, err error) {
 		return FD(fd), uint16(address.(*unix.SockaddrInet4).Port), nil
 	}
 	return FD(fd), uint16(address.(*unix.SockaddrInet6).Port), nil
+}
+
+// ClaimName binds an abstract Unix socket that takes no connections. It fails with EADDRINUSE while another has the name.
+func ClaimName(name string) (FD, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return NoFD, os.NewSyscallError("socket", err)
+	}
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: name}); err != nil {
+		FD(fd).Close()
+		return NoFD, os.NewSyscallError("bind", err)
+	}
+	return FD(fd), nil
 }
 
 // CloseWrite ends the data of a socket, even if a forked child holds it too.

@@ -3,7 +3,6 @@ package run
 import (
 	"encoding/gob"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -17,7 +16,7 @@ import (
 )
 
 // Agent runs one host's share of a job: see AgentCommand.
-func Agent(in io.Reader, out io.Writer) error {
+func Agent(in io.Reader, out io.Writer, portsFlag string) error {
 	report := func(e event) {
 		text, _ := json.Marshal(e)                         // plain data cannot fail
 		_, _ = fmt.Fprintf(out, "%s%s\n", eventMark, text) // if the launcher is gone, the input ends too
@@ -26,7 +25,7 @@ func Agent(in io.Reader, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if err := runShare(in, report, cleaner); err != nil {
+	if err := runShare(in, report, cleaner, portsFlag); err != nil {
 		host, _ := os.Hostname() // it is only shown
 		report(event{Rank: noRank, Exit: &exitInfo{Status: 1, Text: fmt.Sprintf("on %s: %v", host, err)}})
 	}
@@ -35,15 +34,15 @@ func Agent(in io.Reader, out io.Writer) error {
 	return nil
 }
 
-func runShare(in io.Reader, report func(event), cleaner *cleaner) error {
+func runShare(in io.Reader, report func(event), cleaner *cleaner, portsFlag string) error {
 	signals := make(chan os.Signal, 1)
 	notifyStop(signals)
-	port, err := freePort("")
-	joinPort, joinErr := freePort("")
-	if err := errors.Join(err, joinErr); err != nil {
+	greeting, release, err := pickPorts(portsFlag)
+	defer release()
+	if err != nil {
 		return err
 	}
-	report(event{Port: port, JoinPort: joinPort, IP: loginIP()})
+	report(greeting)
 
 	commands := readCommands(in)
 	var first command
@@ -107,24 +106,17 @@ func readCommands(in io.Reader) <-chan command {
 	return commands
 }
 
-func freePort(ip string) (int, error) {
-	listener, err := net.Listen("tcp", net.JoinHostPort(ip, "0"))
-	if err != nil {
-		return 0, err
-	}
-	defer listener.Close()
-	return listener.Addr().(*net.TCPAddr).Port, nil
-}
-
 // loginIP is the address at which ssh reached this host, if other hosts can use it too.
 func loginIP() string {
 	fields := strings.Fields(os.Getenv("SSH_CONNECTION")) // the client's address and port, then the server's
 	if len(fields) != 4 || !net.ParseIP(fields[2]).IsGlobalUnicast() {
 		return ""
 	}
-	if _, err := freePort(fields[2]); err != nil { // the variable was inherited from another host
-		return ""
+	probe, err := net.ListenPacket("udp", net.JoinHostPort(fields[2], "0")) // not TCP, which must keep to HIER_PORTS
+	if err != nil {
+		return "" // the variable was inherited from another host
 	}
+	_ = probe.Close()
 	return fields[2]
 }
 

@@ -35,7 +35,7 @@ type event struct {
 	Lines  []byte    `json:",omitempty"`
 	Stderr bool      `json:",omitempty"`
 	Exit   *exitInfo `json:",omitempty"`
-	// An agent's first event has two free ports on its host, and the address at which ssh reached it, if known.
+	// An agent's first event has two free ports on its host (or noPort), and the address at which ssh reached it, if known.
 	Port     int    `json:",omitempty"`
 	JoinPort int    `json:",omitempty"`
 	IP       string `json:",omitempty"`

@@ -75,19 +75,24 @@ func dial(a *attempt, index int) hostRunner {
 	return h
 }
 
-func (j *Job) agentOn(host string) *exec.Cmd {
+func (j *Job) agentOn(index int) *exec.Cmd {
+	host, args := j.Hosts[index], j.agentArgs(index)
 	if host == "localhost" {
-		return exec.Command(j.Agent, AgentCommand)
+		return exec.Command(j.Agent, args...)
 	}
 	ssh := j.SSH
 	if name, _, _ := strings.Cut(ssh, " "); filepath.Base(name) == "ssh" {
 		ssh += openSSHOptions(j.SilenceLimit)
 	}
-	return exec.Command("sh", "-c", "exec "+ssh+` "$@"`, "--ssh", host, shellQuote(j.Agent)+" "+AgentCommand)
+	line := shellQuote(j.Agent) + " " + AgentCommand
+	for _, arg := range args[1:] {
+		line += " " + shellQuote(arg)
+	}
+	return exec.Command("sh", "-c", "exec "+ssh+` "$@"`, "--ssh", host, line)
 }
 
 func (h *remoteHost) serve(a *attempt, host string) error {
-	cmd := a.agentOn(host)
+	cmd := a.agentOn(h.index)
 	cmd.SysProcAttr = sys.DetachedAttributes() // so that ssh fails where it would prompt
 	out, err := capture(cmd, h.receive)
 	if err != nil {

@@ -21,8 +21,10 @@ type Launch struct {
 	Rank, Size int
 	// Rank 0 listens at Addr. If Addr is empty, rank 0 publishes its address through Store.
 	Addr string
-	// Elsewhere are other addresses to try for rank 0, if the launcher does not say which node it is on.
+	// Elsewhere are other addresses to try for rank 0, if the launcher does not say which node or port it is on.
 	Elsewhere []string
+	// RootPorts, if not nil, are the ports of those addresses. Rank 0 takes the first that is free.
+	RootPorts []uint16
 	Store     config.Store
 	// Job tells this job from others that use the same address. It is not secret.
 	Job string

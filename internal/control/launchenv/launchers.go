@@ -88,6 +88,9 @@ const firstSlurmPort, slurmPorts = 20000, 10000
 // maxSearchedNodes bounds the nodes on which a rank looks for rank 0.
 const maxSearchedNodes = 256
 
+// maxSearchedPorts bounds the ports of HIER_PORTS on which it looks.
+const maxSearchedPorts = 16
+
 func slurm(ctx context.Context, settings *config.Config, e *environment) Launch {
 	l := Launch{Launcher: "srun", Rank: e.number("SLURM_PROCID"), Size: e.number("SLURM_STEP_NUM_TASKS"), HostsAreUp: true}
 	l.Job = e.get("SLURM_JOB_ID") + "." + e.get("SLURM_STEP_ID")
@@ -115,11 +118,29 @@ func slurm(ctx context.Context, settings *config.Config, e *environment) Launch 
 		return l
 	}
 	hash := sha256.Sum256([]byte(l.Job))
-	for i, host := range hosts {
-		hosts[i] = net.JoinHostPort(host, strconv.Itoa(firstSlurmPort+int(binary.BigEndian.Uint32(hash[:])%slurmPorts)))
+	seed := binary.BigEndian.Uint32(hash[:])
+	ports := []uint16{uint16(firstSlurmPort + seed%slurmPorts)}
+	if settings.Ports.Len() > 0 {
+		ports = spreadOver(settings.Ports, seed)
+		l.RootPorts = ports
 	}
-	l.Addr, l.Elsewhere = hosts[0], hosts[1:]
+	var addresses []string
+	for _, port := range ports {
+		for _, host := range hosts {
+			addresses = append(addresses, net.JoinHostPort(host, strconv.Itoa(int(port))))
+		}
+	}
+	l.Addr, l.Elsewhere = addresses[0], addresses[1:]
 	return l
+}
+
+// spreadOver derives several ports from a seed, since in a small range another job may well have the first.
+func spreadOver(r config.PortRange, seed uint32) []uint16 {
+	ports := make([]uint16, min(r.Len(), maxSearchedPorts))
+	for i := range ports {
+		ports[i] = r.At(int(seed%uint32(r.Len())) + i*r.Len()/len(ports))
+	}
+	return ports
 }
 
 func localAddress(job string) string {

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/control/ports"
 )
 
 // launchersInterface returns the first usable interface in the launcher's own variable, such as GLOO_SOCKET_IFNAME, or nil.
@@ -110,11 +111,22 @@ func listenAddress(addr string) string {
 	return ":" + port
 }
 
+// portsOf returns the ports that a rank may pick. That of HIER_JOIN is bound only after start-up, and is free whenever its holder has ended.
+func portsOf(c *config.Config) ports.Pool {
+	pool := ports.Pool{Range: c.Ports}
+	if c.Join != nil {
+		pool.Except = ports.Of(c.Join[0])
+	}
+	return pool
+}
+
 // A rootInfo is what rank 0 passes through a launcher's store: where it listens, and the secret for connecting.
 type rootInfo struct {
 	IPs    []string
 	Port   string
 	Secret string
+	// Failure says why rank 0 has no port.
+	Failure string `json:",omitempty"`
 }
 
 // addresses lists where to look for rank 0. It drops the addresses that this host has too, such as docker0's, unless none would remain,

@@ -23,6 +23,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
+	"github.com/hiercoll/hiercoll/internal/wait"
 )
 
 const (
@@ -122,15 +123,24 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 				addresses, key, trusted = info.addresses(ctx, p.preferredIP(ctx, iface)), next, time.Now().Add(failureGrace)
 				reach.since = p.clock.Elapsed()
 			}
+			if info.Failure != "" {
+				if time.Now().After(trusted) || wire.Sleep(ctx, pause) != nil {
+					return nil, fault.New(fault.System, 0, "%.1024s", info.Failure).Remote()
+				}
+				continue
+			}
 		}
 		where := strings.Join(addresses, " or ")
-		conn, err := dialAny(ctx, wire.Dialer{}, addresses, key)
+		conn, err := p.dialRoot(ctx, addresses, key)
 		switch {
 		case err == nil:
 			p.rootKey = key.Key
 			return &client{p, conn}, nil
 		case control.IsOwnFailure(err):
 			return nil, err
+		case p.RootPorts != nil && ctx.Err() == nil && isAnotherListener(err): // rank 0 will skip that port
+			reach.since = p.clock.Elapsed()
+			status.Store(oneLine(err))
 		case errors.Is(err, wire.ErrVersion):
 			return nil, fault.New(fault.Mismatch, 0, "%w", err)
 		case errors.Is(err, wire.ErrRefused) && time.Now().After(trusted), errors.Is(err, wire.ErrStranger) && p.Addr != "":
@@ -151,6 +161,20 @@ func (p *participant) findRoot(ctx context.Context, iface *Interface) (role, err
 				"check that it runs, and that %s names its host", rankZero, where, p.config.Timeout, status.Load(), config.Addr)
 		}
 	}
+}
+
+// dialRoot tries each address once. Where they have several ports, another program may accept on one and never answer, so it gives up on that.
+func (p *participant) dialRoot(ctx context.Context, addresses []string, key wire.Credential) (net.Conn, error) {
+	if p.RootPorts != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = wait.WithTimeout(ctx, answerTime+time.Duration(len(addresses))*stagger)
+		defer cancel()
+	}
+	return dialAny(ctx, wire.Dialer{}, addresses, key)
+}
+
+func isAnotherListener(err error) bool {
+	return errors.Is(err, wire.ErrRefused) || errors.Is(err, wire.ErrStranger) || errors.Is(err, wire.ErrVersion)
 }
 
 // preferredIP is this host's address on the network that the user has named, if any.

@@ -28,6 +28,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/control/launchenv"
+	"github.com/hiercoll/hiercoll/internal/control/ports"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/phrase"
@@ -301,14 +302,16 @@ func (p *participant) listenForPeers(ctx context.Context, world *World, in *invi
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%w", err)
 	}
 	job := control.Job{Credential: p.credential.For("job", in.Seed), Silence: silenceLimit(world.Config), SocketDir: world.Config.SocketDir, Labels: p.options.Labels}
-	job.Encrypt = world.Config.Encrypt
+	job.Encrypt, job.Ports = world.Config.Encrypt, portsOf(world.Config)
 	if excess := len(job.Socket()) - maxSocketPath; excess > 0 {
 		return c, leave, fault.New(fault.Invalid, p.Rank, "%s is %d bytes too long for the path of a socket in it, "+
 			"whose limit is %d: choose a shorter one", config.SocketDir, excess, maxSocketPath)
 	}
 	world.ID = fmt.Sprintf("%x", job.Key.Derive("id")[:8])
 	c.Peer = p.describe(interfaceOf(ip))
-	if world.Plane, err = control.Listen(job, c.Peer, in.World, ip); err != nil {
+	if world.Plane, err = control.Listen(job, c.Peer, in.World, ip); errors.Is(err, ports.ErrNoneFree) {
+		return c, leave, fault.New(fault.System, p.Rank, "%w", err)
+	} else if err != nil {
 		return c, leave, fmt.Errorf("cannot listen for other ranks: %w; check %s and %s", err, config.Iface, config.SocketDir)
 	}
 	c.Peer.Node, leave, err = p.findNode(ctx, job, world.Plane, in.Members)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
+	"github.com/hiercoll/hiercoll/internal/control/ports"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/phrase"
@@ -40,6 +41,7 @@ type event struct {
 type root struct {
 	*participant
 	server   *wire.Server
+	claim    *ports.Claim
 	events   chan event
 	sessions []*session // by rank; rank 0 has no conn
 	// waiting holds every session that has sent a hello, valid or not, and awaits an answer.
@@ -54,7 +56,7 @@ func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, e
 	key, err := r.listen(ctx, iface)
 	if err != nil {
 		if r.server != nil {
-			r.server.Close()
+			r.close()
 		}
 		return nil, err
 	}
@@ -69,30 +71,55 @@ func (p *participant) becomeRoot(ctx context.Context, iface *Interface) (role, e
 }
 
 func (r *root) listen(ctx context.Context, iface *Interface) (key wire.Credential, err error) {
-	if r.Addr != "" {
-		if r.server, err = wire.Listen(listenAddress(r.Addr)); errors.Is(err, syscall.EADDRINUSE) {
-			return key, fault.New(fault.Invalid, 0, "%s is taken, by another program or a second rank 0: "+
-				"give %s another port", r.Addr, config.Addr)
-		} else if err != nil {
-			return key, fmt.Errorf("%w: check %s", err, config.Addr)
-		}
-		return r.startupKey(""), nil
+	pool := portsOf(r.config)
+	switch {
+	case r.Addr == "":
+		return r.listenAndShare(ctx, iface, pool)
+	case r.RootPorts != nil:
+		host, _, _ := net.SplitHostPort(listenAddress(r.Addr)) // the launch has made the address
+		pool.Only = r.RootPorts
+		r.server, r.claim, err = pool.Listen(host)
+		return r.startupKey(""), err
 	}
+	if r.server, err = wire.Listen(listenAddress(r.Addr)); errors.Is(err, syscall.EADDRINUSE) {
+		return key, fault.New(fault.Invalid, 0, "%s is taken, by another program or a second rank 0: "+
+			"give %s another port", r.Addr, config.Addr)
+	} else if err != nil {
+		return key, fmt.Errorf("%w: check %s", err, config.Addr)
+	}
+	return r.startupKey(""), nil
+}
 
-	mine := rootInfo{Port: "0", Secret: rand.Text()}
+// listenAndShare picks a port, and tells the other ranks through the launcher's store. If there is none, it tells them that.
+func (r *root) listenAndShare(ctx context.Context, iface *Interface, pool ports.Pool) (key wire.Credential, err error) {
+	mine := rootInfo{Secret: rand.Text()}
 	if earlier := r.Store.Shared(); earlier != "" {
 		_ = json.Unmarshal([]byte(earlier), &mine) // this process wrote it
 	}
-	if r.server, err = wire.Listen(":" + mine.Port); err != nil {
-		return key, err
-	}
-	_, mine.Port, _ = net.SplitHostPort(r.server.Addr().String())
 	mine.IPs = nil
 	for _, candidate := range interfaces() {
 		if iface == nil || candidate.IP == iface.IP {
 			mine.IPs = append(mine.IPs, candidate.IP.String())
 		}
 	}
+	switch {
+	case mine.Failure != "": // the store cannot take another value
+		return key, errors.New(mine.Failure)
+	case mine.Port != "":
+		r.server, err = wire.Listen(":" + mine.Port)
+	default:
+		r.server, r.claim, err = pool.Listen("")
+	}
+	if errors.Is(err, ports.ErrNoneFree) {
+		mine.Failure = err.Error()
+		if _, shareErr := r.share(ctx, mine); shareErr == nil {
+			_ = wire.Sleep(ctx, failureGrace) // a host program passes the value on only while Init runs
+		}
+	}
+	if err != nil {
+		return key, err
+	}
+	_, mine.Port, _ = net.SplitHostPort(r.server.Addr().String())
 	mine, err = r.share(ctx, mine)
 	return r.startupKey(mine.Secret), err
 }
@@ -124,7 +151,11 @@ func (r *root) receive(ctx context.Context, conn net.Conn, _ struct{}) {
 }
 
 func (r *root) ownIP() string { return "" }
-func (r *root) close()        { r.server.Close() }
+
+func (r *root) close() {
+	r.server.Close()
+	r.claim.Release()
+}
 
 func (r *root) exchangeHello(ctx context.Context, h hello) (w welcome, err error) {
 	r.sessions[0] = &session{hello: h}
