@@ -88,8 +88,7 @@ def main() -> None:
     dist.init_process_group(backend, init_method="file://" + store, rank=rank, world_size=ranks)
     for entry in sizes:
         size, calls = map(int, entry.split(":"))
-        # Gloo's calls take milliseconds, so fewer of them give as steady a median.
-        microseconds = measure(collective, getattr(torch, dtype), size, int(warmups), max(min(calls, 5), calls // 8))
+        microseconds = measure(collective, getattr(torch, dtype), size, int(warmups), calls)
         if rank == 0:
             print(f"time {size} {microseconds:.4f}")
     dist.destroy_process_group()

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"crypto/rand"
 	"fmt"
 	"path/filepath"
@@ -9,8 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/hiercoll/hiercoll/internal/cli/bench"
 )
 
 // A contender is one library, with one set of options, to time in the scenario.
@@ -27,6 +24,7 @@ const (
 	ours
 	inPyTorch // ours, which is measured against Gloo alone
 	bareLoop  // benchmarks/peers/bare.c, which shows what the hardware allows
+	limit     // the wire floor
 )
 
 // The contenders whose buffers are shared have this after their names.
@@ -53,13 +51,6 @@ func (r *race) outOfPlace() bool {
 	return slices.Contains([]string{"gather", "alltoall", "pingpong"}, r.collective)
 }
 
-func (r *race) warmups() string {
-	if r.againstFloor > 0 {
-		return "1"
-	}
-	return "5"
-}
-
 // placement is the flags with which hiercoll starts ranks on the scenario's hosts.
 func (r *race) placement() []string {
 	if r.rate == "" {
@@ -68,27 +59,53 @@ func (r *race) placement() []string {
 	return []string{"--ssh", "on", "-H", r.hosts()}
 }
 
-func (r *race) contenders() []contender {
-	var sizes []string
+// bench is the command that times hiercoll. `hiercoll bench` takes one count of calls for all sizes,
+// so on shaped links it runs once for each count. The words that follow this command go to each run.
+func (r *race) bench() []string {
+	var groups []string
+	previous := -1
 	for _, size := range r.sizes {
-		sizes = append(sizes, strconv.Itoa(size))
+		calls := r.againstFloor // 0 leaves it to bench.Iterations
+		if r.isShaped() {
+			calls = r.calls(size)
+		}
+		if calls == previous {
+			groups[len(groups)-1] += fmt.Sprintf(",%d", size)
+		} else {
+			groups = append(groups, fmt.Sprintf(`"$@" -n %d --sizes %d`, calls, size))
+		}
+		previous = calls
 	}
-	command := slices.Concat([]string{r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.outOfPlace()), "--json", "-",
-		"-w", r.warmups(), "-n", strconv.Itoa(r.againstFloor), "--sizes", strings.Join(sizes, ",")}, r.placement())
+	return slices.Concat([]string{"bash", "-ec", strings.Join(groups, "; "), "bash",
+		r.tool("hiercoll"), "bench", r.collective, "-d", r.datatype, "--in-place=" + strconv.FormatBool(!r.outOfPlace()), "--json", "-", "-w", strconv.Itoa(r.warmups())}, r.placement())
+}
+
+// arguments are those of the programs in benchmarks/peers.
+func (r *race) arguments(calls func(size int) int) []string {
+	args := []string{r.collective, r.datatype, strconv.Itoa(r.warmups())}
+	for _, size := range r.sizes {
+		args = append(args, fmt.Sprintf("%d:%d", size, calls(size)))
+	}
+	return args
+}
+
+func (r *race) contenders() []contender {
+	command := r.bench()
 	all := []contender{{hiercoll, ours, command}}
 	if r.variants != nil {
 		all = nil
 	}
 	for _, setting := range r.variants {
-		all = append(all, contender{setting, ours, slices.Concat([]string{"env", setting}, command)})
+		variant := slices.Concat([]string{"env", setting}, command)
+		if slices.Contains(compressions[1:], setting) { // a rounded sum would fail the check
+			variant = append(variant, "-c", "0")
+		}
+		all = append(all, contender{setting, ours, variant})
 	}
 	if r.againstFloor > 0 && r.fixedCollective == "" {
 		return all
 	}
-	args := []string{r.collective, r.datatype, r.warmups()}
-	for _, size := range r.sizes {
-		args = append(args, fmt.Sprintf("%d:%d", size, cmp.Or(r.againstFloor, bench.Iterations(size))))
-	}
+	args := r.arguments(r.calls)
 	if r.preloadInto != "" {
 		return r.withAndWithoutPreload(r.preloadInto, args)
 	}
@@ -103,12 +120,15 @@ func (r *race) contenders() []contender {
 		}
 	}
 	if r.isSweep {
-		all = append(all, r.withAndWithoutPreload("Open MPI", args)[0], contender{"PyTorch with " + hiercoll, inPyTorch, slices.Concat(r.pyTorch("hier"), args)})
+		all = append(all, r.withAndWithoutPreload("Open MPI", args)[0], contender{"PyTorch with " + hiercoll, inPyTorch, r.pyTorch("hier")})
 	}
-	for _, c := range append(slices.Concat(r.openMPI(), r.mpich()), contender{name: gloo, command: r.pyTorch("gloo")}) {
-		if r.only == nil || r.only.MatchString(c.name) || r.isSweep && c.name == gloo {
+	for _, c := range slices.Concat(r.openMPI(), r.mpich()) {
+		if r.only == nil || r.only.MatchString(c.name) {
 			all = append(all, contender{c.name, peer, slices.Concat(c.command, args)})
 		}
+	}
+	if r.only == nil || r.only.MatchString(gloo) || r.isSweep {
+		all = append(all, contender{gloo, peer, r.pyTorch("gloo")})
 	}
 	return all
 }
@@ -141,6 +161,9 @@ func (r *race) openMPI() []contender {
 	}
 	const ob1 = "--mca pml ob1 --mca btl self,sm,tcp "
 	variants := []contender{variant("Open MPI", ob1)}
+	if r.isShaped() && r.ranks == len(r.ranksByNode) { // with one rank a host, HAN has no hierarchy to use
+		return variants
+	}
 	if r.rate != "" { // HAN works only between nodes, and coll/sm only on one
 		variants = append(variants, variant("Open MPI HAN", ob1+"--mca coll_han_priority 100"), variant("Open MPI flat", ob1+"--mca coll ^han"))
 	} else {
@@ -156,7 +179,7 @@ func (r *race) openMPI() []contender {
 func (r *race) mpich() []contender {
 	ranks := strconv.Itoa(r.ranks)
 	switch {
-	case r.oversubscribed(): // both spin without yielding
+	case r.oversubscribed() && !r.isShaped(): // both spin without yielding, which matters less on a slow link
 		return nil
 	case r.rate != "":
 		return []contender{{name: "MPICH", command: []string{r.tool("mpich", "bin", "mpiexec"),
@@ -177,5 +200,5 @@ func (r *race) pyTorch(backend string) []string {
 	}
 	return slices.Concat([]string{r.tool("hiercoll"), "run"}, r.placement(), []string{
 		"-x", "GLOO_SOCKET_IFNAME=" + iface, "-x", "PYTHONPATH=" + r.tool("site"), r.tool("pytorch", "bin", "python"), r.tool("pytorch.py"), backend, r.tool("store-" + rand.Text()),
-	})
+	}, r.arguments(r.pyTorchCalls))
 }

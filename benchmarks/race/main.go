@@ -40,7 +40,7 @@ func main() {
 	flag.StringVar(&s.datatype, "type", "float32", "float32, float64 or bfloat16")
 	flag.BoolVar(&s.isSweep, "sweep", false, "race every collective, also through the preloaded library and PyTorch, and print the worst ratios first (default cases: 1x2 2x2)")
 	flag.IntVar(&s.rounds, "rounds", 3, "turns for each contender, in each run")
-	flag.IntVar(&s.count, "count", 16, "how many sizes a run draws")
+	flag.IntVar(&s.count, "count", 0, fmt.Sprintf("how many sizes a run draws (default: %d, or %d on links with delay)", usualCount, delayedCount))
 	flag.Func("seeds", "a seed for each run, with commas (default: three random ones)", func(list string) error {
 		seeds = nil
 		for text := range strings.SplitSeq(list, ",") {
@@ -66,38 +66,41 @@ func main() {
 		}
 		return nil
 	})
-	var names []string
+	names := map[bool][]string{}
 	for _, c := range scenarios {
-		names = append(names, c.name)
+		names[c.onRequest] = append(names[c.onRequest], c.name)
 	}
 	flag.Usage = func() {
-		log.Printf("usage: benchmarks/run [flags] [CASE...]\ncases (default: all): %s", strings.Join(names, " "))
+		log.Printf("usage: benchmarks/run [flags] [CASE...]\nA case may be a glob, such as '*-10ms'.\ndefault cases: %s\nother cases: %s",
+			strings.Join(names[false], " "), strings.Join(names[true], " "))
 		flag.PrintDefaults()
 	}
 	flag.Parse()
-	chosen := names
-	if flag.NArg() > 0 {
-		chosen = flag.Args()
-	} else if s.isSweep {
-		chosen = []string{"1x2", "2x2"}
+	globs := flag.Args()
+	if len(globs) == 0 && s.isSweep {
+		globs = []string{"1x2", "2x2"}
+	}
+	chosen, err := choose(globs)
+	if err != nil {
+		flag.Usage()
+		log.Fatalf("race: %v", err)
 	}
 	raced := strings.Split(cmp.Or(s.collective, "allreduce"), ",")
 	if s.isSweep && s.collective == "" {
 		raced = collectives
 	}
-	if s.rounds < 1 || slices.ContainsFunc(raced, func(name string) bool { return !slices.Contains(collectives, name) }) || s.count < 1 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) ||
-		slices.ContainsFunc(chosen, func(name string) bool { return !slices.Contains(names, name) }) {
+	if s.rounds < 1 || slices.ContainsFunc(raced, func(name string) bool { return !slices.Contains(collectives, name) }) || s.count < 0 || !slices.Contains([]string{"float32", "float64", "bfloat16"}, s.datatype) {
 		flag.Usage()
-		log.Fatal("race: a case, a collective, the type or a number is not one of those above")
+		log.Fatal("race: a collective, the type or a number is not one of those above")
 	}
 	sizes = slices.Compact(slices.Sorted(slices.Values(sizes)))
 
 	fmt.Printf("%s, %s kernels; median of %d rounds. Where a ratio is above 1, the name after the slash is faster.\n", host.CPUName(), kernel.InstructionSet(), s.rounds)
 	var all []summary
 	for _, collective := range raced {
-		for _, name := range chosen {
+		for _, c := range chosen {
 			s.collective = collective
-			all = append(all, raceSeeds(s, scenarios[slices.Index(names, name)], sizes, seeds)...)
+			all = append(all, raceSeeds(s, c, sizes, seeds)...)
 		}
 	}
 	if s.isSweep {

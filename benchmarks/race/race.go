@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"os/exec"
 	"slices"
@@ -43,10 +44,13 @@ func newRace(s settings, c scenario, seed uint64) *race {
 	}
 	switch {
 	case c.sizes != nil:
+	case c.roundTrip > 0:
+		last := c.longest / r.unit() * r.unit()
+		r.sizes = slices.Compact(append(drawSizes(seed, cmp.Or(s.count, delayedCount)-1, 8, last, r.unit()), last))
 	case s.collective == "allreduce":
-		r.sizes = drawSizes(seed, s.count, 8, c.longest, r.unit())
+		r.sizes = drawSizes(seed, cmp.Or(s.count, usualCount), 8, c.longest, r.unit())
 	default:
-		r.sizes = drawSizes(seed, s.count, shortestOther, longestOther, r.unit())
+		r.sizes = drawSizes(seed, cmp.Or(s.count, usualCount), shortestOther, longestOther, r.unit())
 	}
 	return r
 }
@@ -84,12 +88,12 @@ func (r *race) run() error {
 			}
 			r.add(c.name, c.role, times)
 		}
-		if r.againstFloor > 0 {
+		if r.againstFloor > 0 || r.roundTrip > 0 && r.collective != "barrier" {
 			times, err := r.floor()
 			if err != nil {
 				return err
 			}
-			r.add(wireFloor, peer, times)
+			r.add(wireFloor, limit, times)
 		}
 	}
 	return r.report()
@@ -112,17 +116,29 @@ func (r *race) execute(command ...string) ([]byte, error) {
 	return output, nil
 }
 
+// shaper is the words that put the scenario's delay or cap on the links, and then run the words after them.
+func (r *race) shaper() []string {
+	const script = `"$0" "$1"; shift; exec "$@"`
+	switch {
+	case r.roundTrip > 0:
+		return []string{"bash", "-ec", script, r.tool("add-delay"), fmt.Sprint(r.roundTrip.Microseconds() / 2)}
+	case r.capped:
+		return []string{"bash", "-ec", script, r.tool("cap-flows"), fmt.Sprint(capMbit, "mbit")}
+	}
+	return nil
+}
+
 // turn returns a contender's time at each size.
 func (r *race) turn(c contender) (times []float64, err error) {
-	output, err := r.execute(c.command...)
+	output, err := r.execute(slices.Concat(r.shaper(), c.command)...)
 	if err != nil {
 		return nil, err
 	}
-	var report bench.Report
+	var rows []bench.Row
 	if bytes.HasPrefix(output, []byte("{")) {
-		err = json.Unmarshal(output, &report)
+		rows, err = readRows(output)
 	}
-	for _, row := range report.Rows {
+	for _, row := range rows {
 		if result := cmp.Or(row.OutOfPlace, row.InPlace); row.Root >= 0 { // such a call is over when its slowest rank is done
 			times = append(times, result.Slowest)
 		} else {
@@ -141,7 +157,34 @@ func (r *race) turn(c contender) (times []float64, err error) {
 	return times, nil
 }
 
-// floor is the time that the least traffic of an Allreduce or a Bcast takes, at the rate that iperf3 gets.
+// readRows returns the rows of one or more reports of `hiercoll bench`.
+func readRows(output []byte) (rows []bench.Row, err error) {
+	for decoder := json.NewDecoder(bytes.NewReader(output)); ; {
+		var report bench.Report
+		if err := decoder.Decode(&report); errors.Is(err, io.EOF) {
+			return rows, nil
+		} else if err != nil {
+			return nil, err
+		}
+		rows = append(rows, report.Rows...)
+	}
+}
+
+// wireBits is the least that the busiest link must carry in one call.
+func (r *race) wireBits(size int) float64 {
+	bits, others := 8*float64(size), 1-1/float64(len(r.ranksByNode))
+	switch r.collective {
+	case "allreduce":
+		return 2 * others * bits
+	case "bcast", "reduce":
+		return bits
+	case "pingpong":
+		return 2 * bits
+	}
+	return others * bits
+}
+
+// floor is the time of wireBits at the rate that iperf3 gets. It runs without the delay, since TCP's slow start would lower that rate.
 func (r *race) floor() (times []float64, err error) {
 	output, err := r.execute("bash", "-c", `on node1 iperf3 -s -1 >/dev/null &
 		until on node1 ss -Hltn | grep -q 5201; do sleep 0.05; done; iperf3 -c node1 -t 2 -J`)
@@ -158,12 +201,8 @@ func (r *race) floor() (times []float64, err error) {
 	if err := json.Unmarshal(output, &iperf); err != nil {
 		return nil, err
 	}
-	copies := 2 - 2/float64(len(r.ranksByNode))
-	if r.collective == "bcast" {
-		copies = 1
-	}
 	for _, size := range r.sizes {
-		times = append(times, copies*8*float64(size)/iperf.End.Received.Rate*1e6)
+		times = append(times, r.wireBits(size)/iperf.End.Received.Rate*1e6)
 	}
 	return times, nil
 }

@@ -74,6 +74,12 @@ func (r *race) report() error {
 	if r.rate != "" {
 		title += ", link rate " + r.rate
 	}
+	if r.roundTrip > 0 {
+		title += ", round trip " + r.roundTrip.String()
+	}
+	if r.capped {
+		title += fmt.Sprintf(", %dmbit for each connection", capMbit)
+	}
 	drawn := ""
 	if r.isDrawn {
 		drawn = fmt.Sprintf(", seed %d", r.seed)
@@ -92,12 +98,12 @@ func (r *race) report() error {
 		for i, time := range times {
 			curve.Points = append(curve.Points, plotter.XY{X: float64(r.sizes[i]), Y: time})
 		}
-		if !math.IsNaN(times[0]) {
+		if !math.IsNaN(times[0]) && s.role != limit { // the floor of a small call would stretch the axis
 			curves = append(curves, curve)
 		}
 	}
 	for _, s := range r.results {
-		if s.role != peer {
+		if s.role != peer && s.role != limit {
 			r.compare(s)
 		}
 	}
@@ -117,8 +123,9 @@ type summary struct {
 
 // compare prints how a series of ours, or of the bare loop, stands against what it is measured by.
 func (r *race) compare(s *series) {
+	floor := r.find(wireFloor)
 	if r.againstFloor > 0 {
-		r.summarize(wireFloor, s, r.bestPeer)
+		r.summarizeAgainst(floor, s)
 		return
 	}
 	if s.role == inPyTorch {
@@ -126,6 +133,9 @@ func (r *race) compare(s *series) {
 		return
 	}
 	r.summarize("best peer", s, r.bestPeer)
+	if floor != nil { // no summary, since the floor leaves out the delay, which is all that a small call takes
+		printRow(s.name+" / "+wireFloor, s.medians(len(r.sizes), func(round, size int) float64 { return s.rounds[round][size] / floor.rounds[round][size] }))
+	}
 	loop := r.find(strings.Replace(s.name, hiercoll, cLoop, 1))
 	if r.variants != nil {
 		loop = r.find(r.variants[0])

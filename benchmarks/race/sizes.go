@@ -8,6 +8,9 @@ import (
 // Calls other than Allreduce are raced over this range of bytes.
 const shortestOther, longestOther = 64, 4 * mib
 
+// How many sizes a run draws, unless -count says. On a link with delay even the small ones take long.
+const usualCount, delayedCount = 16, 6
+
 // drawSizes returns up to count sizes from shortest to longest, in ascending order and multiples of unit. They
 // are log-uniform, with one from each of count equal parts of the range, so that no part goes untried.
 func drawSizes(seed uint64, count, shortest, longest, unit int) (sizes []int) {
