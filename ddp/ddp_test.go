@@ -86,8 +86,9 @@ func TestBFloat16HalvesWhatCrossesTheNetwork(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		if err = step(ctx, c, m, len(params), 0); m.Stats().BytesSaved != 200_000 {
-			t.Errorf("it saved %d bytes", m.Stats().BytesSaved)
+		m.Grad(0)[5] = 1.001
+		if _, err = m.Finish(ctx, 1); m.Stats().BytesSaved != 200_000 || m.Grad(0)[5] != 1 {
+			t.Errorf("it saved %d bytes, and the mean is %v", m.Stats().BytesSaved, m.Grad(0)[5])
 		}
 		return errors.Join(err, m.Close())
 	})

@@ -96,11 +96,7 @@ func (r *race) contenders() []contender {
 		all = nil
 	}
 	for _, setting := range r.variants {
-		variant := slices.Concat([]string{"env", setting}, command)
-		if slices.Contains(compressions[1:], setting) { // a rounded sum would fail the check
-			variant = append(variant, "-c", "0")
-		}
-		all = append(all, contender{setting, ours, variant})
+		all = append(all, contender{setting, ours, slices.Concat([]string{"env", setting}, command)})
 	}
 	if r.againstFloor > 0 && r.fixedCollective == "" {
 		return all

@@ -140,7 +140,7 @@ func (m *measurer) measure(ctx context.Context, c *hier.Comm, s call.Signature, 
 
 // complete adds the call's plan to a result, and the number of wrong elements on all ranks.
 func (m *measurer) complete(ctx context.Context, c *hier.Comm, explain func(hier.Call) (*hier.Explanation, error), k oracle.Case, dst []byte, result *Result) (*Result, error) {
-	if c.Rank() == 0 || c.Stats().BytesSaved > 0 {
+	if c.Rank() == 0 {
 		explanation, err := explain(hier.Call{
 			Collective: k.Kind.String(), Count: int(k.Count), Type: k.Type.String(), Op: hier.Op(k.Op), Root: int(k.Root), Alloc: m.Alloc,
 		})
@@ -158,6 +158,11 @@ func (m *measurer) complete(ctx context.Context, c *hier.Comm, explain func(hier
 	if m.Check == 0 {
 		return result, nil
 	}
+	tolerance := []float64{k.Tolerance}
+	if err := hier.Bcast(ctx, c, tolerance, 0); err != nil {
+		return nil, err
+	}
+	k.Tolerance = tolerance[0]
 	wrong := []int{k.Wrong(c.Rank(), dst)}
 	result.Wrong = &wrong[0]
 	return result, hier.Allreduce(ctx, c, wrong, wrong, hier.Sum)

@@ -78,7 +78,7 @@ func (l *layout) predictOnHost(e *hier.Explanation, s call.Signature, opts []hie
 	if err != nil {
 		return nil, err
 	}
-	e.Algorithm, e.Transport = onLane.Algorithm, onLane.Transport
+	e.Algorithm, e.Transport, e.Compression = onLane.Algorithm, onLane.Transport, onLane.Compression
 	costs := make([]hier.Cost, len(order))
 	for i, domain := range order {
 		costs[domain] = onLane.Ranks[i]
