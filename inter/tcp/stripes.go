@@ -18,14 +18,14 @@ type stripes struct{ length, done int }
 func (t *transport) Spread(connections int) { t.width = connections }
 
 // stripe moves the rest of a message, stripe by stripe, until a connection would block.
-func (t *transport) stripe(rank int, s *stripes, rest []byte, move func(*connection, []byte) (int, error)) (moved int, err error) {
+func (t *transport) stripe(p *peer, s *stripes, rest []byte, move func(*connection, []byte) (int, error)) (moved int, err error) {
 	if s.done == 0 {
 		s.length = len(rest)
 	}
 	if s.length <= WholeBytes || t.width == 1 {
-		return move(t.connect(rank, 1)[0], rest)
+		return move(t.connect(p, 1)[0], rest)
 	}
-	connections := t.connect(rank, min(t.width, s.length/minStripe))
+	connections := t.connect(p, min(t.width, s.length/minStripe))
 	size := (s.length + len(connections) - 1) / len(connections)
 	for moved < len(rest) {
 		want := min(size-s.done%size, len(rest)-moved)

@@ -27,6 +27,7 @@ type transport struct {
 }
 
 type peer struct {
+	rank               int
 	connections        []*connection
 	sending, receiving stripes
 }
@@ -58,14 +59,14 @@ func New(group *control.Group, channel string) inter.Transport {
 
 func (t *transport) Send(w *wait.Waiter, to int, data []byte) (int, error) {
 	p := t.peer(to)
-	return t.stripe(to, &p.sending, data, func(c *connection, b []byte) (int, error) {
+	return t.stripe(p, &p.sending, data, func(c *connection, b []byte) (int, error) {
 		return t.transfer(w, to, &c.out, b, sys.FD.Send, (*encryptedLink).send, sys.Writable)
 	})
 }
 
 func (t *transport) Recv(w *wait.Waiter, from int, into []byte) (int, error) {
 	p := t.peer(from)
-	return t.stripe(from, &p.receiving, into, func(c *connection, b []byte) (int, error) {
+	return t.stripe(p, &p.receiving, into, func(c *connection, b []byte) (int, error) {
 		return t.transfer(w, from, &c.in, b, sys.FD.Recv, (*encryptedLink).recv, sys.Readable)
 	})
 }
@@ -78,20 +79,19 @@ func (t *transport) RoundTrip(rank int) time.Duration {
 func (t *transport) peer(rank int) *peer {
 	p := t.peers[rank]
 	if p == nil {
-		p = new(peer)
+		p = &peer{rank: rank}
 		t.peers[rank] = p
 	}
 	return p
 }
 
 // connect requests the first so many connections to a peer, and returns them.
-func (t *transport) connect(rank, count int) []*connection {
-	p := t.peers[rank]
+func (t *transport) connect(p *peer, count int) []*connection {
 	for len(p.connections) < count {
 		name := fmt.Sprint(t.channel, "/", len(p.connections))
-		c := &connection{first: t.request(rank, name)}
+		c := &connection{first: t.request(p.rank, name)}
 		c.out = direction{socket: &c.first, stem: fmt.Sprint(name, "/from ", t.group.Failures.Rank)}
-		c.in = direction{socket: &c.first, stem: fmt.Sprint(name, "/from ", rank)}
+		c.in = direction{socket: &c.first, stem: fmt.Sprint(name, "/from ", p.rank)}
 		p.connections = append(p.connections, c)
 	}
 	return p.connections[:count]
