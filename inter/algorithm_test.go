@@ -86,12 +86,17 @@ func rounds(a *inter.Algorithm, k oracle.Case) (longest int) {
 	for node := range steps {
 		steps[node] = a.Append(nil, problemOf(k, node, nil))
 	}
+	began := make([]int, k.Size) // each node's clock when its round began
 	arrivals := map[[2]int][]int{}
 	for moved := true; moved; {
 		moved = false
 		for node := range steps {
 			for ; len(steps[node]) > 0; steps[node], sent[node], moved = steps[node][1:], false, true {
-				step, end := steps[node][0], clocks[node]+1
+				step := steps[node][0]
+				if !step.Along {
+					began[node] = clocks[node]
+				}
+				end := began[node] + 1
 				if link := [2]int{node, step.To}; step.Send.Len() > 0 && !sent[node] {
 					arrivals[link], sent[node], moved = append(arrivals[link], end), true, true
 				}
@@ -106,7 +111,7 @@ func rounds(a *inter.Algorithm, k oracle.Case) (longest int) {
 				} else if step.Send.Len() == 0 {
 					continue
 				}
-				clocks[node], longest = end, max(longest, end)
+				clocks[node], longest = max(clocks[node], end), max(longest, end)
 			}
 		}
 	}
@@ -145,7 +150,7 @@ func checkCosts(t *testing.T, n int, linearSteps bool) {
 		{call.Allreduce, inter.RecursiveDoubling, log, float64(log), false},
 		{call.Allreduce, inter.Rabenseifner, 2 * log, 2 * share, false},
 		{call.Allreduce, inter.Ring, 2 * (n - 1), 2 * share, true},
-		{call.Allreduce, inter.Pairwise, 2 * (n - 1), 2 * share, true},
+		{call.Allreduce, inter.Pairwise, 2, 2 * share, true},
 		{call.Bcast, inter.Linear, n - 1, float64(n - 1), false},
 		{call.Bcast, inter.Binomial, log, float64(log), false},
 		{call.Bcast, inter.Chain, n - 1, 1, false},
