@@ -37,6 +37,7 @@ func WithBucketBytes(bytes int) Option { return func(o *options) { o.bucketBytes
 
 // WithBFloat16 sends gradients between nodes as bfloat16, which halves the traffic and keeps 8 bits of precision.
 // It gives the model's communicator [hier.WithCompression], so a node still sums exactly, as do buckets of under 64 KiB.
+// It overrides the job's HIER_COMPRESS.
 func WithBFloat16() Option {
 	return func(o *options) { o.settings = append(o.settings, hier.WithCompression("bf16")) }
 }
@@ -87,7 +88,9 @@ func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) 
 
 // setUp gives the model a communicator and gradients, and all ranks one state.
 func (m *Model) setUp(ctx context.Context) (err error) {
-	if m.comm, err = m.parent.Dup(ctx, m.options.settings...); err != nil {
+	if m.comm, err = m.parent.Dup(ctx, m.options.settings...); errors.Is(err, hier.ErrInvalid) && m.options.settings != nil {
+		return fmt.Errorf("WithBFloat16 sets HIER_COMPRESS=bf16: %w", err)
+	} else if err != nil {
 		return err
 	}
 	m.comm.SetName("ddp")

@@ -99,6 +99,14 @@ func TestMistakesReachEveryRank(t *testing.T) {
 		"parameter 1: hier: Bcast": func(ctx context.Context, c *hier.Comm) error {
 			return ranks.Second(ddp.New(ctx, c, parameters(0, 5, 5+c.Rank())))
 		},
+		"WithBFloat16 sets HIER_COMPRESS": func(ctx context.Context, c *hier.Comm) error {
+			exact, err := c.Dup(ctx, hier.WithReproducible(true))
+			if err != nil {
+				return err
+			}
+			defer exact.Close()
+			return ranks.Second(ddp.New(ctx, exact, parameters(0, 5), ddp.WithBFloat16()))
+		},
 		"a bucket of 0 bytes": func(ctx context.Context, c *hier.Comm) error {
 			return ranks.Second(ddp.New(ctx, c, parameters(0, 5), ddp.WithBucketBytes(c.Rank())))
 		},

@@ -81,6 +81,13 @@ func TestCappedConnectionsGetSeveralByDefault(t *testing.T) {
 	}
 }
 
+// Ranks of a small node have more peers than those of a large one, and so fewer connections for each.
+func TestUnevenNodesCutMessagesIntoTheSameStripes(t *testing.T) {
+	if testkit.InNetlab(t, 2, "none") {
+		sumNoise(t, []int{0, 0, 0, 0, 0, 0, 1}, []string{"HIER_CONNECTIONS=32"}, "over 32 connection")
+	}
+}
+
 // The first chunks are on their way when the mismatch is found, and nobody reads them.
 var earlyMismatchRank = withTimeout("early mismatch", time.Minute, func(ctx context.Context, c *hier.Comm) error {
 	count := 4_000_000 + c.Rank()/(c.Size()-1)

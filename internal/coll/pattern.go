@@ -11,7 +11,7 @@ func (p *Plan) choosePattern(in *Inputs) {
 		Choice{"eager", "the message is short enough to go before its receive has begun"},
 		Choice{"direct", "each message goes straight to its rank"}, everyRank,
 	}
-	if eager, _ := p2p.Limits(in.Link); p.BlockBytes() > p2p.EagerBytes && (p.BlockBytes() > eager || p.Kind == call.Multicast) {
+	if p.BlockBytes() > p2p.EagerBytes && (p.BlockBytes() > p2p.EagerLimit(in.Link) || p.Kind == call.Multicast) {
 		words.method = Choice{"rendezvous", "the message is long, so it goes once its receive has begun"}
 	}
 	if p.Kind == call.Multicast {

@@ -42,13 +42,19 @@ const (
 
 	envelopeBytes  = 128
 	maxWindowBytes = 16 << 20
+	// windowBudget bounds a rank's windows together, unless each is only WindowBytes.
+	windowBudget = 128 << 20
 )
 
-// Limits returns EagerBytes and WindowBytes for a link between hosts. They grow with what
-// the link holds, since a sender that waits for an answer leaves it empty for a round trip.
-func Limits(link plan.Link) (eager, window int) {
-	held := link.BytesIn(link.RoundTrip)
-	return min(max(EagerBytes, 4*held), pieceBytes), min(max(WindowBytes, 4*held), maxWindowBytes)
+// EagerLimit is EagerBytes for a link between hosts. It grows with what the link
+// holds, since a sender that waits for an answer leaves it empty for a round trip.
+func EagerLimit(link plan.Link) int {
+	return min(max(EagerBytes, 4*link.BytesIn(link.RoundTrip)), pieceBytes)
+}
+
+// windowFor is WindowBytes for one of a rank's links to so many peers on other hosts.
+func windowFor(link plan.Link, peers int) int {
+	return max(WindowBytes, min(4*link.BytesIn(link.RoundTrip), maxWindowBytes, windowBudget/max(1, peers)))
 }
 
 // Setup is what an Endpoint knows of its communicator.
@@ -69,6 +75,7 @@ type Connection struct {
 	inter.Transport
 	JoinBytes int // see transport.Capabilities
 	Link      plan.Link
+	Peers     int // how many such connections either end may have
 }
 
 // An Op is one message to send, or to receive.

@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"testing"
 	"time"
+
+	"github.com/hiercoll/hiercoll/internal/plan"
 )
 
 // The naive rule: the k-th message of a tag goes to the k-th receive of that tag.
@@ -89,6 +91,15 @@ func TestOnlyProgressAmongEarlierTransfersRestartsAClock(t *testing.T) {
 	} {
 		if step.act(); idleAfterASecond() != step.idle {
 			t.Errorf("after %s the clock shows %v", step.what, l.receives.idle)
+		}
+	}
+}
+
+func TestWindowsGrowWithTheLinkWithinOneBudget(t *testing.T) {
+	far := plan.Link{RoundTrip: 100 * time.Millisecond, Rate: 1 << 30}
+	for peers, want := range map[int]int{1: maxWindowBytes, 32: windowBudget / 32, 1000: WindowBytes} {
+		if window := windowFor(far, peers); window != want {
+			t.Errorf("with %d peers the window is %d, want %d", peers, window, want)
 		}
 	}
 }

@@ -118,7 +118,7 @@ func (e *Endpoint) openPipe(l *link) (err error) {
 			return err
 		}
 		l.transport, l.joinable = c.Transport, c.JoinBytes
-		l.eagerBytes, l.window = Limits(c.Link)
+		l.eagerBytes, l.window = EagerLimit(c.Link), windowFor(c.Link, c.Peers)
 		e.Group.RequestConnect(l.rank, e.provider, nil)
 		return nil
 	}

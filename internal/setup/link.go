@@ -45,12 +45,9 @@ func (p *Path) Measure(c step.Call) error {
 	}
 	link, err := p.recallLink(c)
 	if err == nil && link.Rate == 0 {
-		link, err = p.probeLink(c)
-		m := &measurement{link, map[netip.Addr]bool{}, p.Settings.Connections}
-		for rank := range p.Size() {
-			m.hosts[p.Group.IP(rank)] = true
+		if link, err = p.probeLink(c); err == nil {
+			p.rememberLink(link)
 		}
-		lastMeasured.Store(m)
 	}
 	if err != nil {
 		return err
@@ -59,6 +56,14 @@ func (p *Path) Measure(c step.Call) error {
 		p.Log.Info(p.describeLink())
 	}
 	return step.Barrier(c) // so no rank is asked for messages before it knows the link
+}
+
+func (p *Path) rememberLink(link plan.Link) {
+	m := &measurement{link, map[netip.Addr]bool{}, p.Settings.Connections}
+	for rank := range p.Size() {
+		m.hosts[p.Group.IP(rank)] = true
+	}
+	lastMeasured.Store(m)
 }
 
 // recallLink agrees on what any rank has measured among these hosts. If none has, the Link is zero.

@@ -71,9 +71,15 @@ func (p *Path) dial(name string, peer int) (p2p.Connection, error) {
 	if err != nil {
 		return p2p.Connection{}, err
 	}
-	link := p.Link()
-	transport.Spread(transports[0], p.connections(link, 1, p.Size()-len(p.NodeRanks)))
-	return p2p.Connection{Transport: transports[0], JoinBytes: provider.Capabilities().JoinBytes, Link: link}, nil
+	// Both ends must cut a message into the same stripes, so they go by the one that has more peers.
+	link, peers := p.Link(), max(p.remotePeers(p.Rank), p.remotePeers(peer))
+	transport.Spread(transports[0], p.connections(link, 1, peers))
+	return p2p.Connection{Transport: transports[0], JoinBytes: provider.Capabilities().JoinBytes, Link: link, Peers: peers}, nil
+}
+
+// remotePeers counts the ranks outside a rank's node.
+func (p *Path) remotePeers(rank int) int {
+	return len(p.RanksWhere(func(other int) bool { return p.Members[other].Node != p.Members[rank].Node }))
 }
 
 // needsNetwork reports whether these ranks, under some settings, would have any lane.

@@ -18,8 +18,12 @@ const (
 	longestBurst = 64 // messages
 	// A burst shows the rate once it has lasted this long, and a few round trips. A shorter one may pass a switch's buffer unhindered.
 	longEnough = 8 * time.Millisecond
+	// A burst that lasts this long has had time to get over a lost packet.
+	conclusive = time.Second
 	// Four times the connections must be this much faster to be worth their descriptors and system calls.
-	worthwhileGain = 1.5
+	worthwhileGain = 1.3
+	// If they gain less than this, the limit is no longer that of a connection, and more cannot help.
+	promisingGain = 2
 )
 
 // probeLink measures the round trip, and the rate over more and more connections while that pays.
@@ -43,10 +47,14 @@ func (p *Path) probeLink(c step.Call) (best plan.Link, err error) {
 		link, err := ring.measure(connections)
 		if err != nil {
 			return plan.Link{}, err
-		} else if float64(link.Rate) < worthwhileGain*float64(best.Rate) {
+		}
+		gain := float64(link.Rate) / float64(max(1, best.Rate))
+		if gain >= worthwhileGain {
+			best = link
+		}
+		if gain < promisingGain {
 			break
 		}
-		best = link
 	}
 	return best, nil
 }
@@ -82,6 +90,9 @@ func (p *probe) measure(connections int) (link plan.Link, err error) {
 			continue
 		}
 		link.Rate, counted = max(1, link.Rate, int(float64(messages*probeMessage)/max(took, time.Microsecond).Seconds())), counted+1
+		if took > conclusive {
+			break
+		}
 	}
 	return link, nil
 }
