@@ -44,7 +44,7 @@ func doctorCommand() *cobra.Command {
 			alone[0].Findings = append(alone[0].Findings, doctor.Finding{Check: check, Verdict: doctor.Fail, Text: err.Error()})
 			return printFindings(cmd, alone, *asJSON)
 		}
-		options := []hier.Option{p.settings.option()}
+		options := []hier.Option{p.settings.option(), func(o *config.Options) { o.SkipsProbe = true }}
 		if _, isGiven := settings.Given[config.Timeout]; !isGiven && err == nil {
 			options = append(options, hier.WithTimeout(doctor.StartTime))
 		}

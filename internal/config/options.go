@@ -28,6 +28,8 @@ type Options struct {
 	Store Store
 	// Labels, if not nil, are what the log and the trace call the job and its ranks.
 	Labels *phrase.Labels
+	// SkipsProbe leaves the link unmeasured, for a job that must start even if long packets are lost.
+	SkipsProbe bool
 	// Goroutines says that the messages of a Dup may depend on other goroutines of this process, to which their waits must then yield.
 	Goroutines bool
 	// Excluded are the ranks that take no part in a Shrink, so that the others need not wait for them.

@@ -36,6 +36,7 @@ type Job struct {
 
 	labels     *phrase.Labels
 	providers  []transport.Provider
+	skipsProbe bool
 	underQuota bool // a CPU quota limits this process
 }
 
@@ -52,7 +53,7 @@ func Join(ctx context.Context, options *config.Options, start func(Blueprint) er
 			return fault.From(err, fault.NoRank)
 		}
 		j := &Job{
-			World: world, NextID: slices.Max(world.Members) + 1, labels: options.Labels,
+			World: world, NextID: slices.Max(world.Members) + 1, labels: options.Labels, skipsProbe: options.SkipsProbe,
 			providers: transport.Providers(&world.Config.Values), underQuota: host.CPUQuota() > 0,
 		}
 		err = start(Blueprint{

@@ -40,7 +40,7 @@ func (p *Path) spansHosts() bool {
 
 // Measure is the last stage of set-up, for a communicator that has no parent.
 func (p *Path) Measure(c step.Call) error {
-	if p.Provider() != p.Job.baseProvider().Capabilities().Name || !p.spansHosts() {
+	if p.Job.skipsProbe || p.Provider() != p.Job.baseProvider().Capabilities().Name || !p.spansHosts() {
 		return nil
 	}
 	link, err := p.recallLink(c)
