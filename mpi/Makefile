@@ -1,9 +1,10 @@
 # make -C mpi MPICC=mpicc OUT=libhiercoll-mpi.so
-# builds the layer over one MPI, and beside it the Go core that it loads. docs/preload.md is the manual.
+# builds the layer over one MPI, and beside it the Go core that it loads. `make install` copies both to PREFIX/lib. docs/preload.md is the manual.
 MPICC ?= mpicc
 OUT ?= libhiercoll-mpi.so
+PREFIX ?= /usr/local
 GO ?= go
-CFLAGS ?= -O2 -flto -fno-plt -g -Wall -Wextra
+CFLAGS ?= -O2 -flto=auto -fno-plt -g -Wall -Wextra
 
 # Conda's wrappers name a compiler that does not come with them.
 ifneq ($(shell $(MPICC) --version >/dev/null 2>&1 && echo works),works)
@@ -17,7 +18,7 @@ rpath = $(patsubst -L%,-Wl$(comma)-rpath$(comma)%,$(filter -L%,$(shell $(MPICC) 
 core = $(OUT:.so=)-core.so
 
 # Always rebuild: make cannot see that MPICC has changed, and go build tracks its own dependencies.
-.PHONY: all layer core clean
+.PHONY: all layer core install clean
 all: layer core
 
 layer:
@@ -25,9 +26,13 @@ layer:
 	$(MPICC) -std=gnu11 -D_GNU_SOURCE -DCORE_FILE="\"$$(basename "$(core)")\"" -I../internal/libhiercoll $(CFLAGS) \
 		-fPIC -ftls-model=initial-exec -fvisibility=hidden -shared -pthread -o "$(OUT)" *.c $(LDFLAGS) $(rpath) -ldl -lm
 
+# Go preempts goroutines by sending itself SIGURG, which ends programs that take it for a fault, as PETSc does.
 core:
-	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -buildvcs=false -o "$(core)" ../internal/libhiercoll
+	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -buildvcs=false -ldflags=-X=runtime.godebugDefault=asyncpreemptoff=1 -o "$(core)" ../internal/libhiercoll
 	@rm -f "$(core:.so=.h)"
+
+install: all
+	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/lib" "$(OUT)" "$(core)"
 
 clean:
 	rm -f "$(OUT)" "$(core)"

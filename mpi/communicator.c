@@ -1,23 +1,14 @@
 // Which of MPI's communicators the core adopts, and when.
 //
-// To adopt a communicator is to set up a hiercoll group for it. MPI_COMM_WORLD is adopted in MPI_Init. Any other is adopted only after
-// enough calls to suggest that set-up will pay off; an attribute counts them. Its ranks make the same calls, so their counts agree.
-#include <pthread.h>
+// To adopt a communicator is to give it a group of the core's. MPI_COMM_WORLD is adopted in MPI_Init, and so are its duplicates where they can share
+// its group. Any other is adopted once its calls suggest that set-up will pay off; an attribute counts them. Its ranks make the same calls, so their counts agree.
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "layer.h"
 
 // Work is counted in small calls.
-enum {
-	FIRST_VOTE = 64,
-	// Set-up takes some milliseconds, and a small call gains some tenths of a microsecond.
-	REPAYING_WORK = 64 << 10,
-	// When a communicator is freed before it has repaid its set-up, later ones need CAUTION times as much work to be adopted.
-	CAUTION = 4,
-	// Each adopted communicator takes a segment and a dozen descriptors.
-	MAX_ADOPTED = 32,
-};
+enum { FIRST_VOTE = 64 };
 
 struct communicator world;
 
@@ -27,9 +18,6 @@ static struct communicator left_to_mpi;
 static int attribute_key;
 static MPI_Comm silent_comm; // only progress probes it; it carries no messages
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct communicator *adopted[MAX_ADOPTED]; // under lock; includes those being set up
-static uint64_t least_work = FIRST_VOTE;          // under lock
 static atomic_uint_least64_t freed_count;
 
 // progress moves MPI's messages. It runs on a thread that is inside a collective, so any thread level allows it.
@@ -38,30 +26,9 @@ void progress(void) {
 	PMPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, silent_comm, &found, MPI_STATUS_IGNORE);
 }
 
-// replace finds old in adopted, and stores new in its slot. Either may be NULL, for a free slot. It reports whether old was found.
-static bool replace(struct communicator *old, struct communicator *new) {
-	int i = 0;
-	pthread_mutex_lock(&lock);
-	while (i < MAX_ADOPTED && adopted[i] != old) i++;
-	if (i < MAX_ADOPTED) adopted[i] = new;
-	pthread_mutex_unlock(&lock);
-	return i < MAX_ADOPTED;
-}
-
 static void discard(struct communicator *c) {
-	if (c == &left_to_mpi) return;
-	if (c->group != NULL) {
-		replace(c, NULL);
-		// An error handler may free the communicator inside a call that went to MPI. end_call will still write to the log, so leak the memory.
-		if (c->group->layer.log.ended != c->group->layer.log.begun) {
-			SHIELDED(core.hierClose(c->group->number));
-			return;
-		}
-		close_group(c);
-		pthread_mutex_lock(&lock);
-		if (c->work < REPAYING_WORK && least_work < REPAYING_WORK) least_work *= CAUTION;
-		pthread_mutex_unlock(&lock);
-	}
+	if (c == &left_to_mpi || c == &world || c == NULL) return;
+	if (c->group != NULL && world.group != NULL) return_group(c->group);
 	free(c);
 }
 
@@ -92,22 +59,42 @@ static int forget(MPI_Comm comm, int key, void *attribute, void *extra) {
 	return MPI_SUCCESS;
 }
 
+// inherit gives a copy of the world the world's group. All ranks copy a communicator in one order, so they agree on the copy's identity with no message.
+static int inherit(MPI_Comm comm, int key, void *extra, void *attribute, void *copied, int *is_copied) {
+	(void)comm, (void)key, (void)extra;
+	struct communicator *parent = attribute;
+	*is_copied = shares_groups && parent->group != NULL && parent->group == world.group;
+	if (!*is_copied) return MPI_SUCCESS;
+	struct communicator *copy = *(struct communicator **)copied = allocate(sizeof *copy);
+	*copy = (struct communicator){.rank = world.rank, .size = world.size, .group = world.group, .identity = (parent->identity * 65599 + ++parent->copies) % INT32_MAX};
+	world.group->users++;
+	return MPI_SUCCESS;
+}
+
 // start_communicators adopts the world, unless some rank has an obstacle: a text that says why it cannot.
 void start_communicators(const char *obstacle) {
-	PMPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
-	PMPI_Comm_size(MPI_COMM_WORLD, &world.size);
-	PMPI_Allreduce(MPI_IN_PLACE, &job_has_devices, 1, MPI_C_BOOL, MPI_LOR, MPI_COMM_WORLD);
-	if (!open_group(&world, MPI_COMM_WORLD, obstacle)) return;
+	int level;
+	PMPI_Query_thread(&level);
+	bool any[] = {job_has_devices, level == MPI_THREAD_MULTIPLE};
+	REAL(Allreduce)(MPI_IN_PLACE, any, 2, MPI_C_BOOL, MPI_LOR, MPI_COMM_WORLD);
+	job_has_devices = any[0], shares_groups = !any[1];
 	PMPI_Comm_dup(MPI_COMM_WORLD, &silent_comm); // probing a copy of MPI_COMM_SELF would not make MPICH poll other ranks
-	PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, forget, &attribute_key, NULL);
+	PMPI_Comm_dup(MPI_COMM_WORLD, &lent_comm);
+	PMPI_Comm_set_errhandler(lent_comm, MPI_ERRORS_RETURN);
+	struct group *g = open_group(&world, MPI_COMM_WORLD, MAX_GROUPS, obstacle);
+	if (g == NULL) return;
+	PMPI_Comm_create_keyval(inherit, forget, &attribute_key, NULL);
+	PMPI_Comm_set_attr(MPI_COMM_WORLD, attribute_key, &world);
+	world.group = g, is_recording = g->policy.logs_counts || g->policy.records_calls;
 }
 
 void stop_communicators(void) {
-	for (int i = 0; i < MAX_ADOPTED; i++) {
-		if (adopted[i] != NULL) close_group(adopted[i]);
-	}
-	close_group(&world);
-	PMPI_Comm_free(&silent_comm);
+	close_pool();
+	close_group(world.group);
+	world.group = NULL, is_recording = false;
+	REAL(Comm_free)(&silent_comm);
+	REAL(Comm_free)(&lent_comm);
+	PMPI_Comm_delete_attr(MPI_COMM_WORLD, attribute_key);
 	PMPI_Comm_free_keyval(&attribute_key);
 }
 
@@ -155,6 +142,7 @@ struct communicator *communicator_of(MPI_Comm comm) {
 
 // free_communicator frees comm with release, which is PMPI_Comm_free or PMPI_Comm_disconnect.
 int free_communicator(MPI_Comm *comm, int (*release)(MPI_Comm *)) {
+	if (comm != NULL) freed_in_call = *comm;
 	if (comm == NULL || *comm == MPI_COMM_WORLD || !may_be_served(*comm)) return release(comm);
 	struct freeing f = {.comm = *comm, .state = look_up(*comm), .outer = innermost};
 	innermost = &f;
@@ -164,27 +152,14 @@ int free_communicator(MPI_Comm *comm, int (*release)(MPI_Comm *)) {
 	return result;
 }
 
-static bool is_enough(uint64_t work) {
-	pthread_mutex_lock(&lock);
-	bool enough = world.group->policy.adopts_at_once || work >= least_work;
-	pthread_mutex_unlock(&lock);
-	return enough;
-}
-
-// adopt_if_it_pays adds a call's work to the total. Each time the total has doubled, the ranks vote on adoption,
-// because least_work and the number of free slots can differ between ranks.
-__attribute__((noinline)) void adopt_if_it_pays(struct communicator *c, MPI_Comm comm, uint64_t work) {
+// adopt_if_it_pays adds a call's work to the total, and tries to adopt the communicator each time that has doubled. A call whose
+// bits depend on who serves it is the last chance: its repeats must get the same bits, so whoever serves it keeps the communicator.
+__attribute__((noinline)) void adopt_if_it_pays(struct communicator *c, MPI_Comm comm, uint64_t work, bool is_last_chance) {
 	c->work += work;
-	if (c->group != NULL || c->work < c->next_vote) return;
+	if (c->next_vote == UINT64_MAX || (c->work < c->next_vote && !is_last_chance)) return;
 	c->next_vote = UINT64_MAX;
 	if (!is_within_world(comm)) return; // processes that were spawned or connected may not have the layer, and would not vote
-
-	bool has_place = is_enough(c->work) && replace(NULL, c), all_agree;
-	PMPI_Allreduce(&has_place, &all_agree, 1, MPI_C_BOOL, MPI_LAND, comm);
-	if (all_agree || world.group->policy.adopts_at_once) { // HIER_REPRODUCIBLE needs adoption, so let open_group warn of a refusal
-		open_group(c, comm, has_place ? NULL : "too many other communicators are being served; free those that are no longer used");
-	} else {
-		c->next_vote = 2 * c->work;
-	}
-	if (has_place && c->group == NULL) replace(c, NULL);
+	bool is_needed = world.group->policy.adopts_at_once;
+	c->group = take_group(c, comm, is_needed);
+	if (!is_needed && !is_last_chance) c->next_vote = 2 * c->work;
 }

@@ -6,12 +6,14 @@
 #include <libgen.h>
 #include <limits.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "layer.h"
+#include "stacks.h"
 
 struct core core;
 
@@ -51,8 +53,8 @@ static void *open_keeping_signals(const char *path) {
 	for (int signal = 1; signal < NSIG; signal++) sigaction(signal, NULL, &actions[signal]);
 	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	for (int signal = 1; signal < NSIG; signal++) {
-		// Go preempts with SIGURG, and must survive a write to a closed socket. It passes on a SIGPIPE that is not its own.
-		bool go_needs_it = signal == SIGURG || (signal == SIGPIPE && actions[signal].sa_handler != SIG_IGN);
+		// Go must survive a write to a closed socket. It passes on a SIGPIPE that is not its own.
+		bool go_needs_it = signal == SIGPIPE && actions[signal].sa_handler != SIG_IGN;
 		struct sigaction now;
 		if (go_needs_it || sigaction(signal, NULL, &now) != 0) continue;
 		if (now.sa_handler != actions[signal].sa_handler || now.sa_flags != actions[signal].sa_flags) sigaction(signal, &actions[signal], NULL);
@@ -61,11 +63,32 @@ static void *open_keeping_signals(const char *path) {
 	return library;
 }
 
-// Go ends the process if it runs out of address space, which some schedulers limit. It reserves over 1 GiB, and more with each thread.
-static bool has_address_space(void) {
-	const size_t wanted = (size_t)4 << 30;
-	void *trial = mmap(NULL, wanted, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	return trial != MAP_FAILED && munmap(trial, wanted) == 0;
+// Go ends the process if it runs out of memory or of threads, which some schedulers limit. It reserves over 1 GiB of addresses, and more with each thread.
+static bool can_map(size_t bytes, int protection) {
+	void *trial = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	return trial != MAP_FAILED && munmap(trial, bytes) == 0;
+}
+
+static void *await_unlock(void *lock) {
+	pthread_mutex_lock(lock);
+	pthread_mutex_unlock(lock);
+	return NULL;
+}
+
+static bool can_start_threads(void) {
+	enum { THREADS = 24, SMALL_STACK = 1 << 20 };
+	pthread_t threads[THREADS];
+	pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	pthread_attr_t attributes;
+	pthread_attr_init(&attributes);
+	pthread_attr_setstacksize(&attributes, SMALL_STACK + thread_local_bytes());
+	int started = 0;
+	pthread_mutex_lock(&lock);
+	SHIELDED(while (started < THREADS && pthread_create(&threads[started], &attributes, await_unlock, &lock) == 0) started++);
+	pthread_mutex_unlock(&lock);
+	for (int i = 0; i < started; i++) pthread_join(threads[i], NULL);
+	pthread_attr_destroy(&attributes);
+	return started == THREADS;
 }
 
 // load_core loads the core. It returns NULL on success, or else the reason for the failure.
@@ -74,7 +97,9 @@ const char *load_core(void) {
 	char own[PATH_MAX], path[PATH_MAX + sizeof CORE_FILE];
 	Dl_info self;
 	if (!dladdr(&core, &self) || !realpath(self.dli_fname, own)) return "its own file is not found; give LD_PRELOAD an absolute path";
-	if (!has_address_space()) return "it has under 4 GiB of address space left; raise the limit with `ulimit -v`";
+	if (!can_map((size_t)4 << 30, PROT_NONE)) return "it has under 4 GiB of address space left; raise the limit with `ulimit -v`";
+	if (!can_map((size_t)512 << 20, PROT_READ | PROT_WRITE)) return "it has room for under 512 MiB more data; raise the limit with `ulimit -d`";
+	if (!can_start_threads()) return "it may not start enough threads; raise the limit with `ulimit -u`, or that of its cgroup";
 	snprintf(path, sizeof path, "%s/%s", dirname(own), CORE_FILE);
 	void *library = open_keeping_signals(path);
 #define AND_IS_FOUND(name) &&(core.name = dlsym(library, #name))
@@ -96,14 +121,17 @@ void *next_library(const char *prefix, const void **cursor) {
 	return NULL;
 }
 
-// run_in_core reports whether the call has succeeded.
-bool run_in_core(hier_group group, const struct hier_signature *call, void *dst, int64_t dst_bytes, const void *src, int64_t src_bytes) {
+// prepare_thread comes before a call into the core that is not SHIELDED.
+void prepare_thread(void) {
 	static _Thread_local bool is_prepared;
-	if (!is_prepared) {
-		SHIELDED(core.hierPrepareThread());
-		is_prepared = true;
-	}
-	return core.hierRun(&(struct hier_request){group, 0, 1, {call->kind, call->dtype, call->op, call->root, dst, dst_bytes, src, src_bytes, NULL}});
+	if (!is_prepared) SHIELDED(core.hierPrepareThread());
+	is_prepared = true;
+}
+
+// run_in_core reports whether the call has succeeded.
+bool run_in_core(hier_group group, const struct hier_call *call) {
+	prepare_thread();
+	return core.hierRun(&(struct hier_request){group, 0, 1, *call});
 }
 
 // copy_failure gives a group's error, if it has one.

@@ -7,7 +7,7 @@ enum {
 	ARITHMETIC = OP(HIER_SUM) | OP(HIER_PROD),
 	ORDERED = ARITHMETIC | OP(HIER_MIN) | OP(HIER_MAX),
 	BITWISE = OP(HIER_AND) | OP(HIER_OR) | OP(HIER_XOR),
-	// The core has no logical operations. On a bool, which is 0 or 1, the bitwise ones do the same.
+	// The core has no logical operations. On a bool or a LOGICAL, which has only two values, the bitwise ones do the same.
 	LOGICAL_SHIFT = 16,
 	LOGICAL = BITWISE << LOGICAL_SHIFT,
 };
@@ -20,17 +20,18 @@ struct family {
 };
 
 static const struct family
-	signeds = {ORDERED | BITWISE, 1, 4, {HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64}},
-	unsigneds = {ORDERED | BITWISE, 1, 4, {HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64}},
+	signeds = {ORDERED | BITWISE | LOGICAL, 1, 4, {HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64}},
+	integers = {ORDERED | BITWISE, 1, 4, {HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64}}, // Fortran's, and MPI's own
+	unsigneds = {ORDERED | BITWISE | LOGICAL, 1, 4, {HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64}},
 	reals = {ORDERED, 4, 2, {HIER_FLOAT32, HIER_FLOAT64}}, complexes = {ARITHMETIC, 8, 2, {HIER_COMPLEX64, HIER_COMPLEX128}},
-	bytes = {BITWISE, 1, 1, {HIER_UINT8}}, bools = {LOGICAL, 1, 1, {HIER_UINT8}}, characters = {0, 1, 1, {HIER_UINT8}};
+	bytes = {BITWISE, 1, 1, {HIER_UINT8}}, bools = {LOGICAL, 1, 4, {HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64}}, characters = {0, 1, 1, {HIER_UINT8}};
 
 static struct predefined {
 	MPI_Datatype type;
 	int bytes;
 	unsigned ops;
 	uint8_t dtype;
-} predefined[64];
+} predefined[80];
 static int predefined_count;
 
 static void learn(MPI_Datatype type, const struct family *family) {
@@ -49,13 +50,21 @@ void learn_datatypes(void) {
 	} types[] = { // the usual ones first
 		{MPI_DOUBLE, &reals}, {MPI_FLOAT, &reals}, {MPI_INT, &signeds}, {MPI_BYTE, &bytes}, {MPI_CHAR, &characters},
 		{MPI_LONG, &signeds}, {MPI_LONG_LONG, &signeds}, {MPI_INT64_T, &signeds}, {MPI_INT32_T, &signeds}, {MPI_INT16_T, &signeds},
-		{MPI_INT8_T, &signeds}, {MPI_SHORT, &signeds}, {MPI_SIGNED_CHAR, &signeds}, {MPI_AINT, &signeds}, {MPI_OFFSET, &signeds},
-		{MPI_COUNT, &signeds}, {MPI_UNSIGNED, &unsigneds}, {MPI_UNSIGNED_LONG, &unsigneds}, {MPI_UNSIGNED_LONG_LONG, &unsigneds},
+		{MPI_INT8_T, &signeds}, {MPI_SHORT, &signeds}, {MPI_SIGNED_CHAR, &signeds}, {MPI_AINT, &integers}, {MPI_OFFSET, &integers},
+		{MPI_COUNT, &integers}, {MPI_UNSIGNED, &unsigneds}, {MPI_UNSIGNED_LONG, &unsigneds}, {MPI_UNSIGNED_LONG_LONG, &unsigneds},
 		{MPI_UNSIGNED_SHORT, &unsigneds}, {MPI_UNSIGNED_CHAR, &unsigneds}, {MPI_UINT64_T, &unsigneds}, {MPI_UINT32_T, &unsigneds},
 		{MPI_UINT16_T, &unsigneds}, {MPI_UINT8_T, &unsigneds}, {MPI_C_BOOL, &bools}, {MPI_CXX_BOOL, &bools},
 		{MPI_C_FLOAT_COMPLEX, &complexes}, {MPI_C_DOUBLE_COMPLEX, &complexes},
 		{MPI_CXX_FLOAT_COMPLEX, &complexes}, {MPI_CXX_DOUBLE_COMPLEX, &complexes},
-		{MPI_INTEGER, &signeds}, {MPI_REAL, &reals}, {MPI_DOUBLE_PRECISION, &reals}, {MPI_COMPLEX, &complexes}, {MPI_DOUBLE_COMPLEX, &complexes},
+		{MPI_INTEGER, &integers}, {MPI_REAL, &reals}, {MPI_DOUBLE_PRECISION, &reals}, {MPI_COMPLEX, &complexes}, {MPI_DOUBLE_COMPLEX, &complexes},
+		{MPI_LOGICAL, &bools}, {MPI_CHARACTER, &characters},
+#if defined MPI_REAL8 && defined MPI_INTEGER8 && defined MPI_COMPLEX16 // an Open MPI without Fortran lacks them
+		{MPI_REAL8, &reals}, {MPI_REAL4, &reals}, {MPI_COMPLEX16, &complexes}, {MPI_COMPLEX8, &complexes},
+		{MPI_INTEGER8, &integers}, {MPI_INTEGER4, &integers}, {MPI_INTEGER2, &integers}, {MPI_INTEGER1, &integers},
+#endif
+#ifdef MPI_LOGICAL8
+		{MPI_LOGICAL1, &bools}, {MPI_LOGICAL2, &bools}, {MPI_LOGICAL4, &bools}, {MPI_LOGICAL8, &bools},
+#endif
 	};
 	_Static_assert(sizeof types / sizeof *types <= sizeof predefined / sizeof *predefined, "predefined is too short");
 	for (size_t i = 0; i < sizeof types / sizeof *types; i++) learn(types[i].type, types[i].family);
@@ -71,14 +80,12 @@ static const struct predefined *find(MPI_Datatype type) {
 // is_predefined knows only the types that learn_datatypes lists.
 bool is_predefined(MPI_Datatype type) { return find(type) != NULL; }
 
-// bytes_in is the length of a block's type signature. It is negative for a bad count or type.
-int64_t bytes_in(const struct buffer *block) {
-	const int64_t most = INT64_C(1) << 47; // more than a process can address
-	const struct predefined *p = find(block->type);
+// size_of is the length of a type's signature. It is negative for a bad type.
+int64_t size_of(MPI_Datatype type) {
+	const struct predefined *p = find(type);
 	MPI_Count size = p ? p->bytes : -1;
-	int64_t total;
-	if (p == NULL && block->type != MPI_DATATYPE_NULL) PMPI_Type_size_x(block->type, &size);
-	return block->count < 0 || size < 0 || __builtin_mul_overflow(block->count, size, &total) || total > most ? -1 : total;
+	if (p == NULL && type != MPI_DATATYPE_NULL) PMPI_Type_size_x(type, &size);
+	return size;
 }
 
 static unsigned op_bit(MPI_Op op) {
@@ -87,14 +94,47 @@ static unsigned op_bit(MPI_Op op) {
 		: (op == MPI_LAND ? OP(HIER_AND) : op == MPI_LOR ? OP(HIER_OR) : op == MPI_LXOR ? OP(HIER_XOR) : 0) << LOGICAL_SHIFT;
 }
 
-// describe_reduction reports whether the core has a reduction, and if so fills in its type and operation.
-bool describe_reduction(MPI_Datatype type, MPI_Op op, struct hier_signature *described) {
+// describe_pairs is describe_reduction for MINLOC and MAXLOC. The core takes the pairs with their padding.
+static bool describe_pairs(struct call *call, MPI_Datatype type) {
+	const struct {
+		MPI_Datatype type;
+		enum hier_pair pair;
+		int size, extent;
+	} pairs[] = {
+		{MPI_DOUBLE_INT, HIER_DOUBLE_INT, 12, 16}, {MPI_FLOAT_INT, HIER_FLOAT_INT, 8, 8}, {MPI_LONG_INT, HIER_LONG_INT, 12, 16},
+		{MPI_SHORT_INT, HIER_SHORT_INT, 6, 8}, {MPI_2INT, HIER_TWO_INTS, 8, 8},
+		{MPI_2INTEGER, HIER_TWO_INTS, 8, 8}, {MPI_2REAL, HIER_TWO_FLOATS, 8, 8}, {MPI_2DOUBLE_PRECISION, HIER_TWO_DOUBLES, 16, 16},
+	};
+	for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+		if (pairs[i].type != type || pairs[i].size != call->send.element_bytes) continue;
+		call->described.kind = HIER_ALLREDUCE_PAIRS, call->described.dtype = pairs[i].pair, call->described.op = call->op == MPI_MINLOC ? HIER_MIN : HIER_MAX;
+		if (pairs[i].size != pairs[i].extent) call->value_bytes = pairs[i].size - sizeof(int);
+		call->send.element_bytes = call->recv.element_bytes = pairs[i].extent;
+		call->send.bytes = call->send.buffer.count * pairs[i].extent, call->recv.bytes = call->recv.blocks * call->send.bytes;
+		return true;
+	}
+	return false;
+}
+
+// describe_reduction reports whether the core has a call's reduction, and if so fills in its type and operation.
+bool describe_reduction(struct call *call, MPI_Datatype type) {
+	if (call->op == MPI_MINLOC || call->op == MPI_MAXLOC) return (call->kind == HIER_ALLREDUCE || call->kind == HIER_REDUCE) && describe_pairs(call, type);
 	const struct predefined *p = find(type);
-	unsigned bit = op_bit(op);
+	unsigned bit = op_bit(call->op);
 	if (p == NULL || !(p->ops & bit)) return false;
-	described->dtype = p->dtype;
-	described->op = __builtin_ctz(bit) % LOGICAL_SHIFT;
-	return true;
+	call->described.dtype = p->dtype;
+	call->described.op = __builtin_ctz(bit) % LOGICAL_SHIFT;
+	call->is_logical = bit & LOGICAL && p->ops != LOGICAL;
+	return !call->is_logical || (call->kind != HIER_SCAN && call->kind != HIER_EXSCAN); // MPI hands the first rank's integers on unchanged
+}
+
+// has_exact_result reports whether hiercoll and MPI are sure to give a call the same bits. They order floats and NaNs
+// differently, and Open MPI's vector sums of narrow integers saturate.
+bool has_exact_result(const struct hier_signature *described) {
+	enum hier_type t = described->dtype;
+	if (described->kind == HIER_ALLREDUCE_PAIRS) return described->dtype == HIER_LONG_INT || described->dtype == HIER_SHORT_INT || described->dtype == HIER_TWO_INTS;
+	if (!kinds[described->kind].reduces || t == HIER_INT32 || t == HIER_INT64 || t == HIER_UINT32 || t == HIER_UINT64) return true;
+	return (t == HIER_INT8 || t == HIER_INT16 || t == HIER_UINT8 || t == HIER_UINT16) && !(OP(described->op) & ARITHMETIC);
 }
 
 // combiner_of says how a type was made. One that was made with large counts is MPI_UNDEFINED, since older functions refuse it.

@@ -24,7 +24,9 @@ static void print_last_error(const char *text) {
 // word_error prefixes the core's error with "hiercoll:". Outside MPI_COMM_WORLD, it adds the communicator's name and how ranks are numbered.
 static void word_error(const struct group *g, const char *cause, char text[MAX_TEXT]) {
 	int length = snprintf(text, MAX_TEXT, "hiercoll: %.*s", MAX_TEXT - 2 * MAX_NAME, cause);
-	if (g != world.group) snprintf(text + length, MAX_TEXT - length, " [in %s; ranks are those of MPI_COMM_WORLD]", g->name);
+	char name[MAX_NAME];
+	name_communicator(g->comm, name);
+	if (g->comm != MPI_COMM_WORLD) snprintf(text + length, MAX_TEXT - length, " [in %s; ranks are those of MPI_COMM_WORLD]", name);
 }
 
 static bool errors_are_fatal(MPI_Comm comm) {
@@ -49,17 +51,16 @@ static int error_code(char *text) {
 
 // raise_failure passes the core's error to the communicator's handler. All later calls repeat the error, so they reuse its error code.
 int raise_failure(struct call *call) {
-	struct communicator *c = call->communicator;
+	struct group *g = call->group;
 	char cause[MAX_TEXT], text[MAX_TEXT];
-	enum hier_error_kind kind = copy_failure(c->group->number, cause);
-	word_error(c->group, cause, text);
+	enum hier_error_kind kind = copy_failure(g->number, cause);
+	word_error(g, cause, text);
 	if (errors_are_fatal(call->comm)) {
 		if (kind == HIER_ERROR_DIED) sleep(LAUNCHERS_TURN);
 		print_last_error(text); // MPI's own report is cut short, and often lost as the job ends
 	}
-	if (c->group->error_code == MPI_SUCCESS) c->group->error_code = error_code(text);
-	int code = end_call(call, c->group->error_code);
-	call->communicator = NULL; // the handler may free it
+	if (g->error_code == MPI_SUCCESS) g->error_code = error_code(text);
+	int code = end_call(call, g->error_code); // before the handler, which may make other calls
 	PMPI_Comm_call_errhandler(call->comm, code);
 	return code;
 }

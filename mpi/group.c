@@ -1,6 +1,7 @@
 // Setting up the core's group for a communicator. The ranks meet through MPI, and all succeed or none does.
 #include <ctype.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,7 +32,7 @@ void *allocate(size_t bytes) {
 }
 
 // world_ranks_of returns each rank's number in MPI_COMM_WORLD, or MPI_UNDEFINED. The caller frees it.
-static int *world_ranks_of(MPI_Comm comm, int *size) {
+int *world_ranks_of(MPI_Comm comm, int *size) {
 	MPI_Group group, world_group;
 	PMPI_Comm_size(comm, size);
 	int *world_ranks = allocate(2 * *size * sizeof(int)), *ranks = world_ranks + *size;
@@ -59,43 +60,49 @@ static bool log_is_off(void) {
 	return level != NULL && strncasecmp(level, "off", 3) == 0;
 }
 
-// warn prints at most one warning for each process.
-static void warn(const struct communicator *c, const char *obstacle) {
-	static atomic_flag has_warned = ATOMIC_FLAG_INIT;
-	if (log_is_off() || atomic_flag_test_and_set(&has_warned)) return;
-	fprintf(stderr, "hiercoll: warning: MPI serves every call%s, because rank %d could not start hiercoll: %s\n",
-		c == &world ? "" : " on one communicator", world.rank, obstacle);
+void warn(const char *format, ...) {
+	char text[MAX_TEXT];
+	va_list values;
+	va_start(values, format);
+	vsnprintf(text, sizeof text, format, values);
+	va_end(values);
+	if (!log_is_off()) fprintf(stderr, "hiercoll: warning: %s\n", text);
 }
 
 enum verdict { ALL_READY, SOME_PENDING, SOME_FAILED };
 
-// agree is collective, and combines the ranks' states. The lowest rank with an obstacle prints the warning.
+// agree is collective, and combines the ranks' states. The lowest rank with an obstacle prints the warning, unless it has printed one before.
 static enum verdict agree(const struct communicator *c, MPI_Comm comm, const char *obstacle, bool is_ready) {
 	int least[] = {obstacle ? c->rank : NOBODY, is_ready};
-	PMPI_Allreduce(MPI_IN_PLACE, least, 2, MPI_INT, MPI_MIN, comm);
-	if (least[0] == c->rank) warn(c, obstacle);
+	REAL(Allreduce)(MPI_IN_PLACE, least, 2, MPI_INT, MPI_MIN, comm);
+	static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+	if (least[0] == c->rank && !atomic_flag_test_and_set(&has_warned)) {
+		warn("MPI serves every call%s, because rank %d could not start hiercoll: %s", c == &world ? "" : " on one communicator", world.rank, obstacle);
+	}
 	return least[0] != NOBODY ? SOME_FAILED : least[1] ? ALL_READY : SOME_PENDING;
 }
 
 // The names under which the log, the trace and the status show a group. Rank 0 chooses them.
 struct names {
 	char job[64], group[MAX_NAME];
+	int serial;
 };
 
 static struct names agree_on_names(const struct communicator *c, MPI_Comm comm) {
 	static struct names of_world;
-	static atomic_int unnamed;
+	static atomic_int serials;
 	struct names names = of_world;
 	int length = 0;
+	names.serial = ++serials;
 	if (c == &world) {
 		struct timespec now;
 		clock_gettime(CLOCK_REALTIME, &now);
 		snprintf(names.job, sizeof names.job, "%d %lld.%ld", getpid(), (long long)now.tv_sec, now.tv_nsec);
 		strcpy(names.group, "MPI_COMM_WORLD");
 	} else if (c->rank == 0 && (PMPI_Comm_get_name(comm, names.group, &length), length == 0)) {
-		snprintf(names.group, sizeof names.group, "communicator %d.%d", world.rank, ++unnamed);
+		snprintf(names.group, sizeof names.group, "communicator %d.%d", world.rank, names.serial);
 	}
-	PMPI_Bcast(&names, sizeof names, MPI_BYTE, 0, comm);
+	REAL(Bcast)(&names, sizeof names, MPI_BYTE, 0, comm);
 	if (c == &world) of_world = names;
 	return names;
 }
@@ -114,8 +121,8 @@ static void share_root_info(const struct communicator *c, MPI_Comm comm, hier_gr
 		has_ended = has_joined(group, 1);
 		SHIELDED(length = core.hierGetRootInfo(group, info, MAX_ROOT_INFO - 1));
 	}
-	PMPI_Bcast(&length, 1, MPI_INT, 0, comm);
-	PMPI_Bcast(info, length, MPI_CHAR, 0, comm);
+	REAL(Bcast)(&length, 1, MPI_INT, 0, comm);
+	REAL(Bcast)(info, length, MPI_CHAR, 0, comm);
 	if (c->rank != 0 && length > 0) SHIELDED(core.hierSetRootInfo(group, info));
 	free(info);
 }
@@ -134,36 +141,42 @@ static bool await_start(const struct communicator *c, MPI_Comm comm, hier_group 
 	return verdict == ALL_READY;
 }
 
-// open_group is collective, and reports whether the core now has the communicator. An obstacle says why this rank cannot take part.
-bool open_group(struct communicator *c, MPI_Comm comm, const char *obstacle) {
-	if (agree(c, comm, obstacle, true) == SOME_FAILED) return false;
+static bool offer_network(const struct communicator *c, MPI_Comm comm, struct group *g) {
+	char failure[MAX_TEXT];
+	SHIELDED(core.hierOfferNetwork(g->number, c == &world ? 0 : world.group->number, &g->network.functions));
+	return agree(c, comm, copy_failure(g->number, failure) != HIER_OK ? failure : NULL, true) == ALL_READY;
+}
+
+// open_group is collective. It returns a new group of a communicator's ranks, or NULL. An obstacle says why this rank cannot take part.
+struct group *open_group(const struct communicator *c, MPI_Comm comm, int slot, const char *obstacle) {
+	if (agree(c, comm, obstacle, true) == SOME_FAILED) return NULL;
 	struct names names = agree_on_names(c, comm);
-	int size, *world_ranks = world_ranks_of(comm, &size);
-	struct group *g = c->group = allocate(sizeof *g);
-	g->layer.progress = progress, g->layer.raise = raise_from_outside, g->comm = comm;
-	strcpy(g->name, names.group);
-	int64_t *wide_ranks = allocate(size * sizeof *wide_ranks);
-	for (int rank = 0; rank < size; rank++) wide_ranks[rank] = world_ranks[rank];
+	struct group *g = allocate(sizeof *g);
+	g->layer.progress = progress, g->layer.raise = raise_from_outside, g->comm = comm, g->serial = names.serial, g->users = 1;
+	g->world_ranks = world_ranks_of(comm, &g->size);
+	open_network(g, comm, slot);
+	int64_t *wide_ranks = allocate(g->size * sizeof *wide_ranks);
+	for (int rank = 0; rank < g->size; rank++) wide_ranks[rank] = g->world_ranks[rank];
 	struct hier_options options = {
-		.rank = c->rank, .size = size, .world_ranks = wide_ranks, .job = names.job, .name = g->name, .layer = &g->layer,
+		.rank = c->rank, .size = g->size, .world_ranks = wide_ranks, .job = names.job, .name = names.group, .layer = &g->layer,
 		.is_patient = true, // MPI's calls never time out
 		.settings_from = c == &world ? 0 : world.group->number, // a variable may have reached only some of the world's ranks
 	};
 	SHIELDED(g->number = core.hierOpen(&options));
 	free(wide_ranks);
-	free(world_ranks);
 	share_root_info(c, comm, g->number);
-	if (await_start(c, comm, g->number)) {
-		SHIELDED(core.hierPolicy(g->number, IS_OPEN_MPI, job_has_devices, &g->policy));
-	} else {
-		close_group(c);
+	if (!await_start(c, comm, g->number) || !offer_network(c, comm, g)) {
+		close_group(g);
+		return NULL;
 	}
-	return c->group != NULL;
+	SHIELDED(core.hierPolicy(g->number, IS_OPEN_MPI, job_has_devices, &g->policy));
+	return g;
 }
 
 // close_group waits for no other rank.
-void close_group(struct communicator *c) {
-	SHIELDED(core.hierClose(c->group->number));
-	free(c->group);
-	c->group = NULL;
+void close_group(struct group *g) {
+	SHIELDED(core.hierClose(g->number));
+	free(g->network.slots);
+	free(g->world_ranks);
+	free(g);
 }

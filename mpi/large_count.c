@@ -4,5 +4,6 @@
 #if MPI_VERSION >= 4
 #define NAME(name) name##_c
 #define COUNT MPI_Count
+#define DISPLACEMENT MPI_Aint
 #include "entry.c"
 #endif

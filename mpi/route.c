@@ -1,155 +1,140 @@
 // Whether a call is served or passed on to MPI.
-#include <inttypes.h>
 #include <limits.h>
 #include <stdatomic.h>
-#include <stdio.h>
 
 #include "layer.h"
-
-static const struct {
-	const char *name;
-	bool reduces, has_root, has_blocks;
-} kinds[HIER_KINDS] = {
-	[HIER_ALLREDUCE] = {"Allreduce", .reduces = true},
-	[HIER_REDUCE] = {"Reduce", .reduces = true, .has_root = true},
-	[HIER_BCAST] = {"Bcast", .has_root = true},
-	[HIER_ALLGATHER] = {"Allgather", .has_blocks = true},
-	[HIER_REDUCE_SCATTER] = {"Reduce_scatter_block", .reduces = true, .has_blocks = true},
-	[HIER_BARRIER] = {.name = "Barrier"},
-};
 
 enum {
 	// Towards adoption, a call counts as one unit of work, plus one for every BYTES_PER_WORK bytes.
 	BYTES_PER_WORK = 64 << 10,
-	// The world's first calls are served however small, so that ranks which disagree from the start get an error and no wrong result.
+	// The signatures of the world's first calls are checked however small they are, so that ranks which disagree from the start get an error.
 	CHECKED_CALLS = 64,
+	MAX_CHECKED_BYTES = 1 << 20,
 };
 
-static atomic_uint_least64_t served_calls[HIER_KINDS], passed_calls[HIER_KINDS];
+static struct shortcut shortcuts[HIER_KINDS]; // of the world
 
-static bool has_send_buffer(const struct call *call) { return call->kind != HIER_BCAST && call->send.address != MPI_IN_PLACE; }
+static bool has_equal_counts(enum hier_kind kind) { return kinds[kind].send.blocks != VARYING_BLOCKS && kinds[kind].recv.blocks != VARYING_BLOCKS; }
 
-static bool has_recv_buffer(const struct call *call, int rank) { return call->kind != HIER_REDUCE || rank == call->root; }
-
-// A null address is MPI_BOTTOM, which only a derived datatype can make use of.
-static bool has_address(const struct buffer *b) { return b->address != MPI_IN_PLACE && (__builtin_expect(b->address != NULL, true) || !is_dense(b->type)); }
-
-static bool has_addresses(const struct call *call, int rank) {
-	if (has_recv_buffer(call, rank) ? !has_address(&call->recv) : !has_send_buffer(call)) return false;
-	return !has_send_buffer(call) || has_address(&call->send);
-}
-
-// has_data is false for a call that moves nothing, and for bad arguments: MPI reports those in its own way.
-static bool has_data(struct call *call, const struct communicator *c) {
-	call->block_bytes = bytes_in(&call->recv);
-	if (call->block_bytes <= 0 || call->root < 0 || call->root >= c->size || (kinds[call->kind].reduces && call->op == MPI_OP_NULL)) return false;
-	if (call->kind == HIER_ALLGATHER && has_send_buffer(call) && bytes_in(&call->send) != call->block_bytes) return false;
-	return has_addresses(call, c->rank);
-}
-
-// describe fills in what the core is told, and returns the size of the call. Bcast and Allgather
-// are described in bytes, since each rank may have a datatype of its own.
-static int64_t describe(struct call *call, const struct communicator *c) {
+// describe fills in what the ranks must agree on. A call that reduces nothing is described in bytes, since each rank may have a datatype of its own.
+static void describe(struct call *call) {
+	const struct kind *kind = &kinds[call->kind];
 	struct hier_signature *described = &call->described;
-	int64_t bytes = call->block_bytes * (kinds[call->kind].has_blocks ? c->size : 1);
-	*described = (struct hier_signature){.count = call->block_bytes, .root = call->root, .kind = call->kind, .dtype = HIER_UINT8};
-	if (!kinds[call->kind].reduces) {
-		if (bytes > INT_MAX) described->route = HIER_PASSED; // some rank may need MPI_Pack, whose sizes are ints
-	} else if (describe_reduction(call->recv.type, call->op, described)) {
-		described->count = call->recv.count;
-	} else {
-		described->route = HIER_UNSUPPORTED;
+	*described = (struct hier_signature){.kind = call->kind, .dtype = HIER_UINT8};
+	if (!measure(call)) {
+		described->route = HIER_INVALID, call->why_passed = "its arguments are bad";
+		return;
 	}
-	return bytes;
+	described->root = call->root;
+	if (has_equal_counts(call->kind)) described->count = kind->send.blocks == ONE_BLOCK && kind->recv.blocks == ONE_BLOCK ? call->bytes : call->bytes / call->size;
+	if (call->bytes == 0 && call->kind != HIER_BARRIER) {
+		described->route = HIER_PASSED, call->why_passed = "it has no data";
+	} else if (!kind->reduces && call->bytes > INT_MAX) {
+		described->route = HIER_PASSED, call->why_passed = "MPI could not pack so long a datatype, if a rank has one";
+	} else if (kind->reduces && !describe_reduction(call, call->send.buffer.type)) {
+		described->route = HIER_UNSUPPORTED, call->why_passed = "hiercoll lacks its operation or its type";
+	} else if (kind->reduces && described->count > 0) {
+		described->count = call->send.buffer.count;
+	}
 }
 
-static void begin_call(struct call *call, struct communicator *c, struct hier_signature described) {
-	uint64_t number = c->group->layer.log.begun;
-	call->communicator = c;
+static void begin_call(struct call *call, struct group *g, struct hier_signature described) {
+	uint64_t number = g->layer.log.begun;
+	call->group = g, g->comm = call->comm;
 	atomic_thread_fence(memory_order_release); // a reader that sees this entry change must see begun too
-	c->group->layer.log.calls[number % HIER_LOGGED_CALLS] = described;
-	__atomic_store_n(&c->group->layer.log.begun, number + 1, __ATOMIC_RELEASE);
+	g->layer.log.calls[number % HIER_LOGGED_CALLS] = described;
+	__atomic_store_n(&g->layer.log.begun, number + 1, __ATOMIC_RELEASE);
 }
 
 // any_is_on_device is a vote, since one rank's buffer may be on a GPU while another's is not.
-static bool any_is_on_device(struct call *call, const struct communicator *c) {
-	struct hier_signature vote = {.count = 1, .kind = HIER_ALLREDUCE, .dtype = HIER_UINT8, .op = HIER_OR};
-	uint8_t any = (has_send_buffer(call) && is_on_device(&call->send)) || (has_recv_buffer(call, c->rank) && is_on_device(&call->recv));
-	call->has_failed = !run_in_core(c->group->number, &vote, &any, 1, &any, 1);
+static bool any_is_on_device(struct call *call) {
+	uint8_t any = (call->send.bytes > 0 && is_on_device(&call->send.buffer)) || (call->recv.bytes > 0 && is_on_device(&call->recv.buffer));
+	call->has_failed = !run_in_core(call->group->number, &(struct hier_call){HIER_ALLREDUCE, HIER_UINT8, HIER_OR, 0, &any, 1, &any, 1, NULL});
 	return !call->has_failed && any;
 }
 
+static bool has_shortcut(enum hier_kind kind) { return kind == HIER_ALLREDUCE || kind == HIER_REDUCE || kind == HIER_BCAST; }
+
 // leave_shortcut caches a call on the world that is too short to serve. It skips derived types, whose handles can be freed and reused.
-static void leave_shortcut(const struct call *call, int64_t bytes) {
-	struct group *g = world.group;
-	if (call->kind == HIER_BARRIER || call->kind == HIER_ALLGATHER || g->policy.logs_counts || !is_predefined(call->recv.type)) return;
-	struct shortcut *s = &g->shortcuts[call->kind];
-	*s = (struct shortcut){call->recv.type, call->op, (g->policy.least_bytes[call->kind] - 1) / (bytes / call->recv.count), call->described};
-	s->described.count /= call->recv.count;
+static void leave_shortcut(const struct call *call) {
+	const struct buffer *b = &call->recv.buffer;
+	if (!has_shortcut(call->kind) || is_recording || !is_predefined(b->type)) return;
+	struct shortcut *s = &shortcuts[call->kind];
+	*s = (struct shortcut){b->type, call->op, (world.group->policy.least_bytes[call->described.kind] - 1) / (call->bytes / b->count), call->described};
+	s->described.count /= b->count;
 }
 
 // takes_shortcut returns true only if choose would pass the call to MPI. It then logs the call as choose would.
 static bool takes_shortcut(struct call *call) {
-	if (call->comm != MPI_COMM_WORLD || world.group == NULL) return false;
-	const struct shortcut *s = &world.group->shortcuts[call->kind];
-	if (call->recv.count <= 0 || call->recv.count > s->most_count || call->recv.type != s->type || call->op != s->op) return false;
-	if (call->root != s->described.root || !has_addresses(call, world.rank)) return false;
+	if (!has_shortcut(call->kind) || call->comm != MPI_COMM_WORLD || world.group == NULL) return false;
+	const struct shortcut *s = &shortcuts[call->kind];
+	const struct buffer *b = &call->recv.buffer;
+	if (b->count <= 0 || b->count > s->most_count || b->type != s->type || call->op != s->op) return false;
+	if (call->root != s->described.root || !has_plain_buffers(call)) return false;
 	struct hier_signature described = s->described;
-	described.count *= call->recv.count;
-	begin_call(call, &world, described);
+	described.count *= b->count;
+	begin_call(call, world.group, described);
 	return true;
+}
+
+static bool pays(const struct call *call, const struct group *g) {
+	int64_t bytes = call->bytes < 0 ? 0 : call->bytes;
+	return bytes >= g->policy.least_bytes[call->described.kind] && bytes <= g->policy.most_bytes[call->described.kind];
+}
+
+static bool pass(struct call *call, const char *why) {
+	call->why_passed = call->why_passed ?: why;
+	return false;
 }
 
 static bool choose(struct call *call) {
 	struct communicator *c = communicator_of(call->comm);
-	if (c == NULL || (call->kind != HIER_BARRIER && !has_data(call, c))) return false;
-	int64_t bytes = describe(call, c);
-	if (c != &world && call->described.route == HIER_SERVED) {
-		// Use the world's policy as an estimate of this communicator's. A call that the policy would pass to MPI does not count towards adoption.
-		if (bytes >= world.group->policy.least_bytes[call->kind]) adopt_if_it_pays(c, call->comm, 1 + bytes / BYTES_PER_WORK);
+	if (c == NULL) return pass(call, "its communicator has one rank, or two groups");
+	call->rank = c->rank, call->size = c->size, call->value_bytes = 0;
+	describe(call);
+	struct hier_signature *described = &call->described;
+	if (world.group->policy.serves_nothing) return pass(call, "HIER_MPI is none");
+	if (call->bytes == 0 && described->route == HIER_PASSED) return false; // it stays out of the log, since MPI lets a rank skip it
+
+	// The world's policy holds for every communicator, since one that is not yet adopted has none.
+	bool is_servable = described->route == HIER_SERVED, is_wanted = is_servable && pays(call, world.group);
+	if (is_wanted && c->group == NULL) adopt_if_it_pays(c, call->comm, 1 + call->bytes / BYTES_PER_WORK, !has_exact_result(described));
+	if (c->group == NULL) return pass(call, is_wanted ? "its communicator is not set up" : "MPI is faster at this size");
+	is_wanted = is_wanted && pays(call, c->group);
+	bool is_checked = is_servable && !is_wanted && c->group == world.group && world.group->layer.log.begun < CHECKED_CALLS && call->bytes >= 0 && call->bytes <= MAX_CHECKED_BYTES;
+	if (is_servable && !is_wanted && !is_checked) {
+		described->route = HIER_PASSED;
+		if (c == &world && world.group->layer.log.begun >= CHECKED_CALLS) leave_shortcut(call);
 	}
-	if (c->group == NULL) return false;
-	bool is_checked = c == &world && c->group->layer.log.begun < CHECKED_CALLS;
-	if (call->described.route == HIER_SERVED && bytes < c->group->policy.least_bytes[call->kind] && !is_checked) {
-		call->described.route = HIER_PASSED;
-		if (c == &world) leave_shortcut(call, bytes);
+	begin_call(call, c->group, *described);
+	call->identity = c->identity;
+	if (described->route != HIER_SERVED) return pass(call, "MPI is faster at this size");
+
+	if (job_has_devices && call->kind != HIER_BARRIER && any_is_on_device(call)) {
+		call->why_passed = "a rank's buffer is on a GPU";
+	} else if (is_checked && !has_exact_result(described) && !call->has_failed) { // its later repeats will get MPI's bits, so it must too
+		check_signature(call);
+		if (!call->has_failed) call->why_passed = "MPI is faster at this size";
 	}
-	begin_call(call, c, call->described);
-	if (call->described.route != HIER_SERVED) return false;
-	if (!job_has_devices || call->kind == HIER_BARRIER || !any_is_on_device(call, c)) return true;
+	if (call->why_passed == NULL) return true;
 	struct hier_log *log = &c->group->layer.log;
 	__atomic_store_n(&log->calls[(log->begun - 1) % HIER_LOGGED_CALLS].route, HIER_PASSED, __ATOMIC_RELAXED); // in case it hangs there
 	return false;
 }
 
 // A call that is passed on may take under half a microsecond, so this is compiled as one function.
-__attribute__((flatten, noinline)) static bool choose_and_count(struct call *call) {
-	bool served = choose(call);
-	if (world.group != NULL && world.group->policy.logs_counts) atomic_fetch_add_explicit(&(served ? served_calls : passed_calls)[call->kind], 1, memory_order_relaxed);
-	return served;
+__attribute__((flatten, noinline)) static bool begin_and_choose(struct call *call) {
+	call->bytes = -1, call->why_passed = NULL, call->has_failed = call->is_logical = false;
+	if (is_recording) call->began = begin_record();
+	return choose(call);
 }
 
-bool is_served(struct call *call) { return !__builtin_expect(takes_shortcut(call), true) && choose_and_count(call); }
+bool is_served(struct call *call) { return !__builtin_expect(takes_shortcut(call), true) && begin_and_choose(call); }
 
-// end_call marks the call as ended in the log, and returns result.
+// end_call records the call, marks it as ended in the log, and returns result.
 int end_call(struct call *call, int result) {
-	if (call->communicator != NULL) {
-		struct hier_log *log = &call->communicator->group->layer.log;
-		__atomic_store_n(&log->ended, log->begun, __ATOMIC_RELAXED);
-	}
+	if (call->began != 0) record(call, result);
+	if (call->group != NULL) __atomic_store_n(&call->group->layer.log.ended, call->group->layer.log.begun, __ATOMIC_RELAXED);
+	call->group = NULL, call->began = 0;
 	return result;
-}
-
-void log_counts(void) {
-	char details[MAX_TEXT / 2] = "", text[MAX_TEXT];
-	uint64_t all_served = 0, all_passed = 0;
-	for (int kind = 0, length = 0; kind < HIER_KINDS; kind++) {
-		if (kinds[kind].name == NULL) continue;
-		uint64_t served = served_calls[kind], passed = passed_calls[kind];
-		all_served += served;
-		all_passed += passed;
-		length += snprintf(details + length, sizeof details - length, "%s %s %" PRIu64 " of %" PRIu64, length ? "," : "", kinds[kind].name, served, served + passed);
-	}
-	snprintf(text, sizeof text, "served %" PRIu64 " calls and passed %" PRIu64 " on to MPI:%s", all_served, all_passed, details);
-	SHIELDED(core.hierLog(world.group->number, text));
 }

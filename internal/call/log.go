@@ -21,11 +21,15 @@ type Logged struct {
 	Signature Signature
 	// IsUnsupported says that only MPI has its operation or its type. Its count is then in bytes.
 	IsUnsupported bool
+	// IsInvalid says that its arguments are bad, so that only its kind is known.
+	IsInvalid bool
 }
 
 // Phrase describes the call, for errors.
 func (c Logged) Phrase() phrase.Phrase {
 	switch s := c.Signature; {
+	case c.IsInvalid:
+		return phrase.Of("%v with bad arguments, such as overlapping buffers or blocks of unequal size", s.Kind)
 	case c.IsUnsupported && s.Kind.Rooted():
 		return phrase.Of("%v(%d bytes, root %d) with an operation or a type that is left to MPI", s.Kind, s.Count, phrase.Rank(s.Root))
 	case c.IsUnsupported:

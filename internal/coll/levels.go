@@ -66,11 +66,11 @@ func (e *Engine) Node() *shm.Node { return e.levels.node }
 // Channels describes the lanes that this rank leads. All ranks list theirs in the same order.
 func (e *Engine) Channels() (channels []transport.Channel) {
 	for _, lane := range e.levels.lanes {
-		channels = append(channels, transport.Channel{Name: fmt.Sprint("lane ", lane.index),
+		channels = append(channels, transport.Channel{Name: fmt.Sprint("lane ", lane.index), Number: lane.index,
 			Ranks: e.levels.layout.LeadersOf(lane.index), Memory: e.levels.node.LaneMemory(lane.index), Reduces: true})
 	}
 	if e.flat != nil && len(e.flat.lanes) > 0 { // its segment is Go's memory, which a device must not hold
-		channels = append(channels, transport.Channel{Name: "linear", Ranks: e.flat.layout.LeadersOf(0), Reduces: true})
+		channels = append(channels, transport.Channel{Name: "linear", Number: e.levels.layout.Lanes, Ranks: e.flat.layout.LeadersOf(0), Reduces: true})
 	}
 	return channels
 }
@@ -78,10 +78,14 @@ func (e *Engine) Channels() (channels []transport.Channel) {
 // SetTransports closes the lanes' transports, and takes over one for each of Channels, or none.
 // All ranks call it at one point, even those that lead no lane. See Inputs for isRegistered.
 func (e *Engine) SetTransports(transports []inter.Transport, isRegistered bool) {
-	for _, t := range e.transports {
+	for _, t := range e.SwapTransports(transports, isRegistered) {
 		t.Close()
 	}
-	e.transports, e.inputs.Registered = transports, isRegistered
+}
+
+// SwapTransports is SetTransports, but returns the old ones open.
+func (e *Engine) SwapTransports(transports []inter.Transport, isRegistered bool) (old []inter.Transport) {
+	old, e.transports, e.inputs.Registered = e.transports, transports, isRegistered
 	e.forgetPlans()
 	for i, t := range transports {
 		if i == len(e.levels.lanes) {
@@ -91,6 +95,7 @@ func (e *Engine) SetTransports(transports []inter.Transport, isRegistered bool) 
 			e.levels.lanes[i].LookAhead()
 		}
 	}
+	return old
 }
 
 // SetLink has the plans suit a link, and gives each lane so many connections to a peer. All ranks call it at one point.

@@ -32,6 +32,8 @@ type Options struct {
 	SkipsProbe bool
 	// Goroutines says that the messages of a Dup may depend on other goroutines of this process, to which their waits must then yield.
 	Goroutines bool
+	// IsInMPI says that the process is an MPI program, which can lend its network.
+	IsInMPI bool
 	// Excluded are the ranks that take no part in a Shrink, so that the others need not wait for them.
 	Excluded []int
 }

@@ -56,6 +56,7 @@ const (
 	ReduceScatter = "HIER_REDUCE_SCATTER"
 	Linear        = "HIER_LINEAR"
 	Reproducible  = "HIER_REPRODUCIBLE"
+	MPI           = "HIER_MPI"
 	Small         = "HIER_SMALL"
 	Chunk         = "HIER_CHUNK"
 	Timeout       = "HIER_TIMEOUT"
@@ -92,6 +93,7 @@ type Values struct {
 	SlowRank, Restarts         int
 	Algorithms                 [call.NumKinds]Choices
 	Reproducible               bool
+	MPI                        string        // All, None or "auto"
 	Timeout, HostTimeout       time.Duration // see HostLimit
 	Log, TracePath, FilePath   string
 }
@@ -143,8 +145,8 @@ var Table = []Setting{
 		onOff(func(v *Values) *bool { return &v.GPUIPC })},
 	{GPUDirect, JobWide, "on", false, "`off` turns GPUDirect RDMA off. `force` tries it even where no port is near the GPU.",
 		onOffOr(Force, func(v *Values) *string { return &v.GPUDirect })},
-	{Net, JobWide, "auto", false, "The transport between nodes: `auto`, `tcp` or `verbs`.",
-		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp", "verbs")},
+	{Net, JobWide, "auto", false, "The transport between nodes: `auto`, `tcp`, `verbs`, or `mpi` in an MPI program.",
+		oneOf(func(v *Values) *string { return &v.Net }, "auto", "tcp", "verbs", NetMPI)},
 	{Iface, Own, "", true, "The interface (`eth1`), subnet (`10.1.0.0/16`) or RDMA ports (`mlx5_0:1`) to use. Unset: the one that reaches rank 0.",
 		text(func(v *Values) *string { return &v.Iface })},
 	{Ports, JobWide, "", true, "The TCP ports that ranks may listen on, for firewalls: `30000-30100`. A rank needs 2. Unset: any free ones.",
@@ -170,6 +172,8 @@ var Table = []Setting{
 		onOff(func(v *Values) *bool { return &v.Linear })},
 	{Reproducible, JobWide, "off", false, "`on` gives sums whose bits depend only on the inputs and the number of ranks.",
 		onOff(func(v *Values) *bool { return &v.Reproducible })},
+	{MPI, JobWide, "auto", true, "What the preloaded library serves: `auto` where it is faster, `all` that it can, or `none`.",
+		oneOf(func(v *Values) *string { return &v.MPI }, "auto", All, None)},
 	{Small, JobWide, "auto", false, "The largest message that is piggybacked on the signature exchange, 0 to 128k.",
 		orAuto(byteSize, 0, MaxSmall, func(v *Values) *int { return &v.Small })},
 	{Chunk, JobWide, "auto", false, "The size of the chunks that larger messages are cut into, 64 to 1M.",

@@ -42,6 +42,15 @@ const (
 	Force = "force"
 )
 
+// NetMPI is the value of HIER_NET that asks for the messages of the MPI that hiercoll is preloaded into.
+const NetMPI = "mpi"
+
+// The values of HIER_MPI, beside auto.
+const (
+	All  = "all"
+	None = "none"
+)
+
 func parseSwitch(text string) (canonical string, err error) {
 	switch strings.ToLower(text) {
 	case "1", On, "true", "yes":
@@ -73,7 +82,7 @@ func onOffOr(third string, field func(*Values) *string) parser {
 }
 
 func compression(v *Values, text string) (string, error) {
-	if canonical, _ := parseSwitch(text); canonical == Off || strings.EqualFold(text, "none") {
+	if canonical, _ := parseSwitch(text); canonical == Off || strings.EqualFold(text, None) {
 		text = Off
 	} else if strings.EqualFold(text, "bfloat16") {
 		text = "bf16"

@@ -168,7 +168,7 @@ func (v *voter) judgeSilence(e exchange, s *agreement.State) {
 	c, id, now := v.contacts[e.rank], v.idOf(e.rank), v.clock.Elapsed()
 	own, _ := s.Message()
 	_, isLost := v.lostHosts()[v.plane.Peer(id).Node]
-	switch limit := config.HostLimit(v.Failures.HostTimeout, v.terms.Timeout); {
+	switch limit := v.Failures.HostLimitUnder(v.terms.Timeout); {
 	case v.plane.isKnownEnded(id):
 	case e.reach == failure.Ended && len(own.Fates.Ranks(agreement.Ended, agreement.Dead)) > 0:
 		if c.firstRefused = cmp.Or(c.firstRefused, now); now-c.firstRefused > failure.Grace { // the proof may be on its way

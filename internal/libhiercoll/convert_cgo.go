@@ -19,7 +19,9 @@ import (
 var kinds = [C.HIER_KINDS]call.Kind{
 	C.HIER_ALLREDUCE: call.Allreduce, C.HIER_REDUCE: call.Reduce, C.HIER_BCAST: call.Bcast, C.HIER_ALLGATHER: call.Allgather,
 	C.HIER_REDUCE_SCATTER: call.ReduceScatter, C.HIER_BARRIER: call.Barrier, C.HIER_GATHER: call.Gather, C.HIER_SCATTER: call.Scatter,
-	C.HIER_ALLTOALL_V: call.AlltoallV, C.HIER_ALLGATHER_V: call.AllgatherV,
+	C.HIER_ALLTOALL_V: call.AlltoallV, C.HIER_ALLGATHER_V: call.AllgatherV, C.HIER_ALLTOALL: call.Alltoall, C.HIER_GATHER_V: call.GatherV,
+	C.HIER_SCATTER_V: call.ScatterV, C.HIER_REDUCE_SCATTER_V: call.ReduceScatterV, C.HIER_SCAN: call.Scan, C.HIER_EXSCAN: call.Exscan,
+	C.HIER_ALLREDUCE_PAIRS: call.AllreduceFunc,
 }
 
 var types = [...]kernel.Type{
@@ -27,6 +29,12 @@ var types = [...]kernel.Type{
 	C.HIER_UINT8: kernel.Uint8, C.HIER_UINT16: kernel.Uint16, C.HIER_UINT32: kernel.Uint32, C.HIER_UINT64: kernel.Uint64,
 	C.HIER_FLOAT16: kernel.Float16, C.HIER_BFLOAT16: kernel.BFloat16, C.HIER_FLOAT32: kernel.Float32, C.HIER_FLOAT64: kernel.Float64,
 	C.HIER_COMPLEX64: kernel.Complex64, C.HIER_COMPLEX128: kernel.Complex128,
+}
+
+var pairs = [...]pair{
+	C.HIER_FLOAT_INT: pairOf[float32, int32](), C.HIER_DOUBLE_INT: pairOf[float64, int32](), C.HIER_LONG_INT: pairOf[int64, int32](),
+	C.HIER_SHORT_INT: pairOf[int16, int32](), C.HIER_TWO_INTS: pairOf[int32, int32](),
+	C.HIER_TWO_FLOATS: pairOf[float32, float32](), C.HIER_TWO_DOUBLES: pairOf[float64, float64](),
 }
 
 var ops = [...]kernel.Op{
@@ -58,6 +66,9 @@ func callsOf(r *C.struct_hier_request) []C.struct_hier_call {
 // describe fills in a call's arguments on size ranks, except for its buffers.
 func describe(a *call.Args, c *C.struct_hier_call, size int) {
 	a.Kind, a.Type, a.Op, a.Root = kinds[c.kind], types[c._type], ops[c.op], int(c.root)
+	if a.Kind == call.AllreduceFunc {
+		pairs[c._type].describe(a)
+	}
 	if c.counts != nil {
 		counts := intsAt(c.counts, 2*C.int64_t(size))
 		a.DstCounts, a.SrcCounts = counts[:size], counts[size:]

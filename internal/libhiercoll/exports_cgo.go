@@ -2,6 +2,7 @@
 
 package main
 
+// #cgo LDFLAGS: -Wl,--wrap=pthread_attr_init
 // #include "hiercoll.h"
 // extern char **environ;
 import "C"

@@ -40,6 +40,7 @@ type group struct {
 	// calling is held during a collective. The lock is not in Python, where a signal handler that makes a call could find it held.
 	calling sync.Mutex
 	calls   uint64
+	pace    pace
 	// current is the number of the collective in progress, from 1, or 0 between collectives.
 	current atomic.Uint64
 
@@ -95,12 +96,13 @@ func open(labels phrase.Labels, o openOptions) (number int64) {
 			maps.Copy(inherited, options.Given)
 			options.Given = inherited
 		}
+		options.IsInMPI = o.layer != nil
 		c, err := comm.Init(ctx, options)
 		if err != nil {
 			return nil, err
 		}
-		if _, isGiven := c.Path().Settings.Given[config.Timeout]; o.isPatient && !isGiven {
-			c.Failures().SetTimeout(0)
+		if o.isPatient {
+			waitAsMPIDoes(c)
 		}
 		if l := o.layer; l != nil {
 			c.SetProgress(l.progress)
@@ -109,6 +111,20 @@ func open(labels phrase.Labels, o openOptions) (number int64) {
 		}
 		return c, nil
 	})
+}
+
+// mpiHostTimeout is a little longer than Linux resends to a silent host, after which MPI over TCP ends a job.
+const mpiHostTimeout = 16 * time.Minute
+
+// waitAsMPIDoes waits for ever for a late rank, and not for a lost host, unless the user has set a timeout.
+func waitAsMPIDoes(c *comm.Comm) {
+	settings := c.Path().Settings
+	if _, isGiven := settings.Given[config.Timeout]; isGiven {
+		return
+	}
+	if c.Failures().SetTimeout(0); settings.HostTimeout == config.Auto {
+		c.Failures().SetHostTimeout(mpiHostTimeout)
+	}
 }
 
 // start registers a new group, and runs join in the background to make its communicator.
@@ -154,6 +170,7 @@ func (g *group) begin(timeout time.Duration) {
 
 func (g *group) end() {
 	sys.StoreRelease(&g.current, 0)
+	g.pace.noteCall()
 	g.calling.Unlock()
 }
 

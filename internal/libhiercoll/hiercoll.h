@@ -18,6 +18,8 @@ typedef int64_t hier_group;
 enum hier_kind {
 	HIER_ALLREDUCE, HIER_REDUCE, HIER_BCAST, HIER_ALLGATHER, HIER_REDUCE_SCATTER, HIER_BARRIER,
 	HIER_GATHER, HIER_SCATTER, HIER_ALLTOALL_V, HIER_ALLGATHER_V,
+	HIER_ALLTOALL, HIER_GATHER_V, HIER_SCATTER_V, HIER_REDUCE_SCATTER_V, HIER_SCAN, HIER_EXSCAN,
+	HIER_ALLREDUCE_PAIRS, // MINLOC or MAXLOC: its op is HIER_MIN or HIER_MAX, and its type is a hier_pair
 	HIER_KINDS
 };
 
@@ -25,6 +27,9 @@ enum hier_type {
 	HIER_INT8, HIER_INT16, HIER_INT32, HIER_INT64, HIER_UINT8, HIER_UINT16, HIER_UINT32, HIER_UINT64,
 	HIER_FLOAT16, HIER_BFLOAT16, HIER_FLOAT32, HIER_FLOAT64, HIER_COMPLEX64, HIER_COMPLEX128
 };
+
+// A value and its index, as in a C struct.
+enum hier_pair { HIER_FLOAT_INT, HIER_DOUBLE_INT, HIER_LONG_INT, HIER_SHORT_INT, HIER_TWO_INTS, HIER_TWO_FLOATS, HIER_TWO_DOUBLES };
 
 enum hier_op { HIER_SUM, HIER_AVG, HIER_PROD, HIER_MIN, HIER_MAX, HIER_AND, HIER_OR, HIER_XOR };
 
@@ -153,7 +158,8 @@ long hierInterrupts(void);
 enum hier_route {
 	HIER_SERVED,
 	HIER_PASSED,
-	HIER_UNSUPPORTED // passed to MPI because the core lacks its operation or type; its count is in bytes
+	HIER_UNSUPPORTED, // passed to MPI because the core lacks its operation or type; its count is in bytes
+	HIER_INVALID      // passed to MPI, which reports bad arguments in its own way; it has no count
 };
 
 // A signature is what all ranks of a call must agree on.
@@ -180,12 +186,35 @@ struct hier_layer {
 	struct hier_log log;
 };
 
-// A policy is the same on all ranks of a group, except for logs_counts.
-struct hier_policy {
-	int64_t least_bytes[HIER_KINDS]; // MPI serves smaller calls
-	bool adopts_at_once;             // set up other communicators at their first call, without waiting for enough work
-	bool logs_counts;
+// A network is MPI's messages among a group's ranks. Each function is as in transport.Lender, and returns a negative number for an error.
+struct hier_network {
+	int64_t (*send)(struct hier_network *network, int64_t *request, int to, int tag, const void *data, int bytes);
+	int64_t (*probe)(struct hier_network *network, int from, int tag);
+	int64_t (*receive)(struct hier_network *network, int from, int tag, void *into, int bytes);
 };
+
+// hierOfferNetwork is collective, and comes before hierPolicy. World is 0 for the world itself. The network must last until hierClose.
+bool hierOfferNetwork(hier_group group, hier_group world, struct hier_network *network);
+
+// A policy is the same on all ranks of a group, except for what they record.
+struct hier_policy {
+	int64_t least_bytes[HIER_KINDS]; // MPI serves smaller calls,
+	int64_t most_bytes[HIER_KINDS];  // and larger ones
+	bool adopts_at_once;             // set up other communicators at their first call, without waiting for enough work
+	bool serves_nothing;
+	bool logs_counts, records_calls;
+};
+
+// A record is one of the program's collectives, for the debug log and the trace.
+struct hier_record {
+	const char *name, *communicator;
+	int64_t ranks, bytes, root; // the last two are negative where they are not known
+	hier_group served_by;       // or else 0, and then why says why MPI had it
+	const char *why;
+	int64_t nanoseconds; // it has just ended
+};
+
+void hierRecord(hier_group world, struct hier_record *record);
 
 // hierPolicy fills in the group's policy. Call it only after the group has joined.
 void hierPolicy(hier_group group, bool is_open_mpi, bool has_devices, struct hier_policy *policy);

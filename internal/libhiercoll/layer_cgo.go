@@ -9,11 +9,14 @@ import "C"
 
 import (
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
 // layerOf returns nil for NULL.
@@ -34,13 +37,33 @@ func layerOf(l *C.struct_hier_layer) *layer {
 //export hierPolicy
 func hierPolicy(number C.hier_group, isOpenMPI, hasDevices C.bool, policy *C.struct_hier_policy) {
 	path := groupOf(number).comm.Path()
-	p := placement{ranks: path.Size(), nodes: len(path.Layout.Nodes), isOpenMPI: bool(isOpenMPI), hasDevices: bool(hasDevices)}
+	p := placement{ranks: path.Size(), nodes: len(path.Layout.Nodes), isOpenMPI: bool(isOpenMPI), hasDevices: bool(hasDevices), isLent: path.IsLent()}
 	for i, kind := range kinds {
-		policy.least_bytes[i] = C.int64_t(p.leastServed(kind, path.Settings))
+		served := p.served(kind, path.Settings)
+		policy.least_bytes[i], policy.most_bytes[i] = C.int64_t(served.least), C.int64_t(served.most)
 	}
-	policy.adopts_at_once = C.bool(path.Settings.Reproducible)
+	policy.adopts_at_once = C.bool(path.Settings.Reproducible || servesAll(path.Settings))
+	policy.serves_nothing = path.Settings.MPI == config.None
+	policy.records_calls = C.bool(path.Job.Trace != nil || path.Log.Core().Enabled(zap.DebugLevel))
 	// As with plans, only rank 0 logs the counts, except at debug level.
 	policy.logs_counts = C.bool(path.Log.Core().Enabled(zap.DebugLevel) || path.Rank == 0 && path.Log.Core().Enabled(zap.InfoLevel))
+}
+
+//export hierRecord
+func hierRecord(world C.hier_group, r *C.struct_hier_record) {
+	keepRoomForSignals()
+	fields := map[string]any{"communicator": C.GoString(r.communicator), "ranks": int(r.ranks)}
+	for name, value := range map[string]C.int64_t{"bytes": r.bytes, "root": r.root} {
+		if value >= 0 {
+			fields[name] = int64(value)
+		}
+	}
+	if c := groupOf(r.served_by).comm; c == nil {
+		fields["passed to MPI"] = C.GoString(r.why)
+	} else if plan := c.Path().Engine.Last(); plan != nil {
+		fields["method"], fields["algorithm"] = plan.MethodName(c.Size()), plan.Algorithm().Name
+	}
+	record(groupOf(world).comm.Path(), "MPI_"+C.GoString(r.name), time.Duration(r.nanoseconds), fields)
 }
 
 // readLog copies a log while it may be written, and leaves out the calls that were overwritten meanwhile.
@@ -53,7 +76,10 @@ func readLog(log *C.struct_hier_log) (copied callLog) {
 	for n := copied.First; n < begun; n++ {
 		c := &calls[n%length]
 		s := call.Signature{Count: int64(c.count), Root: int16(c.root), Kind: kinds[c.kind], Type: types[c.dtype], Op: ops[c.op]}
-		copied.Calls = append(copied.Calls, call.Logged{Signature: s, IsUnsupported: c.route == C.HIER_UNSUPPORTED})
+		if s.Kind == call.AllreduceFunc {
+			s.Type, s.Folded = kernel.Uint8, pairs[c.dtype].size
+		}
+		copied.Calls = append(copied.Calls, call.Logged{Signature: s, IsUnsupported: c.route == C.HIER_UNSUPPORTED, IsInvalid: c.route == C.HIER_INVALID})
 		copied.isLastPassed = c.route != C.HIER_SERVED
 	}
 	return copied

@@ -4,13 +4,17 @@ package main
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/control/wire"
 	"github.com/hiercoll/hiercoll/internal/fault"
+	"github.com/hiercoll/hiercoll/internal/setup"
 )
 
 // The signature exchange compares only the calls that hiercoll serves. Ranks with mismatched sizes may fall on opposite sides of a
@@ -82,4 +86,16 @@ func compareWithNeighbours(ctx context.Context, c *comm.Comm, number uint64, own
 		}
 	}
 	return f
+}
+
+// record writes one of the program's calls, which has just ended, to the world's trace and debug log.
+func record(world *setup.Path, name string, took time.Duration, fields map[string]any) {
+	world.Job.Trace.AddCall(name, took, fields)
+	if entry := world.Log.Check(zap.DebugLevel, name); entry != nil {
+		logged := []zap.Field{zap.Duration("took", took)}
+		for _, key := range slices.Sorted(maps.Keys(fields)) {
+			logged = append(logged, zap.Any(key, fields[key]))
+		}
+		entry.Write(logged...)
+	}
 }

@@ -3,6 +3,7 @@ package setup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"time"
@@ -43,6 +44,9 @@ type Job struct {
 // Join runs the rendezvous, and then calls start to make the world from its blueprint. If start fails, start must close the Job.
 func Join(ctx context.Context, options *config.Options, start func(Blueprint) error) error {
 	settings, unfit := config.Load(options.Given, os.Environ())
+	if settings.Net == config.NetMPI && !options.IsInMPI {
+		unfit = errors.Join(unfit, fmt.Errorf("%s=%s works only in an MPI program that preloads hiercoll; unset it", config.Net, config.NetMPI))
+	}
 	log := newLogger(options.Logger, settings.Log, options.Labels)
 	for _, warning := range settings.Warnings {
 		log.Warn(warning)

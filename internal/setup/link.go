@@ -105,7 +105,7 @@ func (p *Path) describeLink() string {
 
 func (p *Path) transportChoice() coll.Choice {
 	choice := p.network.choice
-	if p.Link().Rate > 0 {
+	if p.Link().Rate > 0 && !p.IsLent() {
 		choice.Why += "; " + p.describeLink()
 	}
 	return choice

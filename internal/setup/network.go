@@ -42,7 +42,7 @@ func (j *Job) provider(name string) transport.Provider {
 func (j *Job) baseProvider() transport.Provider { return j.providers[len(j.providers)-1] }
 
 func (p *Path) openBaseLanes() error {
-	if name := p.Settings.Net; name != "auto" { // check the requested provider even if this job needs no network
+	if name := p.Settings.Net; name != "auto" && name != config.NetMPI { // check the requested provider even if this job needs no network
 		if err := p.Job.provider(name).Probe(); err != nil {
 			return fault.New(fault.Invalid, p.Rank, "%s=%s cannot run: %w", config.Net, name, err)
 		}

@@ -155,6 +155,16 @@ func (p *Phases) End(name string, args map[string]any, failure string) {
 	}
 }
 
+// AddCall records a call of the program that has just ended, on a track apart from those of the communicators. Any goroutine may call it.
+func (f *File) AddCall(name string, took time.Duration, args map[string]any) {
+	if f != nil {
+		began := time.Now().Add(-took)
+		call := (&Phases{began: began}).slice(name, 0, began, began.Add(took))
+		call.Args = args
+		f.add(call)
+	}
+}
+
 func (p *Phases) slice(name string, track int, from, to time.Time) event {
 	return event{Name: name, Phase: "X", Thread: track, Start: p.stamp(from), Duration: microseconds(int64(to.Sub(from)))}
 }

@@ -54,8 +54,10 @@ type Capabilities struct {
 // A Channel is one stream of messages among some ranks of a communicator, apart from all its other streams.
 type Channel struct {
 	// Name is the same on all those ranks, and tells the channel from the communicator's others.
-	Name  string
-	Ranks []int
+	Name string
+	// Number tells a lane from the others, as Name does.
+	Number int
+	Ranks  []int
 	// Memory is where most messages will lie, if that is not in Go's heap. A device may hold on to it.
 	Memory []byte
 	// Reduces says that what arrives is mostly reduced, and so can use an inbox: see InboxOf.

@@ -45,9 +45,10 @@ type Waiter struct {
 	// Progress, if not nil, moves the messages of MPI, which an awaited rank may need before it can come.
 	Progress func()
 
-	ringers Ringer
-	awaited []int
-	sockets []sys.PollFD
+	ringers  Ringer
+	awaited  []int
+	sockets  []sys.PollFD
+	isPolled bool
 
 	idling   bool
 	spins    int
@@ -78,6 +79,9 @@ func (w *Waiter) OnSocket(fd sys.FD, events int16) {
 	w.sockets = append(w.sockets, sys.PollFD{FD: fd, Events: events})
 }
 
+// OnPolled notes that the caller waits for something that wakes nobody, and so must try again soon.
+func (w *Waiter) OnPolled() { w.isPolled = true }
+
 // Moved notes that the caller advanced, which ends the current wait.
 func (w *Waiter) Moved() {
 	w.clearBlockers()
@@ -103,7 +107,9 @@ func (w *Waiter) end() {
 	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
 }
 
-func (w *Waiter) clearBlockers() { w.ringers, w.awaited, w.sockets = 0, w.awaited[:0], w.sockets[:0] }
+func (w *Waiter) clearBlockers() {
+	w.ringers, w.awaited, w.sockets, w.isPolled = 0, w.awaited[:0], w.sockets[:0], false
+}
 
 // Turn is Moved or Idle, for a loop that may keep moving for long and must be stoppable meanwhile.
 func (w *Waiter) Turn(moved bool) error {
@@ -119,7 +125,7 @@ func (w *Waiter) Idle() error {
 	w.idling = true
 	var err error
 	// Trying a socket is a system call, which is pause enough.
-	if len(w.sockets) > 0 || !w.Spin() {
+	if len(w.sockets) > 0 || w.isPolled || !w.Spin() {
 		err = w.yieldOrSleep()
 	}
 	w.clearBlockers()
@@ -179,6 +185,8 @@ func (w *Waiter) sleep() error {
 	}
 	switch length := w.length(); {
 	case w.Background && ranOtherGoroutines():
+	case w.isPolled:
+		sys.Yield()
 	case w.Progress != nil:
 		w.progressInsteadOfSleeping(state, length)
 	default:

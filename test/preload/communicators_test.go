@@ -15,21 +15,26 @@ func TestMPIsMessagesMoveWhileARankWaits(t *testing.T) {
 	})
 }
 
-func TestShortLivedCommunicatorsAreLeftToMPI(t *testing.T) {
+func TestCopiesOfTheWorldShareItsGroupAndOthersWaitUntilOnePays(t *testing.T) {
 	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
-		if output := m.run(ranks, counting, "short_lived", "2"); adopted(output) != 0 || served(t, output) != 0 {
+		// Every other communicator is a copy of the world.
+		if output := m.run(ranks, counting, "short_lived", "2"); adopted(output) != 0 || served(t, output) != 2000 {
 			t.Error(output)
 		}
-		// The first of these is adopted in vain, which teaches the layer to wait longer.
-		if output := m.run(ranks, counting, "short_lived", "100"); adopted(output) != 1 || served(t, output) != 100-63 {
+		// The twenty others take one group in turn, each from its 64th call.
+		if output := m.run(ranks, counting, "short_lived", "100"); adopted(output) != 1 || served(t, output) != 2000+20*(100-63) {
 			t.Error(output)
 		}
 	})
 }
 
 func TestLongLivedCommunicatorsAreAdoptedWhileAllRanksHaveAPlace(t *testing.T) {
-	// Two halves, 30 copies of one, and the one copy of the world for which that half still has a place.
-	output := use(t, "openmpi").run(4, counting, "long_lived")
+	m := use(t, "openmpi")
+	if output := m.run(4, counting, "long_lived"); adopted(output) != 2 || served(t, output) != 31*(70-63)+2+5*70 {
+		t.Error(output)
+	}
+	// Threads cannot share groups: two halves, 30 copies of one, and the one copy of the world for which that half still has a place.
+	output := m.run(4, counting, "long_lived", "threaded")
 	if adopted(output) != 2+30+1 || served(t, output) != 32*(70-63)+2 || strings.Contains(output, "warning") {
 		t.Error(output)
 	}
@@ -41,7 +46,7 @@ func TestReproducibleSumsNeedNoWarmingUp(t *testing.T) {
 
 func TestCallbacksMayUseACommunicatorThatIsBeingFreed(t *testing.T) {
 	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
-		testkit.Contains(t, m.run(ranks, counting+everySize+" HIER_REPRODUCIBLE=on", "callbacks"), "served 49 calls and passed 0")
+		testkit.Contains(t, m.run(ranks, counting+everySize+" HIER_REPRODUCIBLE=on", "callbacks"), "served 49 calls and passed 1 on")
 	})
 }
 

@@ -53,6 +53,20 @@ func TestAMismatchWithACallThatMPIServesNamesBothCalls(t *testing.T) {
 	}
 }
 
+func TestOneRanksBadBlocksEndTheOthersWait(t *testing.T) {
+	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
+		if p := m.start(ranks, "", "mismatch", "fatal blocks"); p.Wait() == 0 || !strings.Contains(p.Output(), "Allgather with bad arguments") {
+			t.Error(p.Output())
+		}
+	})
+}
+
+func TestCallsOnTwoCopiesInDifferentOrdersDoNotSwapTheirData(t *testing.T) {
+	if p := use(t, "openmpi").start(2, "", "crossed"); p.Wait() == 0 || !strings.Contains(p.Output(), "on different communicators") {
+		t.Error(p.Output())
+	}
+}
+
 func TestErrorsOfOtherCommunicatorsHaveTheWorldsRanks(t *testing.T) {
 	output := use(t, "openmpi").run(3, "", "mismatch", "split late count")
 	testkit.Contains(t, output, "rank 2 called Allreduce(1001 int32, Sum)", "[in solver; ranks are those of MPI_COMM_WORLD]")
@@ -60,7 +74,7 @@ func TestErrorsOfOtherCommunicatorsHaveTheWorldsRanks(t *testing.T) {
 
 func TestAHandlerMayFreeTheCommunicatorOfACallInMPI(t *testing.T) {
 	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
-		testkit.Contains(t, m.run(ranks, counting, "freeing_handler"), "served 7 calls and passed 64 on")
+		testkit.Contains(t, m.run(ranks, counting, "freeing_handler"), "served 70 calls and passed 1 on")
 	})
 }
 

@@ -37,11 +37,17 @@ func use(t *testing.T, name string) mpi {
 		return m
 	}
 	testkit.MustRun(t, nil, "mkdir", "-p", dir)
-	testkit.MustRun(t, []string{"CFLAGS=-O2 -flto -Wall -Wextra -Werror"}, testkit.NeedProgram(t, "make", "make"), "-C", testkit.Path("mpi"), "MPICC="+m.prefix+"/bin/mpicc", "OUT="+m.library)
+	testkit.MustRun(t, []string{"CFLAGS=-O2 -flto=auto -Wall -Wextra -Werror"}, testkit.NeedProgram(t, "make", "make"), "-C", testkit.Path("mpi"), "MPICC="+m.prefix+"/bin/mpicc", "OUT="+m.library)
 	sources, _ := filepath.Glob("testdata/*.c") // the pattern is valid
-	testkit.MustRun(t, []string{"OMPI_CC=gcc", "MPICH_CC=gcc"}, slices.Concat(
-		[]string{m.prefix + "/bin/mpicc", "-O1", "-D_GNU_SOURCE", "-Wall", "-Werror", "-pthread", "-Wl,-rpath," + m.prefix + "/lib", "-o", m.program}, sources)...)
+	m.compile("mpicc", m.program, append([]string{"-D_GNU_SOURCE", "-Wall", "-Werror", "-pthread"}, sources...)...)
 	return m
+}
+
+// compile builds a file with one of the MPI's compiler wrappers, and returns its path.
+func (m mpi) compile(wrapper, out string, arguments ...string) string {
+	compilers := []string{"OMPI_CC=gcc", "MPICH_CC=gcc", "OMPI_FC=" + m.prefix + "/bin/gfortran", "MPICH_FC=" + m.prefix + "/bin/gfortran"}
+	testkit.MustRun(m.t, compilers, append([]string{m.prefix + "/bin/" + wrapper, "-O1", "-Wl,-rpath," + m.prefix + "/lib", "-o", out}, arguments...)...)
+	return out
 }
 
 // eachMPI runs a test under Open MPI with so many ranks, and under MPICH with 2: that spins, and is very slow on shared cores.
@@ -79,7 +85,7 @@ func (m mpi) run(ranks int, settings string, scenario ...string) (output string)
 
 const (
 	counting  = "HIER_LOG=info"
-	everySize = " HIER_ALLREDUCE=auto HIER_REDUCE=auto HIER_BCAST=auto HIER_ALLGATHER=auto HIER_REDUCE_SCATTER=auto"
+	everySize = " HIER_MPI=all"
 )
 
 // number returns what the one group of a pattern matches in some output.

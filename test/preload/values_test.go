@@ -13,28 +13,31 @@ import (
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
-var counts = regexp.MustCompile(`served .*Barrier \d+ of \d+`)
+var counts = regexp.MustCompile(`served .* of \d+`)
 
-func compareWithMPI(t *testing.T, m mpi, ranks int) {
-	for _, scenario := range []string{"reductions", "datatypes"} {
-		output := m.run(ranks, counting+everySize, scenario)
+func compareWithMPI(t *testing.T, m mpi, ranks int, settings string) {
+	for _, scenario := range []string{"reductions", "datatypes", "blocks", "locations"} {
+		output := m.run(ranks, counting+everySize+settings, scenario)
 		servable := number(t, output, `servable (\d+)`)
 		if served(t, output) != servable {
 			t.Errorf("%s:\n%s", scenario, output)
 		}
-		// With the thresholds, calls go both ways.
-		if output = m.run(ranks, counting, scenario); served(t, output) <= 64 || served(t, output) >= servable {
+		// With the thresholds, calls may go either way.
+		if output = m.run(ranks, counting+settings, scenario); served(t, output) == 0 || served(t, output) > servable {
 			t.Errorf("%s:\n%s", scenario, output)
 		}
 	}
 }
 
-func TestResultsEqualMPIs(t *testing.T) { eachMPI(t, 3, compareWithMPI) }
+func TestResultsEqualMPIs(t *testing.T) {
+	eachMPI(t, 3, func(t *testing.T, m mpi, ranks int) { compareWithMPI(t, m, ranks, "") })
+}
 
 func TestOnTwoHosts(t *testing.T) {
 	if m := use(t, "openmpi"); testkit.InNetlab(t, 2, "none") {
 		m.hosts = "-H node0:2,node1:2 --map-by node --mca coll ^han" // HAN's Allgather is wrong where the ranks' datatypes differ
-		compareWithMPI(t, m, 4)
+		compareWithMPI(t, m, 4, " HIER_NET=tcp")
+		compareWithMPI(t, m, 4, " HIER_NET=mpi")
 		testkit.Contains(t, m.run(4, counting, "outstanding_messages"), `"nodes": 2`)
 	}
 }
@@ -43,6 +46,35 @@ func TestBadArgumentsGetMPIsOwnErrors(t *testing.T) {
 	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
 		testkit.Contains(t, m.run(ranks, counting, "bad_arguments"), "served 1 calls and passed 5 on")
 	})
+}
+
+func TestACallKeepsItsBitsAndItsAnswer(t *testing.T) {
+	eachMPI(t, 4, func(t *testing.T, m mpi, ranks int) {
+		for _, scenario := range []string{"repeats", "aliased"} {
+			testkit.Contains(t, m.run(ranks, "MPIR_CVAR_POSIX_NUM_COLLS_THRESHOLD=0", scenario), "done") // or MPICH itself changes its algorithm
+		}
+	})
+}
+
+func TestFortranIsServedInEachBinding(t *testing.T) {
+	eachMPI(t, 2, func(t *testing.T, m mpi, ranks int) {
+		for binding := range 3 {
+			program := m.compile("mpifort", filepath.Join(t.TempDir(), "sums"), "-fallow-argument-mismatch", "-DBINDING="+strconv.Itoa(binding), "testdata/others/sums.F90")
+			testkit.Contains(t, m.launch(ranks, m.preloading(counting+everySize, program)...).MustSucceed(), "served 7 calls and passed 0")
+		}
+	})
+}
+
+func TestPETScFindsTheSameSolution(t *testing.T) {
+	m := use(t, "lammps")
+	script := []string{"env", "OMP_NUM_THREADS=1", m.prefix + "/bin/python", "testdata/laplace.py"}
+	want := regexp.MustCompile(`norm \S+\n`).FindString(m.launch(4, script...).MustSucceed())
+	for settings, leastPercent := range map[string]int{counting: 10, counting + everySize: 90} {
+		output := m.launch(4, m.preloading(settings, script...)...).MustSucceed()
+		if all := served(t, output) + number(t, output, `passed (\d+) on`) - number(t, output, `(\d+) with one rank`); want == "" || !strings.Contains(output, want) || 100*served(t, output) < leastPercent*all {
+			t.Errorf("want %q, and %d%% served:\n%s", want, leastPercent, output)
+		}
+	}
 }
 
 func TestAGPUBufferOnOneRankSendsAllToMPI(t *testing.T) {
@@ -87,7 +119,7 @@ func TestLAMMPSGivesTheSameThermodynamics(t *testing.T) {
 	for _, settings := range []string{counting, counting + everySize} {
 		output := m.launch(4, m.preloading(settings, lammps...)...).MustSucceed()
 		got, worst := thermodynamics(output), 0.0
-		if len(got) != 5*6 || len(want) != len(got) || served(t, output) <= 64 {
+		if len(got) != 5*6 || len(want) != len(got) || served(t, output) == 0 {
 			t.Fatalf("%d numbers, and %d without the library:\n%s", len(got), len(want), output)
 		}
 		for i := range got {

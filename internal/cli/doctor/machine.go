@@ -46,7 +46,7 @@ func Machine(settings *config.Config, settingsErr error, size, local int) []Find
 	}
 	return []Finding{
 		checkSettings(settings, settingsErr), checkSharedMemory(settings, local), checkPidfd(),
-		checkFiles(size), checkCPUs(local), checkInterfaces(settings), checkRDMA(settings), checkGPUs(settings),
+		checkFiles(size), checkCPUs(local), checkInterfaces(settings), checkRDMA(settings), checkGPUs(settings), checkMPI(findMPILibrary()),
 	}
 }
 

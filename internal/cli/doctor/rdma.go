@@ -22,8 +22,8 @@ func checkRDMA(settings *config.Config) Finding {
 	}
 	seen := func(text string) string { return strings.Join(append(all, text), "; ") }
 	switch {
-	case settings.Net == "tcp":
-		return Finding{check, OK, seen(config.Net + " is tcp"), ""}
+	case settings.Net == "tcp" || settings.Net == config.NetMPI:
+		return Finding{check, OK, seen(config.Net + " is " + settings.Net), ""}
 	case settings.Encrypt == config.On:
 		return Finding{check, OK, seen(config.Encrypt + " is on, so nodes talk over TCP"), ""}
 	case settings.Net == "auto" && len(all) == 0:

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
@@ -50,7 +49,7 @@ func (d *Detector) isExcused(found *findings, idle, timeout time.Duration) bool 
 	if found.loss == nil {
 		return found.first() > stopped && (found.sawOutage || d.waits.sawOutage())
 	}
-	if limit := config.HostLimit(d.HostTimeout, timeout); limit > 0 && idle >= max(limit, timeout) {
+	if limit := d.HostLimitUnder(timeout); limit > 0 && idle >= max(limit, timeout) {
 		d.network.GiveUp(*found.loss)
 		return false
 	}

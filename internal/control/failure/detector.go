@@ -66,7 +66,7 @@ type Detector struct {
 	waits   *Waits
 	rankOf  map[int]int // by ID
 
-	timeout atomic.Int64
+	timeout, hostTimeout atomic.Int64
 
 	// Copies from state, for the fast path.
 	limit   atomic.Pointer[fault.Fault]
@@ -100,6 +100,7 @@ func (d *Detector) Start(setup Setup) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.Setup, d.state.Rank, d.state.Size, d.running = setup, setup.Rank, len(setup.Members), true
+	d.SetHostTimeout(setup.HostTimeout)
 	d.rankOf = make(map[int]int, len(d.Members))
 	for rank, id := range d.Members {
 		d.rankOf[id] = rank
@@ -114,7 +115,15 @@ func (d *Detector) Start(setup Setup) {
 func (d *Detector) Timeout() time.Duration { return time.Duration(d.timeout.Load()) }
 
 // HostLimit is how long a host may be silent. Zero is for ever.
-func (d *Detector) HostLimit() time.Duration { return config.HostLimit(d.HostTimeout, d.Timeout()) }
+func (d *Detector) HostLimit() time.Duration { return d.HostLimitUnder(d.Timeout()) }
+
+// HostLimitUnder is HostLimit for a call with a timeout of its own.
+func (d *Detector) HostLimitUnder(timeout time.Duration) time.Duration {
+	return config.HostLimit(time.Duration(d.hostTimeout.Load()), timeout)
+}
+
+// SetHostTimeout replaces the value of HIER_HOST_TIMEOUT on this rank.
+func (d *Detector) SetHostTimeout(timeout time.Duration) { d.hostTimeout.Store(int64(timeout)) }
 
 // SetTimeout changes Timeout on this rank, for the waits in progress too.
 func (d *Detector) SetTimeout(timeout time.Duration) { d.timeout.Store(int64(timeout)) }

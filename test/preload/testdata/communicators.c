@@ -53,7 +53,7 @@ void short_lived(void) {
 		i % 2 ? MPI_Comm_dup(WORLD, &comm) : MPI_Comm_split(WORLD, 0, -rank, &comm);
 		for (int call = 0; call < calls; call++) sum_on(comm, SERVED);
 		MPI_Comm_free(&comm);
-		if (i == 0) before = descriptors();
+		if (i == 1) before = descriptors();
 	}
 	CHECK(descriptors() <= before, "%d descriptors, and %d before", descriptors(), before);
 }

@@ -41,6 +41,7 @@ void mismatch(void) {
 	if (!has("fatal")) handle_errors(comm);
 	int code = has("count") ? MPI_Allreduce(MPI_IN_PLACE, data, 1000 + is_odd, MPI_INT, MPI_SUM, comm)
 		: has("op") ? MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_INT, is_odd ? MPI_MAX : MPI_SUM, comm)
+		: has("blocks") ? MPI_Allgather(input, 1000 - is_odd, MPI_INT, data, 1000, MPI_INT, comm)
 		: has("root") ? MPI_Bcast(data, 1, MPI_INT, is_odd ? 0 : size - 1, comm)
 		: has("collective") ? is_odd ? MPI_Barrier(comm) : MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_INT, MPI_SUM, comm)
 		: MPI_Bcast(data, is_odd ? 1 : sizeof data / sizeof *data, MPI_INT, 0, comm); // the two sides of a threshold
@@ -56,13 +57,20 @@ static MPI_Comm doomed;
 
 static void free_doomed(MPI_Comm *comm, int *code, ...) { (void)comm, (void)code, MPI_Comm_free(&doomed); }
 
+// crossed makes two Bcasts in the other order on rank 1, which MPI lets pass if they are short.
+void crossed(void) {
+	MPI_Comm copies[2];
+	for (int i = 0; i < 2; i++) MPI_Comm_dup(WORLD, &copies[i]);
+	for (int i = 0; i < 2; i++) MPI_Bcast(data, 1, MPI_INT, 0, copies[i ^ (rank == 1)]);
+}
+
 // freeing_handler frees a communicator that is set up, inside a call that has gone to MPI.
 void freeing_handler(void) {
 	MPI_Errhandler handler;
 	MPI_Comm_dup(WORLD, &doomed);
 	MPI_Comm_create_errhandler(free_doomed, &handler);
 	MPI_Comm_set_errhandler(doomed, handler);
-	for (int i = 0; i < 70; i++) sum_on(doomed, 1000);
+	for (int i = 0; i < 70; i++) sum_on(doomed, 2000);
 	MPI_Allreduce(MPI_IN_PLACE, data, 1000, MPI_FLOAT, MPI_BAND, doomed);
 	CHECK(doomed == MPI_COMM_NULL, "the handler has not run");
 }
@@ -146,4 +154,22 @@ void profiled(void) {
 		}
 		timer_delete(timer);
 	}
+}
+
+// urgent makes SIGURG fatal, as PETSc does, and keeps Go busy for long enough that it would preempt its goroutines.
+void urgent(void) {
+	signal(SIGURG, on_fault);
+	for (int turn = 0; turn < 8; turn++) {
+		MPI_Comm comm;
+		MPI_Comm_split(WORLD, 0, (rank + turn) % size, &comm);
+		if (rank == 0) usleep(30000);
+		for (int call = 0; call < 100; call++) sum_on(comm, 1 << 18);
+	}
+}
+
+// survivors outlives a rank by Open MPI's fault tolerance.
+void survivors(void) {
+	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+	if (rank == 1) raise(SIGKILL);
+	CHECK(MPI_Allreduce(MPI_IN_PLACE, data, 1000, MPI_INT, MPI_SUM, WORLD) != MPI_SUCCESS, "a sum with a dead rank has succeeded");
 }

@@ -1,13 +1,10 @@
 // Scenarios that hold each result to MPI's own, byte for byte.
 #include <dlfcn.h>
 #include <limits.h>
+#include <math.h>
 #include <stdint.h>
 
 #include "program.h"
-
-enum { ROOM = 4 << 20 };
-static char input[ROOM], got[ROOM], want[ROOM];
-static int servable; // calls so far that the layer can serve
 
 enum family { INTEGER, REAL, COMPLEX, BYTE, BOOL };
 
@@ -22,22 +19,14 @@ static void fill(enum family family, int width, int count, int least) {
 	}
 }
 
-// BOTH makes a call through the layer and through MPI alone, into out.
-#define BOTH(name, room, compared, ...)                                                      \
-	do {                                                                                     \
-		char *out = memcpy(got, input, room);                                                \
-		MPI_##name(__VA_ARGS__);                                                             \
-		out = memcpy(want, input, room);                                                     \
-		PMPI_##name(__VA_ARGS__);                                                            \
-		CHECK(memcmp(got, want, compared) == 0, "%s of %s", #name, label);                   \
-	} while (0)
-
 static void compare_reductions(MPI_Datatype type, MPI_Op op, int width, int count, bool in_place, const char *label) {
 	int block = width * count, root = count % size;
 	const void *send = in_place ? MPI_IN_PLACE : input;
 	BOTH(Allreduce, block + 8, block + 8, send, out, count, type, op, WORLD);
 	BOTH(Reduce, block + 8, block + 8, rank == root ? send : input, rank == root ? out : NULL, count, type, op, root, WORLD);
 	BOTH(Reduce_scatter_block, block * size + 8, in_place ? block : block + 8, send, out, count, type, op, WORLD);
+	BOTH(Scan, block + 8, block + 8, send, out, count, type, op, WORLD);
+	BOTH(Exscan, block + 8, rank == 0 ? 0 : block + 8, send, out, count, type, op, WORLD);
 }
 
 static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
@@ -70,7 +59,7 @@ void reductions(void) {
 			fill(types[t].family, width, count * size, width <= 2 && op == 0 ? 0 : -1);
 			snprintf(label, sizeof label, "%d %s, op %d", count, name, op);
 			compare_reductions(types[t].type, ops[op], width, count, turn / 4 % 2, label);
-			servable += 3;
+			servable += 5;
 		}
 	}
 
@@ -87,15 +76,67 @@ void reductions(void) {
 		}
 	}
 
+	fill(INTEGER, sizeof(int), 2000 * size, -1);
+	for (int op = 7; op < 10; op++, servable += 3) compare_reductions(MPI_INT, ops[op], sizeof(int), 1000, op % 2, "a logical op on ints, whose scans are MPI's");
+
 	// These are MPI's to serve.
 	MPI_Op user;
 	MPI_Op_create(add, true, &user);
 	fill(INTEGER, sizeof(int), 2000 * size, -1);
 	compare_reductions(MPI_INT, user, sizeof(int), 1000, false, "a user's op");
-	compare_reductions(MPI_INT, MPI_LAND, sizeof(int), 1000, false, "a logical op");
-	compare_reductions(MPI_2INT, MPI_MINLOC, 2 * sizeof(int), 1000, false, "MINLOC");
 	compare_reductions(MPI_INT, MPI_SUM, sizeof(int), 0, false, "nothing");
-	if (rank == 0) printf("servable %d\n", servable);
+}
+
+// LOCATE compares MINLOC and MAXLOC on a C struct. Few values make many ties, the indices fall as the ranks rise, and each rank has its own padding.
+#define LOCATE(type, Value, Index)                                                                              \
+	for (int turn = 0; turn < 8; turn++, servable += 2) {                                                       \
+		struct { Value value; Index index; } *pairs = memset(input, rank + 1, ROOM);                            \
+		int count = turn % 2 ? 1 : 5000, room = count * sizeof *pairs + 8, root = turn % size;                  \
+		for (int i = 0; i < count; i++) pairs[i].value = (i >> rank) % 3 - 1, pairs[i].index = 100 - rank;      \
+		const char *label = #type;                                                                              \
+		const void *send = turn / 2 % 2 ? MPI_IN_PLACE : input;                                                 \
+		MPI_Op op = turn / 4 ? MPI_MINLOC : MPI_MAXLOC;                                                         \
+		BOTH(Allreduce, room, room, send, out, count, type, op, WORLD);                                         \
+		BOTH(Reduce, room, room, rank == root ? send : input, rank == root ? out : NULL, count, type, op, root, WORLD); \
+	}
+
+void locations(void) {
+	LOCATE(MPI_DOUBLE_INT, double, int)
+	LOCATE(MPI_FLOAT_INT, float, int)
+	LOCATE(MPI_LONG_INT, long, int)
+	LOCATE(MPI_SHORT_INT, short, int)
+	LOCATE(MPI_2INT, int, int)
+	LOCATE(MPI_2INTEGER, int, int)
+	LOCATE(MPI_2REAL, float, float)
+	LOCATE(MPI_2DOUBLE_PRECISION, double, double)
+}
+
+// repeats makes calls whose bits depend on who serves them. Each must get the bits of its first time, on the world and on younger communicators.
+void repeats(void) {
+	double in[1024], first[1024], out[1024];
+	srand48(rank);
+	for (int i = 0; i < 1024; i++) in[i] = i == 3 && rank == 1 ? NAN : 1 / (drand48() + 0.1);
+	for (int turn = 0; turn < 12; turn++) {
+		MPI_Comm comm = WORLD;
+		if (turn % 3 == 1) MPI_Comm_dup(WORLD, &comm);
+		if (turn % 3 == 2) MPI_Comm_split(WORLD, 0, (rank + turn / 3 + 1) % size, &comm);
+		int count = turn % 2 ? 1024 : 4;
+		for (int call = 0; call < 150; call++) {
+			MPI_Allreduce(in, call == 0 ? first : out, count, MPI_DOUBLE, turn < 6 ? MPI_SUM : MPI_MAX, comm);
+			CHECK(call == 0 || memcmp(first, out, count * sizeof *out) == 0, "call %d of turn %d differs from the first", call, turn);
+			if (call > 0) sum_on(comm, 1000);
+		}
+	}
+}
+
+// aliased sends from where it receives. MPI may refuse that, and the layer must always answer as it does.
+void aliased(void) {
+	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+	for (int call = 0; call < 200; call++) {
+		int count = call % 2 ? 1 : 1000;
+		bool mpi_accepts = PLAIN(Allreduce)(got, got, count, MPI_INT, MPI_MAX, WORLD) == MPI_SUCCESS;
+		CHECK((MPI_Allreduce(got, got, count, MPI_INT, MPI_MAX, WORLD) == MPI_SUCCESS) == mpi_accepts, "call %d", call);
+	}
 }
 
 // A shape is one way to lay out so many ints.
@@ -130,9 +171,9 @@ static void *start_of(struct shape s, void *buffer) { return s.is_absolute ? MPI
 static void move(int call, bool through_layer, int turn, int ints, char *out) {
 	struct shape send = make_shape((turn / SHAPES + 2 * rank) % SHAPES, ints, input), recv = make_shape((turn + rank) % SHAPES, ints, out);
 	if (call == 0) {
-		(through_layer ? MPI_Bcast : PMPI_Bcast)(start_of(recv, out), recv.count, recv.type, turn % size, WORLD);
+		(through_layer ? MPI_Bcast : PLAIN(Bcast))(start_of(recv, out), recv.count, recv.type, turn % size, WORLD);
 	} else {
-		(through_layer ? MPI_Allgather : PMPI_Allgather)(call == 1 ? start_of(send, input) : MPI_IN_PLACE, send.count, send.type, start_of(recv, out), recv.count, recv.type, WORLD);
+		(through_layer ? MPI_Allgather : PLAIN(Allgather))(call == 1 ? start_of(send, input) : MPI_IN_PLACE, send.count, send.type, start_of(recv, out), recv.count, recv.type, WORLD);
 	}
 	if (send.type != MPI_INT) MPI_Type_free(&send.type);
 	if (recv.type != MPI_INT) MPI_Type_free(&recv.type);
@@ -167,7 +208,6 @@ void datatypes(void) {
 	MPI_Type_free(&large);
 	servable += 2;
 #endif
-	if (rank == 0) printf("servable %d\n", servable);
 }
 
 // bad_arguments get MPI's own errors, and break nothing.
