@@ -28,7 +28,7 @@ var sniffer = testkit.Register("sniffer", func(context.Context, []string) error 
 	everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, syscall.ETH_P_ALL))
 	fd, err := syscall.Socket(syscall.AF_PACKET, syscall.SOCK_RAW, int(everyProtocol))
 	if err == nil {
-		err = syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_RCVBUFFORCE, 64<<20) // room for the whole job
+		err = syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_RCVBUFFORCE, 256<<20) // room for the whole job, whose probe of the link sends and receives up to 80 MB
 	}
 	if err != nil {
 		return err
@@ -101,7 +101,7 @@ func TestACaptureHoldsNoPattern(t *testing.T) {
 			sniffers = append(sniffers, testkit.Start(t, nil, testkit.On(node, nil, sniffer...)...))
 		}
 		sniffers.Await("listening")
-		env := []string{"HIER_JOIN=node0:19999", "HIER_TOKEN=" + rand.Text()}
+		env := []string{"HIER_JOIN=node0:19999", "HIER_TOKEN=" + rand.Text(), "HIER_CONNECTIONS=2"}
 		ranks := startOnHosts(t, []int{0, 1, 2}, env, slices.Concat(patternRank, settings)...)
 		ranks.Await("shrunk")
 		append(ranks, testkit.Start(t, append(env, "HIER_RANK=new"), testkit.On(1, nil, patternRank...)...)).Ends(0)
