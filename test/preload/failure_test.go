@@ -36,7 +36,7 @@ func TestAMismatchEndsTheJobWhereErrorsAreFatal(t *testing.T) {
 
 func TestAMismatchWithACallThatMPIServesNamesBothCalls(t *testing.T) {
 	for what, calls := range map[string][]string{
-		"late threshold":  {"got: hiercoll: Bcast", "rank 0 called Bcast(1048576 uint8, root 0)", "rank 1 called Bcast(4 uint8, root 0)"},
+		"late threshold":  {"got: hiercoll: Bcast", "rank 0 called Bcast(2097152 uint8, root 0)", "rank 1 called Bcast(4 uint8, root 0)"},
 		"late fatal root": {"rank 0 called Bcast(4 uint8, root 1)", "rank 1 called Bcast(4 uint8, root 0)"}, // both are in MPI
 	} {
 		t.Run(what, func(t *testing.T) {

@@ -6,7 +6,7 @@
 
 #include "program.h"
 
-static int data[1 << 18];
+static int data[1 << 19];
 
 static bool has(const char *word) { return strstr(argument, word) != NULL; }
 
