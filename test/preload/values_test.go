@@ -16,14 +16,15 @@ import (
 var counts = regexp.MustCompile(`served .* of \d+`)
 
 func compareWithMPI(t *testing.T, m mpi, ranks int, settings string) {
-	for _, scenario := range []string{"reductions", "datatypes", "blocks", "locations"} {
+	// Over MPI's network, few of the calls with blocks are served.
+	for scenario, servedOver := range map[string]int{"reductions": 64, "datatypes": 64, "locations": 64, "blocks": 0} {
 		output := m.run(ranks, counting+everySize+settings, scenario)
 		servable := number(t, output, `servable (\d+)`)
 		if served(t, output) != servable {
 			t.Errorf("%s:\n%s", scenario, output)
 		}
-		// With the thresholds, calls may go either way.
-		if output = m.run(ranks, counting+settings, scenario); served(t, output) == 0 || served(t, output) > servable {
+		// With the thresholds, calls go both ways. MINLOC and MAXLOC have none.
+		if output = m.run(ranks, counting+settings, scenario); served(t, output) <= servedOver || (served(t, output) < servable) == (scenario == "locations") {
 			t.Errorf("%s:\n%s", scenario, output)
 		}
 	}
