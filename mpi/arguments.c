@@ -26,6 +26,8 @@ const struct kind kinds[HIER_KINDS] = {
 
 bool has_root(enum hier_kind kind) { return kinds[kind].send.party == ROOT_RANK || kinds[kind].recv.party == ROOT_RANK; }
 
+bool has_equal_counts(enum hier_kind kind) { return kinds[kind].send.blocks != VARYING_BLOCKS && kinds[kind].recv.blocks != VARYING_BLOCKS; }
+
 static int64_t number_at(const void *numbers, bool is_large, int index) {
 	_Static_assert(sizeof(MPI_Count) == sizeof(MPI_Aint), "large counts and displacements are read alike");
 	return is_large ? ((const MPI_Count *)numbers)[index] : ((const int *)numbers)[index];
@@ -113,7 +115,7 @@ bool measure(struct call *call) {
 	const struct side *known = recv->blocks > 0 ? recv : send;
 	if (call->kind == HIER_BARRIER) {
 		call->bytes = 0;
-	} else if (kind->send.blocks != VARYING_BLOCKS && kind->recv.blocks != VARYING_BLOCKS) {
+	} else if (has_equal_counts(call->kind)) {
 		call->bytes = known->bytes / known->blocks * (kind->send.blocks == ONE_BLOCK && kind->recv.blocks == ONE_BLOCK ? 1 : call->size);
 	} else {
 		call->bytes = call->kind == HIER_ALLGATHER_V ? recv->bytes : kind->reduces ? send->bytes : -1;

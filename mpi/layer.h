@@ -133,6 +133,7 @@ extern const struct kind {
 	bool reduces;
 } kinds[HIER_KINDS];
 bool has_root(enum hier_kind kind);
+bool has_equal_counts(enum hier_kind kind);
 bool measure(struct call *call);
 bool has_plain_buffers(const struct call *call);
 MPI_Count count_of(const struct side *side, int block);

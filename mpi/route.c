@@ -14,8 +14,6 @@ enum {
 
 static struct shortcut shortcuts[HIER_KINDS]; // of the world
 
-static bool has_equal_counts(enum hier_kind kind) { return kinds[kind].send.blocks != VARYING_BLOCKS && kinds[kind].recv.blocks != VARYING_BLOCKS; }
-
 // describe fills in what the ranks must agree on. A call that reduces nothing is described in bytes, since each rank may have a datatype of its own.
 static void describe(struct call *call) {
 	const struct kind *kind = &kinds[call->kind];

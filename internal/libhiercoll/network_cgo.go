@@ -29,17 +29,11 @@ func hierOfferNetwork(number, worldNumber C.hier_group, network *C.struct_hier_n
 	})))
 }
 
-type lender struct {
-	network *C.struct_hier_network
-	request C.int64_t // a copy, since cgo lends C no memory that lies beside Go's pointers
-}
+type lender struct{ network *C.struct_hier_network }
 
 func (l *lender) Send(request *int64, to, tag int, data []byte) error {
 	keepRoomForSignals()
-	l.request = C.int64_t(*request)
-	result := C.callSend(l.network, &l.request, C.int(to), C.int(tag), unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data)))
-	*request = int64(l.request)
-	return errorOfMPI(result)
+	return errorOfMPI(C.callSend(l.network, (*C.int64_t)(request), C.int(to), C.int(tag), unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
 }
 
 func (l *lender) Probe(from, tag int) (int, error) {

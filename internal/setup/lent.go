@@ -27,48 +27,48 @@ func (p *Path) IsLent() bool { return p.network.choice.Name == config.NetMPI }
 // ConsiderLender moves the lanes to MPI's messages, if a setting or a trial says so. A communicator of
 // some of the world's ranks follows the world, which is otherwise nil. Send and Recv stay where they are.
 func (p *Path) ConsiderLender(c step.Call, lender transport.Lender, world *Path) error {
-	borrow := func() (own []inter.Transport) {
-		own = p.Engine.SwapTransports(transport.OpenLent(lender, p.Engine.Channels()), true)
-		p.Engine.SetLink(plan.Link{}, 1)
-		return own
-	}
-	var own []inter.Transport
 	switch {
 	case !p.needsNetwork(p.Settings):
-		return nil
 	case p.Settings.Net == config.NetMPI:
-		own = borrow()
+		closeAll(p.borrow(lender))
 	case world != nil && world.IsLent():
-		own, p.network.choice = borrow(), world.network.choice
-	case world != nil || p.Settings.Net != "auto" || p.Settings.Encrypt == config.On || !p.spansHosts() || p.Provider() != p.Job.baseProvider().Capabilities().Name:
-		return nil
-	default:
-		ours, err := timeSums(c)
-		if err != nil {
-			return err
-		}
-		own = borrow()
-		theirs, err := timeSums(c)
-		why := fmt.Sprintf("sums of 8 bytes and 1 MiB took %v and %v over TCP, and %v and %v over MPI's messages", ours[0], ours[1], theirs[0], theirs[1])
-		short, long := float64(ours[0])/float64(theirs[0]), float64(ours[1])/float64(theirs[1])
-		if err != nil || max(short, long) < fabricGain || short*long < 1 {
-			p.Engine.SetTransports(own, false)
-			p.useLink(p.Link())
-			p.network.choice.Why += "; " + why
-			own = nil
-		} else {
-			p.network.choice = coll.Choice{Name: config.NetMPI, Why: why}
-		}
-		if err != nil {
-			return err
-		} else if p.Rank == 0 {
-			p.Log.Info(fmt.Sprintf("nodes talk over %s: %s", p.Transport(), why))
-		}
-	}
-	for _, unused := range own {
-		unused.Close()
+		closeAll(p.borrow(lender))
+		p.network.choice = world.network.choice
+	case world == nil && p.Settings.Net == "auto" && p.Settings.Encrypt != config.On && p.crossesHostsOverBase():
+		return p.tryLender(c, lender)
 	}
 	return nil
+}
+
+// borrow moves the lanes to a lender, and returns their own transports open.
+func (p *Path) borrow(lender transport.Lender) (own []inter.Transport) {
+	own = p.Engine.SwapTransports(transport.OpenLent(lender, p.Engine.Channels()), true)
+	p.Engine.SetLink(plan.Link{}, 1)
+	return own
+}
+
+// tryLender times both networks, and leaves the lanes on the better one.
+func (p *Path) tryLender(c step.Call, lender transport.Lender) error {
+	ours, err := timeSums(c)
+	if err != nil {
+		return err
+	}
+	own := p.borrow(lender)
+	theirs, err := timeSums(c)
+	why := fmt.Sprintf("sums of 8 bytes and 1 MiB took %v and %v over TCP, and %v and %v over MPI's messages", ours[0], ours[1], theirs[0], theirs[1])
+	short, long := float64(ours[0])/float64(theirs[0]), float64(ours[1])/float64(theirs[1])
+	if err != nil || max(short, long) < fabricGain || short*long < 1 {
+		p.Engine.SetTransports(own, false)
+		p.useLink(p.Link())
+		p.network.choice.Why += "; " + why
+	} else {
+		closeAll(own)
+		p.network.choice = coll.Choice{Name: config.NetMPI, Why: why}
+	}
+	if err == nil && p.Rank == 0 {
+		p.Log.Info(fmt.Sprintf("nodes talk over %s: %s", p.Transport(), why))
+	}
+	return err
 }
 
 // timeSums returns, for each of trialSums, the best time of the slowest rank.

@@ -38,9 +38,14 @@ func (p *Path) spansHosts() bool {
 	return p.Layout.Distributed() && !transport.Channel{Ranks: p.AllRanks()}.IsOnOneHost(p.Group)
 }
 
+// crossesHostsOverBase reports whether the lanes reach other hosts over the base provider, whose speed only a measurement can tell.
+func (p *Path) crossesHostsOverBase() bool {
+	return p.Provider() == p.Job.baseProvider().Capabilities().Name && p.spansHosts()
+}
+
 // Measure is the last stage of set-up, for a communicator that has no parent.
 func (p *Path) Measure(c step.Call) error {
-	if p.Job.skipsProbe || p.Provider() != p.Job.baseProvider().Capabilities().Name || !p.spansHosts() {
+	if p.Job.skipsProbe || !p.crossesHostsOverBase() {
 		return nil
 	}
 	link, err := p.recallLink(c)

@@ -115,10 +115,14 @@ func (l *trialLanes) exchangePatterns(*trial.Attempt) (err error) {
 }
 
 func (l *trialLanes) close() {
-	for _, unused := range l.transports {
+	closeAll(l.transports)
+	l.transports = nil
+}
+
+func closeAll(transports []inter.Transport) {
+	for _, unused := range transports {
 		unused.Close()
 	}
-	l.transports = nil
 }
 
 // placedChannels describes the lanes that this rank leads. Turn spreads the ranks of a NUMA node over its network devices.
