@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
@@ -40,7 +40,7 @@ func (b Buffer[T]) Slice(from, to int) Buffer[T] {
 	return Buffer[T]{b.address + uintptr(from*raw.SizeOf[T]()), to - from}
 }
 
-// span drops the type parameter, for the untyped package gpucomm.
-func (b Buffer[T]) span() gpucomm.Span {
-	return gpucomm.Span{Start: cuda.Ptr(b.address), Count: b.count, Type: kernel.TypeOf[T, hier.Float16, hier.BFloat16]()}
+// span drops the type parameter, for the untyped package gpucall.
+func (b Buffer[T]) span() gpu.Span {
+	return gpu.Span{Start: cuda.Ptr(b.address), Count: b.count, Type: kernel.TypeOf[T, hier.Float16, hier.BFloat16]()}
 }

@@ -5,8 +5,9 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
@@ -55,6 +56,7 @@ func Alltoall[T hier.Number](ctx context.Context, c *Comm, dst, src Buffer[T], s
 	return c.run(ctx, call.Alltoall, hier.Sum, 0, dst.span(), src.span(), stream)
 }
 
-func (c *Comm) run(ctx context.Context, kind call.Kind, op hier.Op, root int, dst, src gpucomm.Span, stream Stream) error {
-	return c.core().Run(ctx, &call.Args{Kind: kind, Type: src.Type, Op: kernel.Op(op), Root: root}, dst, src, cuda.Stream(stream))
+func (c *Comm) run(ctx context.Context, kind call.Kind, op hier.Op, root int, dst, src gpu.Span, stream Stream) error {
+	args := call.Args{Kind: kind, Type: src.Type, Op: kernel.Op(op), Root: root}
+	return front.Error(c.core().Run(ctx, gpucall.Collective{Args: args, Dst: dst, Src: src, Stream: cuda.Stream(stream)}))
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/bind"
@@ -53,7 +53,9 @@ func (a arenas) free(ctx context.Context, r *rank) (err error) {
 		if kind != unregistered {
 			err = gpuipc.Unregister(ctx, r.Comm, a.kinds[kind])
 		}
-		err = cmp.Or(err, r.free(a.kinds[kind]))
+		if err == nil {
+			err = r.free(a.kinds[kind])
+		}
 	}
 	return cmp.Or(err, gpuipc.Free(ctx, r.Comm, a.inputs))
 }
@@ -63,6 +65,7 @@ type trial struct {
 	call.Signature
 	kind, skew int // of the memory, and its offset in elements
 	inPlace    bool
+	atOnce     bool
 	stream     gpuipc.Stream
 }
 
@@ -72,7 +75,7 @@ func (k trial) run(ctx context.Context, r *rank, a arenas, input []byte) ([]byte
 	before := bytes.Repeat([]byte{0x5A}, 2*(at+whole+guardBytes))
 	memory := a.kinds[k.kind].Slice(0, len(before))
 	c := inPlace(k.Signature, r.Rank(), memory.Slice(at, at+whole))
-	c.Stream = k.stream
+	c.Stream, c.AtOnce = k.stream, k.atOnce
 	if !k.inPlace && k.Kind != call.Bcast {
 		c.Src = memory.Slice(2*at+whole, 2*at+whole+c.Src.Len())
 	}
@@ -95,7 +98,7 @@ func (k trial) run(ctx context.Context, r *rank, a arenas, input []byte) ([]byte
 
 // randomTrial draws the call from what all ranks share, and the buffers from the rank's own.
 func randomTrial(r *rank, kind call.Kind, shared, own *rand.Rand) (k trial) {
-	for fit := false; !fit; fit = gpukernel.Check(k.Signature) == nil && k.CheckOp() == nil {
+	for fit := false; !fit; fit = coll.CheckOnGPU(k.Signature) == nil && k.CheckOp() == nil {
 		k.Signature = call.Signature{Kind: kind, Type: kernel.Type(shared.IntN(int(kernel.NumTypes)))}
 		if k.Kind.Reduces() {
 			k.Op = kernel.Op(shared.IntN(int(kernel.NumOps)))
@@ -111,9 +114,9 @@ func randomTrial(r *rank, kind call.Kind, shared, own *rand.Rand) (k trial) {
 	case 0:
 		k.kind, k.skew = own.IntN(2), shared.IntN(9) // no rank stages, and wide loads can start at the same element
 	case 1:
-		k.kind, k.skew = own.IntN(numKinds), own.IntN(9)
+		k.kind, k.skew, k.atOnce = own.IntN(numKinds), own.IntN(9), own.IntN(2) == 0
 	default:
-		k.kind = unregistered
+		k.kind, k.atOnce = unregistered, true
 	}
 	return k
 }
@@ -176,7 +179,7 @@ var sameBits = register("same-bits", func(ctx context.Context, r *rank) error {
 	random := rand.New(rand.NewPCG(3, uint64(r.Rank())))
 	for i := range int(kernel.NumTypes) * int(kernel.NumOps) {
 		s := call.Signature{Kind: call.Allreduce, Type: kernel.Type(i / int(kernel.NumOps)), Op: kernel.Op(i) % kernel.NumOps, Count: 3001}
-		if gpukernel.Check(s) != nil || s.CheckOp() != nil || s.Type.IsHalf() && slices.Contains(r.args, "no-halves") {
+		if coll.CheckOnGPU(s) != nil || s.CheckOp() != nil || s.Type.IsHalf() && slices.Contains(r.args, "no-halves") {
 			continue
 		}
 		input, want := make([]byte, s.Bytes(1)), make([]byte, s.Bytes(1))

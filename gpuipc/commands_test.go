@@ -43,5 +43,5 @@ func checkWithNoDriver(t *testing.T, hiercoll, why string) {
 	testkit.Start(t, nil, hiercoll, "bench", "--device", "cuda", "--json", filepath.Join(t.TempDir(), "none.json")).Ends(1, cuda.Library)
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "topo"), why)
 	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "doctor"), why)
-	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "explain", "--device", "cuda"), "overlaps kernel, copies and network")
+	testkit.Contains(t, testkit.MustRun(t, nil, hiercoll, "explain", "--device", "cuda"), "overlaps kernels and network")
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/control"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
+	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 	"github.com/hiercoll/hiercoll/internal/transport"
@@ -82,8 +83,11 @@ func (n nic) Open(group *control.Group, channels []transport.Channel, log *zap.L
 	} else if n.fault == "refuses" {
 		return nil, errors.New("the memory cannot be registered")
 	}
-	contents, err := syscall.Mmap(int(channels[0].GPU.DMABuf), 0, len(channels[0].Memory), syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_SHARED)
-	return []inter.Transport{dma{transports[0], n.fault, channels[0].Memory, contents}}, err
+	for i, channel := range channels {
+		contents, mapErr := syscall.Mmap(int(channel.GPU.DMABuf), 0, len(channel.Memory), syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_SHARED)
+		transports[i], err = dma{transports[i], n.fault, channel.Memory, contents}, cmp.Or(err, mapErr)
+	}
+	return transports, err
 }
 
 type dma struct {
@@ -122,30 +126,23 @@ func (d dma) Close() {
 	_ = syscall.Munmap(d.contents) // leaks would show it
 }
 
-// watched counts the bytes that the driver copies to or from pinned memory.
+// watched counts the kernels that read or write pinned memory.
 type watched struct{ cuda.Driver }
 
-var (
-	hostCopies atomic.Int64
-	isSetUp    atomic.Bool
-)
+var hostCopies atomic.Int64
 
-func (d watched) Copy(dst, src cuda.Ptr, bytes int, s cuda.Stream) error {
-	for _, p := range []cuda.Ptr{dst, src} {
-		if a, err := d.Inspect(p); err == nil && !a.OnDevice {
-			hostCopies.Add(int64(bytes))
-		}
-	}
-	return d.Driver.Copy(dst, src, bytes, s)
-}
-
-func (d tampered) FlushRemoteWrites() error {
-	if d.removed() && (isSetUp.Load() || os.Getenv("FROM_THE_START") != "") {
-		return nil
-	} else if os.Getenv("NIC") == "faults" && os.Getenv(config.Rank) == "3" && isSetUp.Load() {
+func (d watched) Launch(f cuda.Function, blocks, rows, threads int, parameter []byte, s cuda.Stream) error {
+	if os.Getenv("NIC") == "faults" && os.Getenv(config.Rank) == "3" && isSetUp.Load() {
 		return errors.New("the GPU has fallen off the bus")
 	}
-	return d.Driver.FlushRemoteWrites()
+	if words := raw.As[cuda.Ptr](parameter); len(words) > 2*gpukernel.MaxBuffers && isSetUp.Load() {
+		for _, p := range []cuda.Ptr{words[0], words[gpukernel.MaxBuffers]} {
+			if a, err := d.Inspect(p); err == nil && !a.OnDevice {
+				hostCopies.Add(1)
+			}
+		}
+	}
+	return d.Driver.Launch(f, blocks, rows, threads, parameter, s)
 }
 
 var directCalls = register("direct-calls", func(ctx context.Context, r *rank) error {
@@ -179,13 +176,13 @@ func TestThePinnedPathStaysIfGPUDirectFails(t *testing.T) {
 		"HIER_GPU_DIRECT is off":                         withNIC("sound", "HIER_GPU_DIRECT= No "),
 		"a setting forces an algorithm":                  withNIC("sound", "HIER_ALLREDUCE=pairwise"),
 		"a setting has the nodes talk over TCP":          withNIC("sound", "HIER_NET=tcp"),
-		"on rank 0, the GPU's driver cannot flush":       withNIC("sound", "STANDIN_FLUSH=0"),
+		"on rank 0, the GPU's streams cannot flush":      withNIC("sound", "STANDIN_FLUSH=0"),
 		"on rank 0, the nodes talk over TCP":             withNIC("down"),
 		"on rank 3, no port is near":                     withNIC("far"),
 		"on rank 3, the memory cannot be registered (!)": withNIC("refuses"),
-		"on rank 3, a pattern was changed (!)":           withNIC("corrupts"),
+		"on rank 1, a pattern was changed (!)":           withNIC("corrupts"),
 		"on rank 1, nothing arrived for (!)":             withNIC("drops", "HIER_TIMEOUT=6s"),
-		"a pattern was changed (!)":                      withNIC("sound", "FROM_THE_START=1", "REMOVE_WAIT="+linesOf(t, "direct.go", `c\.flush\(`)[1]),
+		"a pattern was changed (!)":                      withNIC("sound", "NO_FLUSH=ever"),
 	} {
 		says, warns := strings.CutSuffix(says, " (!)")
 		t.Run(says, func(t *testing.T) {
@@ -201,13 +198,10 @@ func TestThePinnedPathStaysIfGPUDirectFails(t *testing.T) {
 
 func TestEveryFlushAndWaitOfGPUDirectIsNeeded(t *testing.T) {
 	t.Parallel()
-	lines := linesOf(t, "direct.go", `c\.(flush|await)\(`)
-	if len(lines) != 3 {
-		t.Fatal(lines)
-	}
-	for _, line := range lines {
-		output := testkit.StartRanks(t, "2x2", append(standin.Env(t), withNIC("sound", "REMOVE_WAIT="+line)...), append(directCalls, "25")...).Ends(testkit.AnyStatus)
-		if !strings.Contains(output, "wrong elements") && !strings.Contains(output, "a pattern was changed") {
+	lines := waitsIn(t, 2, `^\t\t\tq\.(signal|hold)\(`, "queue.go")
+	for _, line := range []string{"NO_FLUSH=in-calls", "REMOVE_WAIT=" + lines[0], "REMOVE_WAIT=" + lines[1]} {
+		output := testkit.StartRanks(t, "2x2", slices.Concat(standin.Env(t), withNIC("sound", line), jitter), append(directCalls, "25")...).Ends(testkit.AnyStatus)
+		if !strings.Contains(output, "wrong elements") {
 			t.Errorf("the results are right without %s:\n%s", line, output)
 		}
 	}
@@ -216,7 +210,7 @@ func TestEveryFlushAndWaitOfGPUDirectIsNeeded(t *testing.T) {
 var directFails = register("direct-fails", func(ctx context.Context, r *rank) error {
 	b, err := gpuipc.Alloc[float32](ctx, r.Comm, 100_000)
 	isSetUp.Store(true)
-	err = cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream))
+	err = cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.Wait(ctx, r.stream))
 	if r.Rank() == 3 {
 		return exitWith(cmp.Or(expect(err, err, 3, r.args[0]), hier.Barrier(ctx, r.host)))
 	}
@@ -231,7 +225,7 @@ func TestAFailureUnderGPUDirectNamesItsRank(t *testing.T) {
 	runOnStandIn(t, "3x2", withNIC("faults"), append(directFails, "fallen off the bus")...)
 }
 
-// stuckKernel has rank 2's next kernel never end, once a message has reached it in the trial or in a call.
+// stuckKernel has rank 2's next kernel never end, once a message has reached it in the trial, or else in a call.
 var stuckKernel = testkit.Register("stuck-kernel", func(ctx context.Context, args []string) error {
 	host, err := hier.Init(ctx)
 	if err != nil {
@@ -243,17 +237,18 @@ var stuckKernel = testkit.Register("stuck-kernel", func(ctx context.Context, arg
 	}
 	c, err := gpuipc.New(ctx, host, 0)
 	if err == nil {
-		// Rank 1 waits only for rank 0. The delays have it time out first.
-		onArrival = map[int]func(){0: func() { time.Sleep(time.Second) }, 2: func() { time.Sleep(2 * time.Second); stall() }}[host.Rank()]
 		b, allocErr := gpuipc.Alloc[float32](ctx, c, 100_000)
-		err = cmp.Or(allocErr, gpuipc.Allreduce(ctx, c, b, b, hier.Sum, 0))
+		if host.Rank() == 2 {
+			stall()
+		}
+		err = cmp.Or(allocErr, gpuipc.Allreduce(ctx, c, b, b, hier.Sum, 0), c.Wait(ctx, 0))
 	}
 	return report(expect(err, hier.ErrTimeout, 2, "gpuipc: "+args[0]))
 })
 
 func TestAStuckKernelUnderGPUDirectNamesItsRank(t *testing.T) {
 	t.Parallel()
-	for _, call := range []string{"New", "Allreduce"} {
+	for _, call := range []string{"New", "Wait"} {
 		t.Run(call, func(t *testing.T) {
 			t.Parallel()
 			awaitReports(t, testkit.StartRanks(t, "3x1", append(standin.Env(t), withNIC("sound", "HIER_TIMEOUT=4s")...), append(stuckKernel, call)...))
@@ -266,7 +261,7 @@ var stoppedLeader = register("stopped-leader", func(ctx context.Context, r *rank
 	// Rank 1 leads no lane, and waits only for rank 0. The delay has it time out first.
 	delay := sync.OnceFunc(func() { time.Sleep(time.Second) })
 	onArrival = map[int]func(){0: delay, 2: func() { _ = syscall.Kill(os.Getpid(), syscall.SIGSTOP) }}[r.Rank()] // it is this process
-	return report(expect(cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0)), hier.ErrTimeout, 2))
+	return report(expect(cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, 0), r.Wait(ctx, 0)), hier.ErrTimeout, 2))
 })
 
 func TestAStoppedLeaderIsNamedByRanksOutsideItsLane(t *testing.T) {

@@ -47,7 +47,7 @@ var freeWhileStuck = register("free-while-stuck", func(ctx context.Context, r *r
 	idle, idleErr := r.newComm(ctx)
 	_, idlePatternErr := gpuipc.Indexed(ctx, idle, []int{0}, 1)
 	pattern, patternErr := gpuipc.Indexed(ctx, r.Comm, []int{0}, 1)
-	b, err := gpuipc.Alloc[float32](ctx, r.Comm, 100)
+	b, err := gpuipc.Alloc[float32](ctx, r.Comm, 100_000)
 	err = cmp.Or(idleErr, idlePatternErr, patternErr, err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), hier.Barrier(ctx, r.host))
 	if err != nil {
 		return err

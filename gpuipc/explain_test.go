@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"testing"
 
 	"github.com/hiercoll/hiercoll/gpuipc"
@@ -26,7 +27,7 @@ func TestOnlyTheNodesResultCrosses(t *testing.T) {
 	if sent < 1600e6 || sent > 1602e6 || operations != 23*40_000_000 {
 		t.Errorf("%d bytes and %d operations:\n%v", sent, operations, e)
 	}
-	testkit.Contains(t, e.String(), "pinned memory, in a pipeline that overlaps kernel, copies and network", "4 a group")
+	testkit.Contains(t, e.String(), "pinned memory, in a pipeline that overlaps kernels and network", "4 a node")
 }
 
 func TestPredictRefusesWhatCannotRun(t *testing.T) {
@@ -48,49 +49,29 @@ func TestPredictRefusesWhatCannotRun(t *testing.T) {
 
 var counted = register("counted", func(ctx context.Context, r *rank) error {
 	whole, err := gpuipc.Alloc[byte](ctx, r.Comm, 2*5001*r.Size())
-	if err != nil {
-		return err
-	}
-	for _, kind := range call.Kinds(call.Pipelined) {
-		s := call.Signature{Kind: kind, Type: kernel.Float16, Count: 5001, Root: 1}
-		before := r.HostStats("lane", "Comm").Cost.BytesSent
-		e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "float16", Count: 5001, Root: 1})
-		if err = cmp.Or(explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
-			break
+	for _, kind := range call.Kinds(call.Pipelined | call.Blockwise) {
+		s, before := call.Signature{Kind: kind, Type: kernel.Float16, Count: 5001, Root: 1}, r.Stats().Cost
+		e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "float16", Count: 5001, Root: 1, Alloc: true})
+		err = cmp.Or(err, explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm), r.Wait(ctx, 0))
+		for err == nil && r.Core().Core().HasRequests() {
+			runtime.Gosched()
 		}
-		if got, want := r.HostStats("lane", "Comm").Cost.BytesSent-before, e.Ranks[r.Rank()].BytesSent; got != want {
-			err = fmt.Errorf("%v sent %d bytes, and Explain says %d", s, got, want)
+		if err != nil {
+			return err
 		}
-	}
-	return err
-})
-
-func TestExplainCountsWhatIsSent(t *testing.T) { run(t, "2,3,2", smallChunks, counted...) }
-
-// countedMessages compares two counts, since the world's statistics hold the signature exchange too.
-var countedMessages = register("counted-messages", func(ctx context.Context, r *rank) error {
-	whole, err := gpuipc.Alloc[byte](ctx, r.Comm, 2001*r.Size())
-	for _, kind := range call.Kinds(call.Blockwise) {
-		var unexplained []hier.Cost
-		for _, count := range []int{0, 2001} {
-			s, before := call.Signature{Kind: kind, Type: kernel.Uint8, Count: int64(count), Root: 1}, r.HostStats("world").Cost
-			e, explainErr := r.Explain(hier.Call{Collective: kind.String(), Type: "uint8", Count: count, Root: 1})
-			if err := cmp.Or(err, explainErr, inPlace(s, r.Rank(), whole.Slice(0, s.Bytes(r.Size()))).Run(ctx, r.Comm)); err != nil {
-				return err
-			}
-			after, want := r.HostStats("world").Cost, e.Ranks[r.Rank()]
-			unexplained = append(unexplained, hier.Cost{
-				BytesSent: after.BytesSent - before.BytesSent - want.BytesSent, Messages: after.Messages - before.Messages - want.Messages,
-			})
-		}
-		if unexplained[0] != unexplained[1] {
-			return fmt.Errorf("beyond what Explain says, an empty %v sent %+v, and a full one %+v", kind, unexplained[0], unexplained[1])
+		after, want := r.Stats().Cost, e.Ranks[r.Rank()]
+		if got := (hier.Cost{BytesSent: after.BytesSent - before.BytesSent, Messages: after.Messages - before.Messages, Operations: after.Operations - before.Operations}); got != want {
+			return fmt.Errorf("%v cost %+v, and Explain says %+v", s, got, want)
 		}
 	}
 	return nil
 })
 
-func TestExplainCountsTheBlocksSent(t *testing.T) { run(t, "2,1,1", smallChunks, countedMessages...) }
+func TestExplainCountsWhatIsSent(t *testing.T) {
+	run(t, "2,3,2", smallChunks, counted...)
+	run(t, "3", smallChunks, counted...)
+	run(t, "2,1", append([]string{"HIER_GPU_IPC=off"}, smallChunks...), counted...)
+}
 
 func TestPredictShowsGPUDirectOnlyOverVerbs(t *testing.T) {
 	for net, want := range map[string]string{"auto": "gpudirect verbs", "tcp": "host tcp"} {

@@ -1,20 +1,15 @@
 package gpuipc
 
 import (
-	"reflect"
+	"context"
 
-	"github.com/hiercoll/hiercoll/internal/comm"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 )
 
 // Core is the communicator under c.
-func (c *Comm) Core() *gpucomm.Comm { return c.core() }
+func (c *Comm) Core() *gpucall.Comm { return c.core() }
 
-// HostStats are the counters of one of the host communicators under c, by the path of its field: "world", or "lane", "Comm".
-func (c *Comm) HostStats(path ...string) comm.Stats {
-	field := reflect.ValueOf(c.core()).Elem()
-	for _, name := range path {
-		field = field.FieldByName(name)
-	}
-	return (*comm.Comm)(field.UnsafePointer()).Stats()
+// Run makes any call that the core has.
+func (c *Comm) Run(ctx context.Context, k gpucall.Collective) error {
+	return front.Error(c.core().Run(ctx, k))
 }

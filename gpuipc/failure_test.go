@@ -29,10 +29,10 @@ type mistake struct {
 
 // mistakes are what the last rank does while the others call Allreduce on b, which has 8 elements.
 var mistakes = []mistake{
-	{hier.ErrMismatch, "rank 2 called Allreduce(8 float32, Sum), but rank 3 called Allreduce(7 float32, Sum)", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
+	{hier.ErrMismatch, "rank 2 called Allreduce(8 float32, Sum, on a GPU), but rank 3 called Allreduce(7 float32, Sum, on a GPU)", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
 		return gpuipc.Allreduce(ctx, c, b.Slice(0, 7), b.Slice(0, 7), hier.Sum, 0)
 	}},
-	{hier.ErrMismatch, "called Bcast(0 float32, root 1)", func(ctx context.Context, c *gpuipc.Comm, _ floats) error {
+	{hier.ErrMismatch, "called Bcast(0 float32, root 1, on a GPU)", func(ctx context.Context, c *gpuipc.Comm, _ floats) error {
 		return gpuipc.Bcast(ctx, c, floats{}, 1, 0)
 	}},
 	{hier.ErrMismatch, "called Free", gpuipc.Free[float32]},
@@ -59,9 +59,6 @@ var mistakes = []mistake{
 	}},
 	{hier.ErrInvalid, "root 4 is not a rank", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
 		return gpuipc.Reduce(ctx, c, b, b, hier.Sum, 4, 0)
-	}},
-	{hier.ErrInvalid, "being captured", func(ctx context.Context, c *gpuipc.Comm, b floats) error {
-		return gpuipc.Allreduce(ctx, c, b, b, hier.Sum, captured)
 	}},
 	{hier.ErrInvalid, "does not start where", func(ctx context.Context, c *gpuipc.Comm, b floats) error { return gpuipc.Free(ctx, c, b.Slice(1, 8)) }},
 	{hier.ErrInvalid, "not registered", gpuipc.Unregister[float32]},
@@ -150,7 +147,7 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 	want, says := hier.ErrTimeout, "has not finished the work"
 	switch r.args[0] {
 	case "absent":
-		says = "in Allreduce(100 float32, Sum)"
+		says = "in Allreduce(100 float32, Sum, on a GPU)"
 		if r.Rank() == 1 {
 			time.Sleep(testkit.Patience)
 		}
@@ -161,7 +158,7 @@ var stall = register("stall", func(ctx context.Context, r *rank) error {
 		}
 		time.AfterFunc(50*time.Millisecond, func() { _ = r.Close() })
 	case "deserted":
-		want, says = hier.ErrPeerFailed, "rank 1: peer failed: it left before"
+		want, says = hier.ErrPeerFailed, "rank 1: peer failed: it closed"
 		if r.Rank() == 1 {
 			fmt.Println(gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Sum, r.stream), r.host.Close())
 			os.Exit(0)

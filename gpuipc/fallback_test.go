@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
@@ -30,10 +33,10 @@ func TestWithoutIPCTheHostStagesAndSaysWhy(t *testing.T) {
 		"each rank sees only its own GPU": {"3", `export CUDA_VISIBLE_DEVICES=$HIER_RANK`,
 			[]string{warning, "rank 0 cannot open the IPC handles of rank 1", `does not see that rank's GPU (CUDA_VISIBLE_DEVICES is "0")`}},
 		"no peer access on one node": {"2x2", `export STANDIN_PEER_ACCESS=$((1 - HIER_NODE))`,
-			[]string{warning, "rank 2 cannot open", "PEER_ACCESS_UNSUPPORTED", "gpu, host", "2 | 3"}},
+			[]string{warning, "rank 2 cannot open", "PEER_ACCESS_UNSUPPORTED", "0 | 1", "2 | 3"}},
 		"a mapping corrupts reads":  {"3", `[ $HIER_RANK = 1 ] && export CORRUPT=reads`, []string{warning, "changed between the GPUs of ranks 1 and 2", "IOMMU"}},
 		"a mapping corrupts writes": {"3", `[ $HIER_RANK = 1 ] && export CORRUPT=writes`, []string{warning, "changed between the GPUs of ranks 2 and ", "IOMMU"}},
-		"no events on one rank":     {"3", `export STANDIN_IPC_EVENTS=$((HIER_RANK != 2))`, []string{warning, "rank 2 cannot export"}},
+		"no handles on one rank":    {"3", `export STANDIN_IPC=$((HIER_RANK != 2))`, []string{warning, "rank 2 cannot export"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			testkit.Contains(t, runOnStandIn(t, c.layout, smallChunks, withShell(c.shell, append(randomCalls, "25")...)...), c.says...)
@@ -115,4 +118,40 @@ var closeAlone = register("close-alone", func(ctx context.Context, r *rank) erro
 func TestCloseDoesNotNeedTheOthers(t *testing.T) {
 	t.Parallel()
 	testkit.Contains(t, run(t, "2", nil, closeAlone...), "must not be freed: call Unregister before Close")
+}
+
+func TestOverPCIeKernelsOnlyWrite(t *testing.T) {
+	output := runOnStandIn(t, "3", append([]string{"STANDIN_NVLINK=0"}, smallChunks...), append(randomCalls, "25")...)
+	if testkit.Contains(t, output, "ipc-staged  the GPUs have no NVLink"); strings.Contains(output, "reads another GPU") {
+		t.Error(output)
+	}
+}
+
+func TestAcrossHostBridgesOnlyNVLinkIsUsed(t *testing.T) {
+	sysfs := t.TempDir()
+	devices := filepath.Join(sysfs, "bus/pci/devices")
+	for i, address := range []string{"ffff:00:00.0", "ffff:01:00.0"} {
+		device := filepath.Join(sysfs, "devices", fmt.Sprint("pci0000:0", i), address)
+		if err := cmp.Or(os.MkdirAll(device, 0o777), os.MkdirAll(devices, 0o777), os.Symlink(device, filepath.Join(devices, address))); err != nil {
+			t.Fatal(err)
+		}
+	}
+	testkit.Contains(t, runOnStandIn(t, "2", []string{"SYSFS=" + sysfs, "STANDIN_NVLINK=0"}, append(randomCalls, "5")...), "WARN", "different host bridges")
+	testkit.Contains(t, runOnStandIn(t, "2", []string{"SYSFS=" + sysfs}, append(randomCalls, "5")...), "through CUDA IPC")
+}
+
+var closeLate = register("close-late", func(ctx context.Context, r *rank) (err error) {
+	if r.Rank() == 0 {
+		err = r.Close()
+	}
+	err = cmp.Or(err, hier.Barrier(ctx, r.host), r.Close())
+	for err == nil && leaks() != nil {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return err
+})
+
+func TestMemoryIsFreedOnceALatePeerCloses(t *testing.T) {
+	t.Parallel()
+	runOnStandIn(t, "2", nil, closeLate...)
 }

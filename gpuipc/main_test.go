@@ -14,9 +14,10 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -39,7 +40,7 @@ func register(name string, body func(context.Context, *rank) error) []string {
 			return err
 		}
 		defer host.Close()
-		gpucomm.LoadDriver = loadTampered
+		gpu.LoadDriver, gpu.Sysfs = loadTampered, cmp.Or(os.Getenv("SYSFS"), gpu.Sysfs)
 		r := &rank{host: host, args: args}
 		if r.device, err = gpuipc.PickDevice(ctx, host); err != nil {
 			return err
@@ -112,9 +113,13 @@ const (
 	numKinds
 )
 
+func (r *rank) within(body func(cuda.Driver) error) error {
+	return r.Core().GPU().Within(func() error { return body(r.Core().GPU().Driver) })
+}
+
 // own allocates as a program's own code would.
 func (r *rank) own(kind, bytes int) (b gpuBytes, err error) {
-	err = r.Core().Within(func(d cuda.Driver) (err error) {
+	err = r.within(func(d cuda.Driver) (err error) {
 		var p cuda.Ptr
 		switch kind {
 		case managed:
@@ -132,7 +137,7 @@ func (r *rank) own(kind, bytes int) (b gpuBytes, err error) {
 }
 
 func (r *rank) free(b gpuBytes) error {
-	return r.Core().Within(func(d cuda.Driver) error { return d.Free(cuda.Ptr(b.Addr())) })
+	return r.within(func(d cuda.Driver) error { return d.Free(cuda.Ptr(b.Addr())) })
 }
 
 // queueCopy stands for a program's own kernel: it has not run when it returns.
@@ -140,7 +145,7 @@ func (r *rank) queueCopy(dst, src gpuBytes, stream gpuipc.Stream) error {
 	if src.Len() == 0 {
 		return nil
 	}
-	return r.Core().Within(func(d cuda.Driver) error {
+	return r.within(func(d cuda.Driver) error {
 		return d.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), cuda.Stream(stream))
 	})
 }
@@ -182,13 +187,14 @@ type gpuCall struct {
 	call.Signature
 	Dst, Src gpuBytes
 	Stream   gpuipc.Stream
+	AtOnce   bool
 }
 
 func (k gpuCall) Run(ctx context.Context, c *gpuipc.Comm) error {
-	span := func(b gpuBytes) gpucomm.Span {
-		return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
+	span := func(b gpuBytes) gpu.Span {
+		return gpu.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
 	}
-	return c.Core().Run(ctx, k.Args(nil, nil), span(k.Dst), span(k.Src), cuda.Stream(k.Stream))
+	return c.Run(ctx, gpucall.Collective{Args: *k.Args(nil, nil), Dst: span(k.Dst), Src: span(k.Src), Stream: cuda.Stream(k.Stream), AtOnce: k.AtOnce})
 }
 
 // inPlace returns a rank's call that works in place on whole, which is the longer of its two buffers.

@@ -14,7 +14,7 @@ import (
 func Alloc[T hier.Number](ctx context.Context, c *Comm, n int) (buf Buffer[T], err error) {
 	base, err := c.core().Alloc(ctx, Buffer[T]{count: n}.span())
 	if err != nil {
-		return buf, err
+		return buf, front.Error(err)
 	}
 	return Buffer[T]{uintptr(base), n}, nil
 }
@@ -24,7 +24,7 @@ func Alloc[T hier.Number](ctx context.Context, c *Comm, n int) (buf Buffer[T], e
 // collectives and messages queued so far. The program's own work on the memory must
 // be done, and its sends and receives there must have returned.
 func Free[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.core().Free(ctx, buf.span())
+	return front.Error(c.core().Free(ctx, buf.span()))
 }
 
 // Register lets the node's other ranks map the allocation that holds the
@@ -36,11 +36,11 @@ func Free[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
 // first. Memory that cannot be mapped stays staged, and the log says why: that is
 // managed, pool and VMM memory, and allocations under 2 MiB.
 func Register[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.core().Register(ctx, buf.span())
+	return front.Error(c.core().Register(ctx, buf.span()))
 }
 
 // Unregister undoes one [Register] of the same allocation. It is collective, and
 // waits as [Free] does. After the last, the memory may be freed.
 func Unregister[T hier.Number](ctx context.Context, c *Comm, buf Buffer[T]) error {
-	return c.core().Unregister(ctx, buf.span())
+	return front.Error(c.core().Unregister(ctx, buf.span()))
 }

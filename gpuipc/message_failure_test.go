@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -83,18 +82,18 @@ var blocksDiffer = register("blocks-differ", func(ctx context.Context, r *rank) 
 	values := []int32{int32(r.Rank()), 5, 6, 7, 8, 9}
 	b, err := filled(ctx, r, values...)
 	blocks := b.Slice(0, 6-3*(r.Rank()/2))
-	return cmp.Or(err, expect(gpuipc.Alltoall(ctx, r.Comm, blocks, blocks, r.stream), hier.ErrMismatch, 2, "Alltoall(1 int32 a rank)"), holds(ctx, r, b, values...))
+	return cmp.Or(err, expect(gpuipc.Alltoall(ctx, r.Comm, blocks, blocks, r.stream), hier.ErrMismatch, 2, "Alltoall(1 int32 a rank, on a GPU)"), holds(ctx, r, b, values...))
 })
 
 func TestAnAlltoallMistakeLeavesDst(t *testing.T) { run(t, "2,1", smallChunks, blocksDiffer...) }
 
-// lateFailure has the sender fail once the receiver has queued its copy. The sender's buffer may then change under that.
+// lateFailure has the sender fail once the two have met.
 var lateFailure = register("late-failure", func(ctx context.Context, r *rank) error {
 	b, err := filled[float32](ctx, r, 1)
 	if r.Rank() == 1 {
-		return cmp.Or(err, expect(gpuipc.Recv(ctx, r.Comm, b, 0, 0, r.stream), hier.ErrPeerFailed, 0, "refuses this wait"))
+		return cmp.Or(err, expect(gpuipc.Recv(ctx, r.Comm, b, 0, 0, r.stream), hier.ErrPeerFailed, 0, "refuses this write"))
 	}
-	waitsUntilOneFails.Store(2)
+	signalsUntilOneFails.Store(1)
 	if err == nil && gpuipc.Send(ctx, r.Comm, b, 1, 0, r.stream) == nil {
 		err = errors.New("the send has not failed")
 	}
@@ -157,9 +156,6 @@ var stallMessage = register("stall-message", func(ctx context.Context, r *rank) 
 		switch how {
 		case "left":
 			return r.Close()
-		case "deserted":
-			fmt.Println(stall(), gpuipc.Recv(ctx, r.Comm, b, 0, 7, r.stream), r.host.Close())
-			os.Exit(0)
 		case "closed behind a kernel":
 			fmt.Println(gpuipc.Recv(ctx, r.Comm, b, 0, 7, r.stream))
 		}
@@ -171,8 +167,6 @@ var stallMessage = register("stall-message", func(ctx context.Context, r *rank) 
 		want, culprit, says = hier.ErrTimeout, 1, "rank 0 had 100 float32 with tag 7 to send to rank 1 (a Send waits for its Recv"
 	case "left":
 		want, culprit, says = hier.ErrPeerFailed, 1, "must be sent and received before Close"
-	case "deserted":
-		want, culprit, says = hier.ErrPeerFailed, 1, "it left before"
 	case "closed behind a kernel":
 		err = stall()
 		fallthrough
@@ -186,7 +180,7 @@ var stallMessage = register("stall-message", func(ctx context.Context, r *rank) 
 func TestEveryWaitOfAMessageCanEnd(t *testing.T) {
 	t.Parallel()
 	awaitEachEnd(t, stallMessage, map[string][]string{
-		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "left": nil, "deserted": {"STANDIN_STALL=1"},
+		"absent": {"HIER_TIMEOUT=2s"}, "closed": nil, "left": nil,
 		"closed behind a kernel": {"STANDIN_STALL=1", "HIER_GPU_IPC=off"},
 	})
 }
@@ -210,10 +204,10 @@ func TestMessagesOutliveOtherRanks(t *testing.T) {
 	awaitReports(t, testkit.StartRanks(t, "3", append(standin.Env(t), "STANDIN_STALL=1"), bystanderLeaves...)[:1])
 }
 
-// abortBehindMessages has rank 1 finish a Scatter and abort, while the others are receiving more messages from it than there are links.
-// They keep those going until their own Scatter ends, so that must not need one of their links.
+// abortBehindMessages has rank 1 finish a Scatter and abort, while the others are receiving more messages from it than there are slots.
+// They keep those going until their own Scatter ends, so that must not need one of their slots.
 var abortBehindMessages = register("abort-behind-messages", func(ctx context.Context, r *rank) error {
-	const messages = 12
+	const messages = 40
 	b, err := gpuipc.Alloc[float32](ctx, r.Comm, 4+messages)
 	stuck, streamErr := r.NewStream()
 	if err = cmp.Or(err, streamErr); err == nil && r.Rank() == 1 {
@@ -222,15 +216,16 @@ var abortBehindMessages = register("abort-behind-messages", func(ctx context.Con
 	if err != nil {
 		return err
 	}
-	errs, copiesBefore := make([]error, messages), queuedCopies.Load()
+	errs := make([]error, messages)
+	ends := func(err error) error { return expect(cmp.Or(err, r.Wait(ctx, stuck)), hier.ErrPeerFailed, 1, "enough") }
 	var all sync.WaitGroup
 	for i := range messages {
 		switch part, to := b.Slice(4+i, 5+i), 2*(i%2); r.Rank() {
 		case to:
-			all.Go(func() { errs[i] = expect(gpuipc.Recv(ctx, r.Comm, part, 1, i, stuck), hier.ErrPeerFailed, 1, "enough") })
+			all.Go(func() { errs[i] = ends(gpuipc.Recv(ctx, r.Comm, part, 1, i, stuck)) })
 		case 1:
 			all.Go(func() {
-				errs[i] = expect(gpuipc.Send(ctx, r.Comm, part, to, i, stuck), hier.ErrPeerFailed, 1, "enough")
+				errs[i] = ends(gpuipc.Send(ctx, r.Comm, part, to, i, stuck))
 			})
 		}
 	}
@@ -240,9 +235,6 @@ var abortBehindMessages = register("abort-behind-messages", func(ctx context.Con
 		r.Abort(errors.New("enough"))
 	}
 	all.Wait()
-	if copies := queuedCopies.Load() - copiesBefore; copies > 4 {
-		err = fmt.Errorf("%d copies are more than one for each link, so some were queued after the failure", copies)
-	}
 	return report(cmp.Or(err, errors.Join(errs...)))
 })
 

@@ -15,8 +15,9 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 )
 
@@ -28,8 +29,8 @@ func noise(length int, seeds ...int) []byte {
 	return b
 }
 
-func spanOf(b gpuBytes) gpucomm.Span {
-	return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: b.Len(), Type: kernel.Uint8}
+func spanOf(b gpuBytes) gpu.Span {
+	return gpu.Span{Start: cuda.Ptr(b.Addr()), Count: b.Len(), Type: kernel.Uint8}
 }
 
 // randomExchanges has all ranks draw the same list of messages, with few tags, and each make its own in one call.
@@ -39,12 +40,12 @@ var randomExchanges = register("random-exchanges", func(ctx context.Context, r *
 	shared, own := rand.New(rand.NewPCG(4, uint64(r.Size()))), rand.New(rand.NewPCG(5, uint64(r.Rank())))
 	for round := 0; err == nil && round < rounds; round++ {
 		memory, stream := a.kinds[own.IntN(numKinds)], []gpuipc.Stream{0, r.stream}[own.IntN(2)]
-		var messages []gpucomm.Message
+		var messages []gpucall.Message
 		var before, want []byte
 		add := func(sends bool, peer, tag int, data []byte) {
 			guard := bytes.Repeat([]byte{0x5A}, own.IntN(20))
 			at := len(before) + len(guard)
-			messages = append(messages, gpucomm.Message{Sends: sends, Peer: peer, Tag: tag, Data: spanOf(memory.Slice(at, at+len(data)))})
+			messages = append(messages, gpucall.Message{Sends: sends, Peer: peer, Tag: tag, Data: spanOf(memory.Slice(at, at+len(data)))})
 			want = slices.Concat(want, guard, data)
 			if !sends {
 				data = make([]byte, len(data))
@@ -159,7 +160,9 @@ var varyingBlocks = register("varying-blocks", func(ctx context.Context, r *rank
 		want, args.DstCounts = append(want, block(other, r.Rank())...), append(args.DstCounts, len(block(other, r.Rank())))
 	}
 	src, dst := []gpuBytes{mapped, plain}[r.Rank()%2].Slice(1, 1+len(input)), mapped.Slice(longest, longest+len(want))
-	alltoallV := func() error { return r.Core().Run(ctx, args, spanOf(dst), spanOf(src), cuda.Stream(r.stream)) }
+	alltoallV := func() error {
+		return r.Run(ctx, gpucall.Collective{Args: *args, Dst: spanOf(dst), Src: spanOf(src), Stream: cuda.Stream(r.stream)})
+	}
 	if err := cmp.Or(err, plainErr, gpuipc.Upload(ctx, r.Comm, src, input, r.stream), alltoallV(), holds(ctx, r, dst, want...)); err != nil {
 		return err
 	}

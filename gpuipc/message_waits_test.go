@@ -13,14 +13,14 @@ import (
 )
 
 func TestEveryWaitOfAMessageIsNeeded(t *testing.T) {
-	lines := waitsIn(t, 11, `\.(WaitFor|follow|await)\(`, "message.go", "message_ipc.go", "message_pinned.go", "links.go", "blockwise.go")
+	lines := waitsIn(t, 3, `q\.(signal|hold)\(`, "slot.go")
 	removeEachWait(t, lines, "2,1", lateWork)
 }
 
 // lateWork surrounds calls with queued work that writes src before and after, and reads dst after.
 // The ranks then wait for their streams one by one, so nothing runs early because some other rank wanted it.
 var lateWork = register("late-work", func(ctx context.Context, r *rank) error {
-	const block = 30000 // over three pieces through IPC
+	const block = 30000 // more pieces than there are slots
 	length := block * r.Size()
 	mapped, err := gpuipc.Alloc[byte](ctx, r.Comm, arenaBytes)
 	plain, plainErr := r.own(unregistered, length)

@@ -17,24 +17,24 @@ type Stream uintptr
 // other way to make one. It lasts until Close.
 func (c *Comm) NewStream() (Stream, error) {
 	s, err := c.core().NewStream()
-	return Stream(s), err
+	return Stream(s), front.Error(err)
 }
 
 // Wait returns once the work queued on a stream is done. Unlike
 // cudaStreamSynchronize it also ends with the context, after HIER_TIMEOUT, and
 // when a rank that the stream may be waiting for fails.
 func (c *Comm) Wait(ctx context.Context, stream Stream) error {
-	return c.core().Wait(ctx, cuda.Stream(stream))
+	return front.Error(c.core().Wait(ctx, cuda.Stream(stream)))
 }
 
 // Upload copies src to dst, after the work queued on a stream. It returns when
 // that is done. The two have the same length.
 func Upload[T hier.Number](ctx context.Context, c *Comm, dst Buffer[T], src []T, stream Stream) error {
-	return c.core().Upload(ctx, dst.span(), raw.Bytes(src), cuda.Stream(stream))
+	return front.Error(c.core().Upload(ctx, dst.span(), raw.Bytes(src), cuda.Stream(stream)))
 }
 
 // Download copies src to dst, after the work queued on a stream. It returns when
 // that is done. The two have the same length.
 func Download[T hier.Number](ctx context.Context, c *Comm, dst []T, src Buffer[T], stream Stream) error {
-	return c.core().Download(ctx, raw.Bytes(dst), src.span(), cuda.Stream(stream))
+	return front.Error(c.core().Download(ctx, raw.Bytes(dst), src.span(), cuda.Stream(stream)))
 }

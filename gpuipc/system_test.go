@@ -5,13 +5,17 @@ package gpuipc_test
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/hiercoll/hiercoll/gpuipc"
+	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -47,12 +51,12 @@ func TestLargeMessages(t *testing.T) {
 var crowd = register("crowd", func(ctx context.Context, r *rank) error {
 	const count = 8000
 	b, err := filled(ctx, r, noise(2*count, r.Rank())...)
-	var messages []gpucomm.Message
+	var messages []gpucall.Message
 	for i := range count {
-		messages = append(messages, gpucomm.Message{Sends: true, Peer: 1 - r.Rank(), Tag: i, Data: spanOf(b.Slice(i, i+1))})
+		messages = append(messages, gpucall.Message{Sends: true, Peer: 1 - r.Rank(), Tag: i, Data: spanOf(b.Slice(i, i+1))})
 	}
 	for i := count - 1; i >= 0; i-- {
-		messages = append(messages, gpucomm.Message{Peer: 1 - r.Rank(), Tag: i, Data: spanOf(b.Slice(count+i, count+i+1))})
+		messages = append(messages, gpucall.Message{Peer: 1 - r.Rank(), Tag: i, Data: spanOf(b.Slice(count+i, count+i+1))})
 	}
 	return cmp.Or(err, r.Core().Exchange(ctx, call.SendRecv, messages, cuda.Stream(r.stream)),
 		holds(ctx, r, b.Slice(count, 2*count), noise(count, 1-r.Rank())...))
@@ -61,7 +65,7 @@ var crowd = register("crowd", func(ctx context.Context, r *rank) error {
 func TestThousandsOfMessagesInOneCall(t *testing.T) { run(t, "2", nil, crowd...) }
 
 func TestSettingsOfTheHostApply(t *testing.T) {
-	for _, setting := range []string{"HIER_SHM=off", "HIER_LEADERS=2", "HIER_LINEAR=on", "HIER_CHUNK=64", "GOMAXPROCS=1"} {
+	for _, setting := range []string{"HIER_SHM=off", "HIER_LEADERS=2", "HIER_LINEAR=on", "HIER_CHUNK=64", "HIER_ALLREDUCE=pairwise", "HIER_BCAST=scatter-allgather", "GOMAXPROCS=1"} {
 		t.Run(setting, func(t *testing.T) {
 			run(t, "2x3", slices.Concat(smallChunks, []string{setting}), append(randomCalls, "25")...)
 		})
@@ -84,4 +88,32 @@ func TestCommandsWithoutCgo(t *testing.T) {
 	hiercoll := filepath.Join(t.TempDir(), "hiercoll")
 	testkit.MustRun(t, []string{"CGO_ENABLED=0"}, "go", "build", "-o", hiercoll, testkit.Path("cmd", "hiercoll"))
 	checkWithNoDriver(t, hiercoll, "built without cgo")
+}
+
+func TestADeathAtEveryStep(t *testing.T) {
+	for _, c := range [][]string{
+		{"2x2", "0", "staged"}, {"2x2", "3", "registered"}, {"3", "0", "staged"}, {"3", "1", "registered"}, {"2,1", "1", "staged", "HIER_GPU_IPC=off"},
+	} {
+		t.Run(strings.Join(c, " "), func(t *testing.T) {
+			t.Parallel()
+			if steps := killAtSteps(t, c[0], c[1], c[2], 1, c[3:]...); steps < 4 {
+				t.Errorf("two calls have only %d steps", steps)
+			}
+		})
+	}
+}
+
+// The codec and the chunks in flight are the host's.
+var compressed = register("compressed", func(ctx context.Context, r *rank) error {
+	b, err := filled(ctx, r, slices.Repeat([]float32{1}, 300_000)...)
+	err = cmp.Or(err, gpuipc.Allreduce(ctx, r.Comm, b, b, hier.Avg, r.stream), holds(ctx, r, b, slices.Repeat([]float32{1}, b.Len())...), r.Close())
+	fmt.Println("saved:", r.Stats().BytesSaved > r.Stats().BytesSent/2)
+	return err
+})
+
+func TestCompressionStatsAndTheTraceReachGPUs(t *testing.T) {
+	trace := filepath.Join(t.TempDir(), "trace.json")
+	testkit.Contains(t, run(t, "2x2", []string{"HIER_COMPRESS=bf16", "HIER_TRACE=" + trace, "HIER_LOG=info"}, compressed...), "saved: true", `"method": "ipc"`)
+	files, _ := filepath.Glob(strings.TrimSuffix(trace, ".json") + "*")
+	testkit.Contains(t, testkit.ReadFile(t, files[0]), "Allreduce(300000 float32, Avg, on a GPU)", "between nodes", `"compression":"bf16"`)
 }

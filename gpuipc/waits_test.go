@@ -11,15 +11,18 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -51,35 +54,54 @@ func (d tampered) WaitFor(s cuda.Stream, e cuda.Event) error {
 	if d.removed() {
 		return nil
 	}
-	if waitsUntilOneFails.Add(-1) == 0 {
-		return errors.New("the driver refuses this wait")
-	}
 	return d.Driver.WaitFor(s, e)
 }
 
-func (d tampered) Done(s cuda.Stream) (bool, error) {
-	if d.removed() {
-		return true, nil
+func (d tampered) WaitValue(s cuda.Stream, word cuda.Ptr, value uint32, flush bool) error {
+	if d.removed() || os.Getenv("IGNORE_WAITS") != "" {
+		return nil
 	}
-	return d.Driver.Done(s)
+	lastHolds.Store(word/gateBytes, hold{word, value})
+	return d.Driver.WaitValue(s, word, value, flush && !(os.Getenv("NO_FLUSH") == "ever" || os.Getenv("NO_FLUSH") != "" && isSetUp.Load()))
 }
 
-func (d tampered) Capturing(s cuda.Stream) (bool, error) {
-	capturing, err := d.Driver.Capturing(s)
-	return capturing || s == cuda.Stream(captured), err
+// lastHolds has the value of the latest wait for each gate, by the gate's address.
+var lastHolds sync.Map
+
+const gateBytes = 256
+
+type hold struct {
+	word  cuda.Ptr
+	value uint32
+}
+
+// WriteValue, if removed, signals as soon as the hold before it is over. That is as if the proxy did not wait for the stream's work.
+func (d tampered) WriteValue(s cuda.Stream, word cuda.Ptr, value uint32) error {
+	if d.removed() {
+		early, err := d.NewStream()
+		if last, exists := lastHolds.Load(word / gateBytes); exists {
+			err = cmp.Or(err, d.Driver.WaitValue(early, last.(hold).word, last.(hold).value, false))
+		}
+		// The write beside the word has the stream run as soon as it would.
+		return cmp.Or(err, d.Driver.WriteValue(early, word, value), d.DestroyStream(early), d.Driver.WriteValue(s, word+4, value))
+	}
+	if d.dieIfDue(s); signalsUntilOneFails.Add(-1) == 0 {
+		return errors.New("the driver refuses this write")
+	}
+	return d.Driver.WriteValue(s, word, value)
+}
+
+func (d tampered) Capture(s cuda.Stream) (uint64, bool, error) {
+	id, isCapturing, err := d.Driver.Capture(s)
+	return id, isCapturing || s == cuda.Stream(captured), err
 }
 
 var (
-	freeHangs          atomic.Bool
-	waitsUntilOneFails atomic.Int64
-	queuedCopies       atomic.Int64
-	rangeBytes         int // if not 0, what is reserved for each allocation
+	freeHangs            atomic.Bool
+	isSetUp              atomic.Bool
+	signalsUntilOneFails atomic.Int64
+	rangeBytes           int // if not 0, what is reserved for each allocation
 )
-
-func (d tampered) Copy(dst, src cuda.Ptr, bytes int, s cuda.Stream) error {
-	queuedCopies.Add(1)
-	return d.Driver.Copy(dst, src, bytes, s)
-}
 
 func (d tampered) Free(p cuda.Ptr) error {
 	if freeHangs.Load() {
@@ -89,15 +111,15 @@ func (d tampered) Free(p cuda.Ptr) error {
 }
 
 // Launch makes a kernel's reads or writes of a peer's memory go 16 bytes astray, if asked to.
-func (d tampered) Launch(f cuda.Function, blocks, threads int, parameter []byte, s cuda.Stream) error {
+func (d tampered) Launch(f cuda.Function, blocks, rows, threads int, parameter []byte, s cuda.Stream) error {
 	words := raw.As[cuda.Ptr](parameter)
-	half := map[string][]cuda.Ptr{"reads": words[:min(len(words), gpukernel.MaxBuffers)], "writes": words[min(len(words), gpukernel.MaxBuffers):]}[os.Getenv("CORRUPT")]
-	for i, p := range half {
-		if base := cuda.Ptr(lastImport.Load()); p >= base && p < base.Plus(1<<20) {
-			half[i] = p.Plus(16)
+	first, corrupts := map[string]int{"reads": 0, "writes": gpukernel.MaxBuffers}[os.Getenv("CORRUPT")]
+	for i := first; corrupts && i < min(len(words), first+gpukernel.MaxBuffers); i++ {
+		if base := cuda.Ptr(lastImport.Load()); base != 0 && words[i] >= base && words[i] < base.Plus(1<<20) {
+			words[i] += 16
 		}
 	}
-	return d.Driver.Launch(f, blocks, threads, parameter, s)
+	return d.Driver.Launch(f, blocks, rows, threads, parameter, s)
 }
 
 var lastImport atomic.Uint64
@@ -122,10 +144,13 @@ func (d tampered) Inspect(p cuda.Ptr) (cuda.Allocation, error) {
 // onlyWhenWaitedFor makes the stand-in run nothing of its own accord.
 var onlyWhenWaitedFor = []string{"STANDIN_LATE_MS=1000000"}
 
-// linesOf lists the lines of a file of package gpucomm that match a pattern.
+// jitter has each rank's streams fall behind now and then.
+var jitter = []string{"STANDIN_JITTER_US=600"}
+
+// linesOf lists the lines of a file of package gpu that match a pattern.
 func linesOf(t *testing.T, file, pattern string) (lines []string) {
 	testkit.NeedCheckout(t)
-	source := testkit.ReadFile(t, testkit.Path("internal", "gpu", "gpucomm", file))
+	source := testkit.ReadFile(t, testkit.Path("internal", "gpu", file))
 	for i, line := range strings.Split(source, "\n") {
 		if regexp.MustCompile(pattern).MatchString(line) {
 			lines = append(lines, fmt.Sprint(file, ":", i+1))
@@ -136,10 +161,11 @@ func linesOf(t *testing.T, file, pattern string) (lines []string) {
 
 // Each wait of a collective is taken away in turn, and the test of the results must then fail.
 func TestEveryWaitIsNeeded(t *testing.T) {
-	removeEachWait(t, waitsIn(t, 7, `e\.(follow|barrierOnStreams|await)\(`, "execution.go", "pipeline.go"), "2x2", append(randomCalls, "25"))
+	removeEachWait(t, waitsIn(t, 4, `^\tq\.(signal|hold)\(`, "queue.go"), "2x2", append(randomCalls, "25"))
+	removeEachWait(t, waitsIn(t, 1, `\.WaitFor\(`, "queue.go"), "3", backToBack)
 }
 
-// waitsIn returns the lines of gpucomm's files that match a pattern. There must be at least so many.
+// waitsIn returns the lines of package gpu's files that match a pattern. There must be at least so many.
 func waitsIn(t *testing.T, least int, pattern string, files ...string) (lines []string) {
 	for _, file := range files {
 		lines = append(lines, linesOf(t, file, pattern)...)
@@ -151,12 +177,12 @@ func waitsIn(t *testing.T, least int, pattern string, files ...string) (lines []
 }
 
 func removeEachWait(t *testing.T, lines []string, layout string, command []string) {
-	env := slices.Concat(smallChunks, onlyWhenWaitedFor)
+	env := slices.Concat(smallChunks, onlyWhenWaitedFor, jitter)
 	runOnStandIn(t, layout, env, command...)
 	for _, line := range lines {
 		t.Run(line, func(t *testing.T) {
 			output := testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"REMOVE_WAIT=" + line}), command...).Ends(testkit.AnyStatus)
-			if !regexp.MustCompile("wrong elements|wrote outside|ILLEGAL_ADDRESS").MatchString(output) {
+			if !regexp.MustCompile("wrong elements|wrote outside|got \\[|ILLEGAL_ADDRESS").MatchString(output) {
 				t.Errorf("the results are right without this wait:\n%s", output)
 			}
 		})
@@ -169,7 +195,9 @@ var returnsEarly = register("returns-early", func(ctx context.Context, r *rank) 
 		return err
 	}
 	first, second := b.Slice(0, 50), b.Slice(50, 100)
-	if err := cmp.Or(gpuipc.SendRecv(ctx, r.Comm, first, 1-r.Rank(), second, 1-r.Rank(), 0, r.stream), gpuipc.Alltoall(ctx, r.Comm, b, b, r.stream)); err != nil {
+	whole := gpuipc.At[byte](b.Addr(), 400)
+	alltoall := gpuCall{Signature: call.Signature{Kind: call.Alltoall, Type: kernel.Uint8}, Dst: whole, Src: whole, Stream: r.stream, AtOnce: true}
+	if err := cmp.Or(gpuipc.SendRecv(ctx, r.Comm, first, 1-r.Rank(), second, 1-r.Rank(), 0, r.stream), alltoall.Run(ctx, r.Comm)); err != nil {
 		return err
 	}
 	other, err := r.NewStream()
@@ -181,6 +209,7 @@ var returnsEarly = register("returns-early", func(ctx context.Context, r *rank) 
 	return exitWith(cmp.Or(expect(r.Wait(brief, r.stream), context.DeadlineExceeded, r.Rank()), hier.Barrier(ctx, r.host))) // the kernel never ends
 })
 
-func TestACallOnOneNodeDoesNotWaitForTheGPU(t *testing.T) {
+func TestACallDoesNotWaitForTheGPU(t *testing.T) {
+	runOnStandIn(t, "1,1", []string{"STANDIN_STALL=1"}, returnsEarly...)
 	runOnStandIn(t, "2", []string{"STANDIN_STALL=1"}, returnsEarly...)
 }

@@ -59,6 +59,11 @@ type rankFlags struct {
 	present   flag            // 1 once the rank has reserved the pages that its peers poll
 	completed flag            // the last round that the rank has finished with
 	chunks    [numPhases]flag // how many chunks, over all calls, are past each phase
+	gates     flag            // the round and the gate that its GPU has reached; see gate.go
+	places    struct {
+		plan.Places
+		_ [lineBytes - 32]byte
+	}
 }
 
 // A header starts the segment. The ranks' flags follow it.

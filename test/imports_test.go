@@ -15,7 +15,7 @@ var forbidden = map[string]string{
 	`^shm$`:                        `^inter(/|$)`,
 	`^inter(/|$)`:                  `^shm$`,
 	`^(hier|gpuipc|ddp|hiertest)$`: `^(shm|inter(/.*)?|internal/(control.*|transport|multicast|step|trial))$`,
-	`^(hier|gpuipc|internal/(gpu/.*|libhiercoll|comm|resize|memory|setup|trial|step|coll|p2p))$`: `^inter/(tcp|verbs)$`,
+	`^(hier|gpuipc|internal/(gpu.*|libhiercoll|comm|resize|memory|setup|trial|step|coll|p2p))$`: `^inter/(tcp|verbs)$`,
 	`^internal/control/agreement$`: `^(net|os|time|sync|internal/.*)$`,
 }
 

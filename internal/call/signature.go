@@ -21,7 +21,7 @@ type Signature struct {
 	Kind   Kind
 	Type   kernel.Type
 	Op     kernel.Op
-	OnGPU  bool // set only where one communicator orders calls on both kinds of memory
+	OnGPU  bool
 }
 
 // An ElementSize holds a number of bytes from 1 to MaxElementBytes.

@@ -26,16 +26,18 @@ const (
 type dryRun struct {
 	Inputs
 	flat   *plan.Layout
+	alloc  bool  // the buffers are as if from Alloc
 	nodeOf []int // equal for ranks that exchange messages through shared memory
 
 	segment, flatSegment, buffer []byte
+	wire                         []byte       // of a call on GPU memory
 	touch                        func([]byte) // see kernel.Meter
 	engine                       *Engine
 	steps                        int64 // of that engine
 }
 
-// costs returns what a plan costs each rank. With alloc, the buffers are as if from Alloc.
-func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
+// costs returns what a plan costs each rank.
+func (d *dryRun) costs(p *Plan) (costs []Cost, err error) {
 	if d.MostLocal > maxExplainedLocal {
 		return nil, fmt.Errorf("a node has %d ranks: the limit for explaining is %d", d.MostLocal, maxExplainedLocal)
 	}
@@ -45,12 +47,12 @@ func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 	}
 	// In a pipeline, each lap of one chunk for every lane costs the same. So a short run and one with a lap more tell all.
 	laps, lap, short, long := int64(0), int64(p.round.Piece*d.Lanes), *p, *p
-	if p.Kind.WithEqualCounts().Is(call.Pipelined) && !p.round.Piggybacked && p.round.Offsets == nil && p.Count > 3*lap {
+	if p.Kind.WithEqualCounts().Is(call.Pipelined) && !p.round.Piggybacked && p.round.Offsets == nil && p.Count > 3*lap && !p.OnGPU {
 		laps = p.Count/lap - 1
 		short.Count, long.Count = p.Count-laps*lap, p.Count-(laps-1)*lap
 		short.round.Count, long.round.Count = short.Count, long.Count
 	}
-	release, err := d.reserve(long.DataBytes(d.Size()), alloc)
+	release, err := d.reserve(long.DataBytes(d.Size()))
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +77,7 @@ func (d *dryRun) costs(p *Plan, alloc bool) (costs []Cost, err error) {
 }
 
 // reserve maps two buffers and a segment. Untouched, they take no memory.
-func (d *dryRun) reserve(bytes int, alloc bool) (release func(), err error) {
+func (d *dryRun) reserve(bytes int) (release func(), err error) {
 	segmentBytes, bufferBytes := 0, 2*shm.PartBytes(bytes+1)
 	for _, node := range d.Nodes {
 		size, _, _ := shm.Extent(d.Layout, node.Ranks[0])
@@ -86,7 +88,7 @@ func (d *dryRun) reserve(bytes int, alloc bool) (release func(), err error) {
 		return nil, fmt.Errorf("reserving addresses for a dry run: %w", err)
 	}
 	d.buffer, d.segment = memory[:bufferBytes], memory[bufferBytes:]
-	if !alloc {
+	if !d.alloc {
 		return func() { _ = memory.Unmap() }, nil
 	}
 	shm.Register(1, memory, d.buffer, memory.Unmap)
@@ -102,6 +104,9 @@ func (d *dryRun) run(rank int, p *Plan) (cost Cost, err error) {
 	e.Place(d.Inputs, rank, d.segment, nil)
 	if d.flat != nil {
 		e.PlaceFlat(d.flat, d.flatSegment)
+	}
+	if p.OnGPU {
+		e.gpuCall = d.gpuCall(e)
 	}
 	args := d.args(rank, p)
 	if p.Kind.Is(call.Varying) {

@@ -47,6 +47,7 @@ type Engine struct {
 	offsets         []int    // see plan.Round
 	terms           [][]byte // of a Scan
 	userOp          *call.UserOperation
+	gpuCall         *GPUCall
 }
 
 // NewEngine returns the engine of a communicator that waits with waiter. It can run once Place has been called.

@@ -51,6 +51,8 @@ type Cluster struct {
 	// Datagrams is what multicast sends, if a trial has shown that.
 	Datagrams       string
 	MulticastFailed bool // see Inputs
+	// GPUs is set if the calls are on GPU memory.
+	GPUs *plan.GPUs
 	// Fallbacks say where the ranks take a slower path than their machines seem to offer.
 	Fallbacks []string
 }
@@ -59,7 +61,7 @@ var staysOnNode = Choice{"none", "nothing leaves the node"}
 
 // Explain plans a call, and counts its cost in a dry run.
 func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
-	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name), c.Link, c.MulticastFailed}, nodeOf: plan.Sharers(c.Members, c.Settings)}
+	d := &dryRun{Inputs: Inputs{plan.NewLayout(c.Members, c.Settings), c.Settings, transport.Registers(c.Settings, c.Transport.Name), c.Link, c.MulticastFailed, c.GPUs}, alloc: what.Alloc, nodeOf: plan.Sharers(c.Members, c.Settings)}
 	if c.Link != (plan.Link{}) {
 		d.MakeRoomForLinks()
 	}
@@ -67,10 +69,15 @@ func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
 		d.flat = plan.Flat(c.Members)
 		d.flatSegment = PrivateSegment(d.flat, 0)
 	}
+	if what.OnGPU = c.GPUs != nil; what.OnGPU {
+		if err := CheckOnGPU(what.Signature); err != nil {
+			return nil, err
+		}
+	}
 	var p Plan
 	p.round.Offsets = offsetsOf(what.Counts, new([]int))
 	p.Choose(what.Signature, what.Signature, &d.Inputs)
-	costs, err := d.costs(&p, what.Alloc)
+	costs, err := d.costs(&p)
 	if err != nil {
 		return nil, err
 	}
@@ -79,6 +86,9 @@ func (c *Cluster) Explain(what call.Description) (*Explanation, error) {
 		in.Layout = d.flat
 	}
 	e := &Explanation{p.levels(&in, c.Fallbacks), p.method(&in), p.Algorithm(), c.Transport, p.leaders(&in), p.root(&in), "", in.Layout, costs}
+	if p.OnGPU {
+		p.explainOnGPU(e, &d.Inputs, c.Fallbacks)
+	}
 	if !in.Distributed() {
 		e.Transport = staysOnNode
 	}
@@ -111,6 +121,8 @@ func (p *Plan) InPlace() bool { return p.round.inPlace }
 // MethodName names what happens inside a node, on a communicator of size ranks.
 func (p *Plan) MethodName(size int) string {
 	switch {
+	case p.Windows != nil:
+		return p.gpuMethodName()
 	case p.route != nil:
 		return p.route.method.Name
 	case p.round.inPlace:
@@ -139,6 +151,8 @@ func (p *Plan) Algorithm() Choice {
 func (p *Plan) method(in *Inputs) Choice {
 	r, c := &p.round, Choice{Name: p.MethodName(in.Size())}
 	switch {
+	case p.Windows != nil:
+		return p.gpuMethod()
 	case p.route != nil:
 		return p.route.method
 	case c.Name == "tiny":

@@ -7,7 +7,6 @@ import (
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/plan"
-	"github.com/hiercoll/hiercoll/shm"
 )
 
 // This file fits a plan to the link between the hosts. What was measured differs from run to run, and the bits of
@@ -73,15 +72,12 @@ func (r *round) fitsAllPairs(in *Inputs, m message, oneWay int) bool {
 	return m.bytes <= limit && (r.Piggybacked || !r.Kind.Reduces())
 }
 
-// chooseBatch gives each lane enough chunks in flight that one round of them fills the link.
-func (r *round) chooseBatch(in *Inputs) {
+// chooseBatch gives each lane enough chunks in flight that one round of them fills the link, if it has the slots.
+func (r *round) chooseBatch(in *Inputs, slots int) {
 	slot := r.ChunkElements(in.Size()) * r.Network.InSize
-	inRound, most := slot/len(in.Nodes), maxBatch
+	inRound, most := slot/len(in.Nodes), min(slots, maxBatch)
 	if r.algorithm == inter.Pairwise || r.algorithm == inter.Chain {
 		inRound = slot / 2
-	}
-	if !r.Strided {
-		most = min(most, in.LaneBytes/shm.SlotBytes(slot))
 	}
 	window, batch := in.Link.Window()/in.Lanes, 1
 	if r.codec != nil { // one chunk is packed while another is on the wire

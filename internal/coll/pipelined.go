@@ -8,6 +8,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/shm"
 )
 
 // This file has the planning that Allreduce, Reduce, Bcast, Allgather and ReduceScatter share.
@@ -110,7 +111,11 @@ func (r *round) choose(in *Inputs, smallLimit int, rule algorithmRule) {
 	r.chooseReducers(in, nodes, ordered)
 	r.choosePiece(in, nodes, bytes)
 	if r.Batch = 1; r.sendsEarly {
-		r.chooseBatch(in)
+		slots := maxBatch
+		if !r.Strided {
+			slots = in.LaneBytes / shm.SlotBytes(r.ChunkElements(in.Size())*r.Network.InSize)
+		}
+		r.chooseBatch(in, slots)
 	}
 }
 

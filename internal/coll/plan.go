@@ -25,6 +25,8 @@ type Inputs struct {
 	Link plan.Link
 	// MulticastFailed says that a setting asks for multicast, and the communicator does without.
 	MulticastFailed bool
+	// GPUs is nil until the ranks have connected theirs.
+	GPUs *plan.GPUs
 }
 
 // A Plan is how one call runs.
@@ -38,6 +40,8 @@ type Plan struct {
 	route *route
 	// padded is what run does, with varying counts, once it has padded the blocks to one length.
 	padded method
+	// Windows is nil unless the call is a collective on GPU memory.
+	Windows *plan.Windows
 }
 
 // A method is one way to run a collective. A buffer that the rank does not use is nil.
@@ -63,10 +67,19 @@ type route struct{ method, algorithm, leaders Choice }
 // Choose fills in the plan of the collective s. The ranks compare the program's
 // call, which is s itself unless s is a step of another call.
 func (p *Plan) Choose(programCall, s call.Signature, in *Inputs) {
-	p.Signature, p.run, p.route = s, (*Engine).runRound, nil
+	p.Signature, p.run, p.route, p.Windows = s, (*Engine).runRound, nil, nil
 	p.round.Round, p.round.inPlace, p.round.isPrepared = plan.Round{Call: programCall, Signature: s, Offsets: p.round.Offsets}, false, false
 	p.round.gathersTo, p.round.order, p.round.codec, p.round.sendsEarly = -1, nil, nil, false
 	p.round.Kind = s.Kind.WithEqualCounts()
+	if s.OnGPU {
+		p.chooseOnGPU(in)
+	} else {
+		p.chooseOnHost(in)
+	}
+}
+
+func (p *Plan) chooseOnHost(in *Inputs) {
+	s := p.Signature
 	switch s.Kind {
 	case call.Allreduce:
 		p.round.chooseAllreduce(in)

@@ -23,7 +23,7 @@ type traffic struct{ flags, data, remote int }
 func modelTraffic(t *testing.T, members []plan.Member, bytes int) (most traffic, groups [][]int) {
 	settings := &config.Defaults().Values
 	r := &dryRun{Inputs: Inputs{Layout: plan.NewLayout(members, settings), Settings: settings}}
-	release, err := r.reserve(bytes, false)
+	release, err := r.reserve(bytes)
 	if err != nil {
 		t.Fatal(err)
 	}

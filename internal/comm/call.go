@@ -86,6 +86,11 @@ func (c *Comm) turnAway(kind call.Kind, state gateState) error {
 	if state == closed {
 		return fault.InCall(kind, fault.ErrClosed)
 	}
+	return c.RefuseSecondCaller(kind)
+}
+
+// RefuseSecondCaller breaks the communicator, since a goroutine has made a collective call while another was in one.
+func (c *Comm) RefuseSecondCaller(kind call.Kind) error {
 	f := fault.New(fault.Invalid, c.rank, "two goroutines called the communicator at once; give each its own, from Dup or gpuipc.New")
 	c.Failures().Revoke(f)
 	return fault.InCall(kind, f)

@@ -86,14 +86,21 @@ func (c *Comm) Path() *setup.Path {
 // Failures returns the communicator's failure detector.
 func (c *Comm) Failures() *failure.Detector { return c.monitor.failures }
 
-// SetCallTimeout overrides the communicator's timeout for this rank's later collectives. Zero ends the override. Call it between calls.
-func (c *Comm) SetCallTimeout(timeout time.Duration) { c.monitor.timeout = timeout }
+// SetCallTimeout overrides the communicator's timeout for this rank's collectives from now on. Zero ends the override.
+func (c *Comm) SetCallTimeout(timeout time.Duration) {
+	if c.monitor.timeout.Load() != int64(timeout) { // a store would cost each small call
+		c.monitor.timeout.Store(int64(timeout))
+	}
+}
 
 // SetProgress has collectives call progress while they wait, on the caller's goroutine. Call it between calls.
 func (c *Comm) SetProgress(progress func()) { c.waiter.Progress = progress }
 
 // InCall reports whether a collective is in progress.
 func (c *Comm) InCall() bool { return c.gate.inCall() }
+
+// HasRequests reports whether some collective that was started has yet to end.
+func (c *Comm) HasRequests() bool { return c.queue.hasEntries.Load() }
 
 // Closing reports whether Close has begun.
 func (c *Comm) Closing() bool { return c.gate.closing.Load() }

@@ -99,7 +99,7 @@ func (c *Comm) SplitType(ctx context.Context, level int) (*Comm, error) {
 // Dup returns a communicator of the same ranks, with this one's settings changed by options.
 func (c *Comm) Dup(ctx context.Context, options *config.Options) (*Comm, error) {
 	return c.derive(ctx, call.Dup, func(b *setup.Blueprint) (_ []int, err error) {
-		b.UserLog, b.Goroutines = cmp.Or(options.Logger, b.UserLog), options.Goroutines
+		b.UserLog, b.OnGPU = cmp.Or(options.Logger, b.UserLog), options.OnGPU
 		b.Settings, err = c.path.DupSettings(c.Steps(), options)
 		return c.path.AllRanks(), err
 	})

@@ -41,7 +41,7 @@ func (c *Comm) admit(ctx context.Context, kind call.Kind, tag int, ops []p2p.Op)
 		return c.messageError(kind, c.Failures().Fail(fault.New(fault.Invalid, c.rank, "%w", err)))
 	}
 	for i := range ops {
-		ops[i].Tag = int32(tag)
+		ops[i].Tag = int64(tag)
 	}
 	return nil
 }

@@ -24,12 +24,13 @@ type monitor struct {
 	// Only the goroutine that is in the call uses these fields.
 	ctx       context.Context
 	round     uint64
-	timeout   time.Duration  // see SetCallTimeout
 	signature call.Signature // of the program's call
 	failure   error          // what broke the communicator
 	unwatch   func() bool    // cancels the wake-up that Stalled has registered on ctx
 	wait      failure.Wait
 	operation failure.Operation // kept here, off the heap
+
+	timeout atomic.Int64 // see SetCallTimeout
 
 	node  atomic.Pointer[shm.Node] // nil until the communicator is connected
 	woken chan struct{}            // wakes the calls that sleep on channels
@@ -119,10 +120,14 @@ func (m *monitor) Stalled(idle time.Duration, awaited []int) error {
 	if idle >= wait.FirstSleep && m.unwatch == nil {
 		m.unwatch = context.AfterFunc(m.ctx, m.failures.Wake)
 	}
-	if m.timeout > 0 && idle >= m.timeout { // with a per-call timeout, ask every rank, so that the error names all that are missing
+	timeout := time.Duration(m.timeout.Load())
+	if timeout > 0 && idle >= timeout { // with a per-call timeout, ask every rank, so that the error names all that are missing
 		awaited = m.comm.path.RanksWhere(func(rank int) bool { return rank != m.comm.rank })
 	}
-	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature, Timeout: m.timeout}
+	m.operation = failure.Operation{Awaited: awaited, Round: m.round, Call: m.signature, Timeout: timeout}
+	if m.comm.waiter.IsOnDevice() {
+		m.operation.Awaited, m.operation.OwnFault = nil, failure.StuckGPU
+	}
 	if f := m.wait.Stalled(idle, &m.operation); f != nil {
 		return f
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/p2p"
 	"github.com/hiercoll/hiercoll/internal/wait"
@@ -52,8 +53,9 @@ type entry struct {
 	next    *entry
 	ctx     context.Context
 	args    call.Args
-	refusal error       // see Refuse
-	unwatch func() bool // see watch
+	refusal error         // see Refuse
+	onGPU   *coll.GPUCall // see StartProxy
+	unwatch func() bool   // see watch
 }
 
 func (e *entry) bytes() int { return max(len(e.args.Dst), len(e.args.Src)) }
@@ -87,7 +89,7 @@ func (c *Comm) watch(ctx context.Context) (stop func() bool) {
 
 // findRunner sees to it that an entry will run, and reports whether it has woken the worker for that.
 func (q *queue) findRunner(e *entry) (isWoken bool) {
-	if q.promptWaits < promptWaitsToDefer || q.waiters > 0 || e.bytes() > p2p.EagerBytes || e.args.UserOp != nil {
+	if q.promptWaits < promptWaitsToDefer || q.waiters > 0 || e.bytes() > p2p.EagerBytes || e.args.UserOp != nil || e.onGPU != nil {
 		return q.wakeWorker()
 	}
 	q.deferral.Set()
@@ -142,7 +144,9 @@ func (q *queue) runFirst(inBackground bool) {
 		if err == errGoexit { //nolint:errorlint // it is this very value
 			err = fault.InCall(e.kind, err)
 		}
-		e.err = err
+		if e.err = err; err != nil && e.onGPU != nil { // even if the call was turned away
+			e.onGPU.Gate.Abandon(false)
+		}
 		e.hasEnded.Store(true)
 		if e.done != nil {
 			close(e.done)
@@ -151,7 +155,7 @@ func (q *queue) runFirst(inBackground bool) {
 			q.last = nil
 			q.hasEntries.Store(false)
 		}
-		e.next, e.ctx, e.args = nil, nil, call.Args{} // the program may keep the request
+		e.next, e.ctx, e.args, e.onGPU = nil, nil, call.Args{}, nil // the program may keep the request
 	}()
 	if e.unwatch != nil {
 		e.unwatch()
@@ -163,6 +167,10 @@ func (e *entry) run(inBackground bool) (err error) {
 	c := e.comm
 	if e.refusal != nil {
 		return c.Invalid(e.refusal)
+	} else if e.onGPU != nil {
+		err = c.engine.RunProxy(e.onGPU)
+		c.observer.planRan = err == nil
+		return err
 	}
 	c.waiter.Background = inBackground
 	defer func() {

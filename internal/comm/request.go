@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/coll"
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/p2p"
@@ -39,6 +40,12 @@ func (c *Comm) Start(ctx context.Context, a *call.Args) *Request {
 	e := &entry{ctx: ctx, args: *a}
 	e.args.DstCounts, e.args.SrcCounts = slices.Clone(a.DstCounts), slices.Clone(a.SrcCounts)
 	return c.start(e)
+}
+
+// StartProxy starts the host's half of a call on GPU memory. If that fails, or never begins, its gate is abandoned.
+func (c *Comm) StartProxy(k *coll.GPUCall) *Request {
+	allowSecondThread()
+	return c.start(&entry{ctx: context.Background(), args: call.Args{Kind: k.Kind}, onGPU: k})
 }
 
 // StartRefused is Refuse without the wait.

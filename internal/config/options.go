@@ -30,8 +30,8 @@ type Options struct {
 	Labels *phrase.Labels
 	// SkipsProbe leaves the link unmeasured, for a job that must start even if long packets are lost.
 	SkipsProbe bool
-	// Goroutines says that the messages of a Dup may depend on other goroutines of this process, to which their waits must then yield.
-	Goroutines bool
+	// OnGPU says that the calls of a Dup, or those to predict, are on GPU memory.
+	OnGPU bool
 	// IsInMPI says that the process is an MPI program, which can lend its network.
 	IsInMPI bool
 	// Excluded are the ranks that take no part in a Shrink, so that the others need not wait for them.

@@ -79,6 +79,7 @@ func hierClose(number C.hier_group) { closeGroup(int64(number)) }
 
 //export hierFailure
 func hierFailure(number C.hier_group, into *C.struct_hier_error) C.bool {
+	groupOf(number).noteAbandonment()
 	f := groupOf(number).failure.Load()
 	if into.kind = C.HIER_OK; f != nil {
 		describeError(into, f)

@@ -17,7 +17,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/comm"
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/fault"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/phrase"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
@@ -32,8 +32,9 @@ type group struct {
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
 	// shrunk is the result of a Shrink that lost more ranks than the program had excluded. The next shrink starts from it.
-	shrunk atomic.Pointer[comm.Comm]
-	gpu    atomic.Pointer[gpucomm.Comm] // nil until the first collective on CUDA tensors
+	shrunk    atomic.Pointer[comm.Comm]
+	gpu       atomic.Pointer[gpucall.Comm] // nil until the first call on GPU memory
+	attaching sync.Mutex
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[failure]

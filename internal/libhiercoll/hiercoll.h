@@ -110,7 +110,8 @@ struct hier_request {
 
 // hierRun makes a request's calls on the caller's thread. No other thread's call on the group runs between them.
 bool hierRun(struct hier_request *request);
-// hierRunOnGPU is hierRun for GPU memory; device is the CUDA device ordinal. It queues the calls on a stream.
+// hierRunOnGPU is hierRun for GPU memory; device is the CUDA device ordinal. It queues the calls on a stream, and returns at once, except
+// that a group's first meets the other ranks. If a call fails later, its floats come out as NaN, and hierFailure and later calls report why.
 bool hierRunOnGPU(struct hier_request *request, int64_t device, uintptr_t stream);
 // hierCurrent returns the number of the request in progress, from 1, or 0 between requests.
 int64_t hierCurrent(hier_group group);
@@ -130,7 +131,7 @@ int64_t hierAwaitMessage(hier_group group, int64_t message, int64_t microseconds
 // hierForgetMessage is called once for a message that has ended. It returns the sender of a receive that has succeeded, or else -1.
 int64_t hierForgetMessage(int64_t message);
 // hierMessageOnGPU queues a send or a receive on a stream. It returns once the peer has made the matching call.
-bool hierMessageOnGPU(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, uintptr_t address, int64_t bytes, uintptr_t stream);
+bool hierMessageOnGPU(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, uintptr_t address, int64_t bytes, int64_t device, uintptr_t stream);
 
 // Counters and the log
 

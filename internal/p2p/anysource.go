@@ -13,7 +13,7 @@ import (
 const AnySource = math.MinInt32
 
 // oldestSender returns the link whose unexpected message with a tag came first, or else the link anyone.
-func (e *Endpoint) oldestSender(tag int32) *link {
+func (e *Endpoint) oldestSender(tag int64) *link {
 	from, first := &e.anyone, uint64(math.MaxUint64)
 	for _, l := range e.all {
 		if m := l.matcher.unexpected.peek(tag); m != nil && m.arrival < first {

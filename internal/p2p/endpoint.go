@@ -84,7 +84,7 @@ type Op struct {
 	Peer  int
 	// Others are more ranks to send to.
 	Others []int
-	Tag    int32
+	Tag    int64
 	Type   kernel.Type
 	Data   []byte
 	// Status, if not nil, is told of a receive's message, which may then be shorter than Data.

@@ -35,7 +35,7 @@ const (
 type header struct {
 	_      structs.HostLayout
 	length int64 // of the whole message
-	tag    int32
+	tag    int64
 	origin int32  // the message's sender, who is not the writer of a relayed frame
 	seq    uint32 // counts the messages from the origin to the reader, whichever way they came
 	freed  uint32 // counts the credit that the writer has given back to the reader

@@ -54,14 +54,14 @@ func (q *queue[T]) pop() *T {
 
 // byTag is a queue for each tag. Most programs have one tag in use at a time, and that needs no map.
 type byTag[T any] struct {
-	tag    int32
+	tag    int64
 	tagged queue[T]
-	others map[int32]queue[T] // none is empty
+	others map[int64]queue[T] // none is empty
 }
 
 func (b *byTag[T]) isEmpty() bool { return b.tagged.isEmpty() && len(b.others) == 0 }
 
-func (b *byTag[T]) push(tag int32, element *T, n *node[T]) {
+func (b *byTag[T]) push(tag int64, element *T, n *node[T]) {
 	if b.isEmpty() {
 		b.tag = tag
 	}
@@ -70,14 +70,14 @@ func (b *byTag[T]) push(tag int32, element *T, n *node[T]) {
 		return
 	}
 	if b.others == nil {
-		b.others = map[int32]queue[T]{}
+		b.others = map[int64]queue[T]{}
 	}
 	q := b.others[tag]
 	q.push(element, n)
 	b.others[tag] = q
 }
 
-func (b *byTag[T]) peek(tag int32) *T {
+func (b *byTag[T]) peek(tag int64) *T {
 	q := b.tagged
 	if tag != b.tag {
 		q = b.others[tag]
@@ -85,7 +85,7 @@ func (b *byTag[T]) peek(tag int32) *T {
 	return q.peek()
 }
 
-func (b *byTag[T]) pop(tag int32) *T {
+func (b *byTag[T]) pop(tag int64) *T {
 	if tag == b.tag {
 		return b.tagged.pop()
 	}
@@ -146,7 +146,7 @@ func (m *matcher) arrive(message *envelope, matched func(*envelope, *transfer)) 
 }
 
 // popReceive removes the receive that began first, of those that a message with a tag can go to. It is nil if there is none.
-func (m *matcher) popReceive(tag int32) *transfer {
+func (m *matcher) popReceive(tag int64) *transfer {
 	if m.anyone != nil && !m.anyone.posted.isEmpty() {
 		if own, other := m.posted.peek(tag), m.anyone.posted.peek(tag); other != nil && (own == nil || other.number < own.number) {
 			return m.anyone.posted.pop(tag)
@@ -156,8 +156,8 @@ func (m *matcher) popReceive(tag int32) *transfer {
 }
 
 // otherTag returns the least tag of a program's, apart from one, that an unexpected message has.
-func (m *matcher) otherTag(except int32) (least int32, found bool) {
-	consider := func(tag int32) {
+func (m *matcher) otherTag(except int64) (least int64, found bool) {
+	consider := func(tag int64) {
 		if tag >= 0 && tag != except && (!found || tag < least) {
 			least, found = tag, true
 		}

@@ -15,7 +15,7 @@ func TestMatchingFollowsTheOrderOfSendingWithinEachTag(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		m := matcher{nextSeq: math.MaxUint32 - 10} // the count wraps on the way
 		messages, receives := make([]*envelope, 40), make([]*transfer, 40)
-		wanted := map[int32][]*envelope{}
+		wanted := map[int64][]*envelope{}
 		for i, tags := 0, 1+random.Int32N(6); i < len(messages); i++ {
 			tag := random.Int32N(tags) - 1
 			messages[i], receives[i] = &envelope{header: header{tag: tag, seq: m.nextSeq + uint32(i)}}, &transfer{Op: Op{Tag: tag}}

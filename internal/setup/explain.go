@@ -17,7 +17,8 @@ import (
 // Cluster describes the communicator's ranks, for explaining a call.
 func (p *Path) Cluster() *coll.Cluster {
 	n := &p.network
-	return &coll.Cluster{Members: p.Members, Settings: &p.Settings.Values, Transport: p.transportChoice(), Link: p.Link(), Datagrams: n.datagrams, MulticastFailed: n.multicastFailed, Fallbacks: p.fallbacks()}
+	return &coll.Cluster{Members: p.Members, Settings: &p.Settings.Values, Transport: p.transportChoice(), Link: p.Link(),
+		Datagrams: n.datagrams, MulticastFailed: n.multicastFailed, GPUs: p.gpus.Load(), Fallbacks: p.fallbacks()}
 }
 
 // PredictCluster describes ranks in a layout such as "6x4" that each have a core. It reads the settings as Init does.
@@ -32,6 +33,11 @@ func PredictCluster(layout string, options *config.Options) (*coll.Cluster, erro
 		c.Members = append(c.Members, plan.Member{Place: host.Unpinned, Node: node})
 		if options.Places != nil {
 			c.Members[rank].Place = options.Places[rank]
+		}
+	}
+	if options.OnGPU {
+		if c.GPUs = predictGPUs(c.Members, c.Settings); c.GPUs.WhyNotDirect == "" {
+			c.Transport = coll.Choice{Name: "verbs", Why: "GPUDirect RDMA needs them"}
 		}
 	}
 	return c, nil

@@ -59,7 +59,7 @@ func (p *Path) openBaseLanes() error {
 func (p *Path) OpenEndpoint() *p2p.Endpoint {
 	return p2p.Open(p2p.Setup{
 		Group: p.Group, Rank: p.Rank, NodeOf: plan.Sharers(p.Members, &p.Settings.Values), Dial: p.dial,
-		Waiter: wait.Waiter{Goroutines: p.Waiter.Goroutines || p.Goroutines, Backoff: wait.Backoff{UnderQuota: p.Job.underQuota}},
+		Waiter: wait.Waiter{Goroutines: p.Waiter.Goroutines || p.OnGPU, Backoff: wait.Backoff{UnderQuota: p.Job.underQuota}},
 	})
 }
 

@@ -36,8 +36,8 @@ type Blueprint struct {
 	IsWorld  bool
 	// ParentLink is what the communicator that this one is made from knows of its network.
 	ParentLink plan.Link
-	// Goroutines says that a wait may depend on another goroutine of this process, and must yield to it.
-	Goroutines bool
+	// OnGPU says that all calls are on GPU memory.
+	OnGPU bool
 }
 
 // Inherit returns the blueprint of a communicator that is made from this one. It has no ranks yet.
@@ -66,10 +66,11 @@ type Path struct {
 	Waiter    *wait.Waiter // the engine's
 	Layout    *plan.Layout
 
-	segment segment
-	network network
-	link    atomic.Pointer[plan.Link]
-	gpuLane atomic.Pointer[inter.Lane]
+	segment     segment
+	network     network
+	link        atomic.Pointer[plan.Link]
+	gpus        atomic.Pointer[plan.GPUs]
+	directLanes []*inter.Lane
 }
 
 // NewPath returns this rank's path, which is not yet connected. Its engine serves owner, and waits with waiter.
@@ -136,6 +137,6 @@ func (p *Path) Close() error {
 	p.Group.Leave() // after this, the control plane no longer touches the segment
 	p.Engine.SetTransports(nil, false)
 	p.Engine.SetMulticast(nil)
-	p.CloseGPULane()
+	p.CloseDirectLanes()
 	return p.segment.close()
 }

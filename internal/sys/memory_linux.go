@@ -33,6 +33,18 @@ func TryLock(file *os.File) (locked bool, err error) {
 	return err == nil, os.NewSyscallError("flock", err)
 }
 
+// Hold takes a shared lock on a file, which lasts until this process closes the file or ends. A forked child does not get it.
+func (fd FD) Hold() error {
+	return os.NewSyscallError("fcntl", unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_RDLCK}))
+}
+
+// LetGo undoes Hold, and reports whether any other process still holds the file.
+func (fd FD) LetGo() (isHeld bool, err error) {
+	other := unix.Flock_t{Type: unix.F_WRLCK}
+	err = errors.Join(unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_UNLCK}), unix.FcntlFlock(uintptr(fd), unix.F_GETLK, &other))
+	return other.Type != unix.F_UNLCK, os.NewSyscallError("fcntl", err)
+}
+
 // Unlock undoes TryLock.
 func Unlock(file *os.File) error {
 	return os.NewSyscallError("flock", unix.Flock(int(file.Fd()), unix.LOCK_UN))

@@ -43,6 +43,9 @@ func RecvFDs(*net.UnixConn) ([]FD, error)                { return nil, errUnsupp
 func NewMemfd(string, int) (FD, error)                   { return NoFD, errUnsupported }
 func Populate([]byte) error                              { return errUnsupported }
 func TryLock(*os.File) (bool, error)                     { return false, errUnsupported }
+func (FD) Hold() error                                   { return errUnsupported }
+func (FD) LetGo() (bool, error)                          { return false, errUnsupported }
+func Nap(time.Duration)                                  {}
 func Unlock(*os.File) error                              { return errUnsupported }
 func SendNow(syscall.Conn, []byte) (int, error)          { return 0, errUnsupported }
 func OwnPidfd() (FD, error)                              { return NoFD, errUnsupported }

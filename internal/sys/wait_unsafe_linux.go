@@ -45,6 +45,11 @@ func Poll(fds []PollFD, limit time.Duration) {
 	}
 }
 
+// Nap sleeps for less than the millisecond that time.Sleep takes at least.
+func Nap(length time.Duration) {
+	_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(length))), nil) // a signal only ends it early
+}
+
 // NewEvent returns an eventfd.
 func NewEvent() (FD, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)

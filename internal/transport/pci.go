@@ -4,18 +4,18 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/hiercoll/hiercoll/inter/verbs"
 	"github.com/hiercoll/hiercoll/internal/config"
+	"github.com/hiercoll/hiercoll/topo"
 )
 
 // nearestToGPU returns the port that shares the most PCIe bridges with the GPU of a PCI address. Successive turns
 // spread over those equally near. One that shares no switch with it is an error, unless any distance will do.
 func nearestToGPU(sysfs string, ports []verbs.Port, gpu string, turn int, anyDistance bool) (verbs.Port, error) {
-	toGPU := pciPath(filepath.Join(sysfs, "bus/pci/devices", gpu))
+	toGPU := topo.PCIPath(filepath.Join(sysfs, "bus/pci/devices", gpu))
 	shared := func(p verbs.Port) (n int) {
-		toPort := pciPath(filepath.Join(sysfs, "class/infiniband", p.Device, "device"))
+		toPort := topo.PCIPath(filepath.Join(sysfs, "class/infiniband", p.Device, "device"))
 		for n < min(len(toGPU), len(toPort)) && toGPU[n] == toPort[n] {
 			n++
 		}
@@ -28,14 +28,4 @@ func nearestToGPU(sysfs string, ports []verbs.Port, gpu string, turn int, anyDis
 	}
 	near := slices.DeleteFunc(slices.Clone(ports), func(p verbs.Port) bool { return shared(p) < most })
 	return near[turn%len(near)], nil
-}
-
-// pciPath lists a device's host bridge, the bridges below that, and the device. It is empty for one that is not on PCI.
-func pciPath(link string) []string {
-	path, _ := filepath.EvalSymlinks(link)
-	_, below, _ := strings.Cut(path, "/devices")
-	if _, below, isOnPCI := strings.Cut(below, "/pci"); isOnPCI {
-		return strings.Split(below, "/")
-	}
-	return nil
 }

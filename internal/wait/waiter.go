@@ -49,16 +49,18 @@ type Waiter struct {
 	awaited  []int
 	sockets  []sys.PollFD
 	isPolled bool
+	onDevice bool
 
-	idling   bool
-	spins    int
-	began    time.Duration // when spinning ended, on the package's clock
-	lastSeen time.Duration
-	idle     time.Duration
-	armed    uint32 // what Bell.Word was set to
-	counted  bool   // among Bell.Sleepers
-	slept    bool
-	tally    tally
+	wasOnDevice bool // at any time in this wait
+	idling      bool
+	spins       int
+	began       time.Duration // when spinning ended, on the package's clock
+	lastSeen    time.Duration
+	idle        time.Duration
+	armed       uint32 // what Bell.Word was set to
+	counted     bool   // among Bell.Sleepers
+	slept       bool
+	tally       tally
 }
 
 var epoch = time.Now()
@@ -82,6 +84,12 @@ func (w *Waiter) OnSocket(fd sys.FD, events int16) {
 // OnPolled notes that the caller waits for something that wakes nobody, and so must try again soon.
 func (w *Waiter) OnPolled() { w.isPolled = true }
 
+// OnDevice notes that the caller waits for its own GPU. That is work, and does not count as waiting for other ranks.
+func (w *Waiter) OnDevice() { w.onDevice = true }
+
+// IsOnDevice reports that to the Monitor.
+func (w *Waiter) IsOnDevice() bool { return w.onDevice }
+
 // Moved notes that the caller advanced, which ends the current wait.
 func (w *Waiter) Moved() {
 	w.clearBlockers()
@@ -98,7 +106,9 @@ func (w *Waiter) end() {
 		w.counted = false
 		w.Bell.Sleepers.Add(^uint32(0))
 	}
-	if w.began != 0 {
+	if w.wasOnDevice {
+		w.wasOnDevice = false
+	} else if w.began != 0 {
 		w.tally.add(w.began, now())
 		w.Backoff.ended(w.slept, w.idle, w.Pipelining)
 	} else {
@@ -108,7 +118,7 @@ func (w *Waiter) end() {
 }
 
 func (w *Waiter) clearBlockers() {
-	w.ringers, w.awaited, w.sockets, w.isPolled = 0, w.awaited[:0], w.sockets[:0], false
+	w.ringers, w.awaited, w.sockets, w.isPolled, w.onDevice = 0, w.awaited[:0], w.sockets[:0], false, false
 }
 
 // Turn is Moved or Idle, for a loop that may keep moving for long and must be stoppable meanwhile.
@@ -153,6 +163,10 @@ func (w *Waiter) yieldOrSleep() error {
 		w.began, w.lastSeen = start, start
 		w.tally.firstOfCall = cmp.Or(w.tally.firstOfCall, start)
 	}
+	if w.wasOnDevice = w.wasOnDevice || w.onDevice; w.onDevice && start-w.began < deviceSpin {
+		offerCore()
+		return nil
+	}
 	if w.armed == 0 && !w.slept && !w.Background && w.Backoff.yields(start-w.began, w.Pipelining) {
 		if w.Goroutines {
 			runtime.Gosched()
@@ -185,6 +199,9 @@ func (w *Waiter) sleep() error {
 	}
 	switch length := w.length(); {
 	case w.Background && ranOtherGoroutines():
+	case w.onDevice:
+		runtime.Gosched()
+		w.doze(state, napAfter(w.idle))
 	case w.isPolled:
 		sys.Yield()
 	case w.Progress != nil:

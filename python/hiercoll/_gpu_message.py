@@ -21,7 +21,7 @@ class _Message(Batch):
 
     def run(self, communicator: Communicator) -> None:
         assert self.stream is not None
-        communicator.message_on_gpu(*self._route, self._data, self.stream[1])
+        communicator.message_on_gpu(*self._route, self._data, *self.stream)
         self.finish()
 
 

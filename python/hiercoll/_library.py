@@ -227,9 +227,9 @@ class Communicator:
         """Returns the message's number, which is never 0. Its memory is in use until await_message has seen it end."""
         return int(self._go.hierStartMessage(self.number, sends, peer, tag, dtype, address, length))
 
-    def message_on_gpu(self, sends: bool, peer: int, tag: int, data: tuple[int, int, int], stream: int) -> None:
+    def message_on_gpu(self, sends: bool, peer: int, tag: int, data: tuple[int, int, int], *stream: int) -> None:
         """Waits for the peer's call, and queues a message on a stream. Data is a type, an address and bytes."""
-        if not self._go.hierMessageOnGPU(self.number, sends, peer, tag, *data, stream):
+        if not self._go.hierMessageOnGPU(self.number, sends, peer, tag, *data, *stream):
             self.raise_failure()
 
     def await_message(self, message: int, timeout: timedelta | None) -> bool:

@@ -11,9 +11,10 @@ import (
 	"github.com/hiercoll/hiercoll/gpuipc"
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/call"
+	"github.com/hiercoll/hiercoll/internal/coll"
+	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpucomm"
-	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/oracle"
 )
@@ -40,13 +41,13 @@ func (r Request) checkOnGPU(s call.Signature) error {
 	case r.CompareSHM:
 		return errors.New("--compare-shm is for the host: with --device cuda, compare a run with --gpu-ipc off")
 	}
-	return gpukernel.Check(s)
+	return coll.CheckOnGPU(s)
 }
 
 // onGPU is the GPU's copy of the measurer's memory, and what it takes to use it.
 type onGPU struct {
 	*gpuipc.Comm
-	core   *gpucomm.Comm
+	core   *gpucall.Comm
 	stream gpuipc.Stream
 	memory gpuipc.Buffer[byte]
 	input  gpuipc.Buffer[byte] // what each call's input is rewritten from
@@ -61,7 +62,7 @@ func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
 	if g.Comm, err = gpuipc.New(ctx, m.comm, ordinal); err != nil {
 		return nil, err
 	}
-	m.gpu, g.core = g, (*gpucomm.Comm)(g.Comm)
+	m.gpu, g.core = g, (*gpucall.Comm)(g.Comm)
 	if g.stream, err = g.NewStream(); err != nil {
 		return nil, err
 	}
@@ -71,7 +72,7 @@ func (m *measurer) prepareGPU(ctx context.Context) (*GPU, error) {
 	}
 	g.memory, g.input = all.Slice(0, len(m.memory)), all.Slice(len(m.memory), all.Len())
 
-	described := &GPU{Name: g.Name}
+	described := &GPU{Name: g.core.GPU().Name}
 	if g.Rank() == 0 { // the others wait, since they may share its GPU
 		described.CopyGBps, err = g.copyRate()
 	}
@@ -83,8 +84,8 @@ func (g *onGPU) alloc(ctx context.Context, bytes int, mapped bool) (b gpuipc.Buf
 	if mapped {
 		return gpuipc.Alloc[byte](ctx, g.Comm, bytes)
 	}
-	err = g.core.Within(func(driver cuda.Driver) error {
-		p, err := driver.Alloc(max(1, bytes))
+	err = g.core.GPU().Within(func() error {
+		p, err := g.core.GPU().Driver.Alloc(max(1, bytes))
 		b = gpuipc.At[byte](uintptr(p), bytes)
 		return err
 	})
@@ -96,8 +97,8 @@ func (g *onGPU) copy(dst, src gpuipc.Buffer[byte]) error {
 	if src.Len() == 0 {
 		return nil
 	}
-	stream := cuda.Stream(g.stream)
-	return g.core.Within(func(driver cuda.Driver) error {
+	stream, driver := cuda.Stream(g.stream), g.core.GPU().Driver
+	return g.core.GPU().Within(func() error {
 		return cmp.Or(driver.Copy(cuda.Ptr(dst.Addr()), cuda.Ptr(src.Addr()), src.Len(), stream), driver.Synchronize(stream))
 	})
 }
@@ -116,13 +117,15 @@ func (g *onGPU) copyRate() (float64, error) {
 }
 
 // bind is comm.Comm.Bind for GPU memory.
-func (g *onGPU) bind(ctx context.Context, s call.Signature, dst, src gpucomm.Span) func() error {
+func (g *onGPU) bind(ctx context.Context, s call.Signature, dst, src gpu.Span) func() error {
 	stream := cuda.Stream(g.stream)
-	if args := s.Args(nil, nil); !s.Kind.Is(call.Pattern) {
-		return func() error { return g.core.Run(ctx, args, dst, src, stream) }
+	if !s.Kind.Is(call.Pattern) {
+		return func() error {
+			return g.core.Run(ctx, gpucall.Collective{Args: *s.Args(nil, nil), Dst: dst, Src: src, Stream: stream})
+		}
 	}
 	from, to := s.Neighbours(g.Rank(), g.Size())
-	messages := []gpucomm.Message{{Sends: true, Peer: to[0], Data: src}, {Peer: from, Data: dst}}
+	messages := []gpucall.Message{{Sends: true, Peer: to[0], Data: src}, {Peer: from, Data: dst}}
 	if s.Kind == call.SendRecv || from == g.Rank() {
 		return func() error { return g.core.Exchange(ctx, call.SendRecv, messages, stream) }
 	}
@@ -145,8 +148,8 @@ func (m *measurer) measureOnGPU(ctx context.Context, k oracle.Case, dst, src []b
 		return g.memory.Slice(at, at+len(b))
 	}
 	gpuDst, gpuSrc, input := onDevice(dst), onDevice(src), g.input.Slice(0, len(src))
-	span := func(b gpuipc.Buffer[byte]) gpucomm.Span {
-		return gpucomm.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
+	span := func(b gpuipc.Buffer[byte]) gpu.Span {
+		return gpu.Span{Start: cuda.Ptr(b.Addr()), Count: k.Type.Count(b.Len()), Type: k.Type}
 	}
 	k.Filler(g.Rank())(src)
 	if err := cmp.Or(gpuipc.Upload(ctx, g.Comm, gpuDst, dst, g.stream), gpuipc.Upload(ctx, g.Comm, input, src, g.stream)); err != nil {

@@ -25,6 +25,9 @@ const (
 	LateData = 15 * time.Second
 )
 
+// StuckGPU is the OwnFault of a wait for a stream.
+const StuckGPU = "its GPU has not finished the work that it has queued; look for a kernel that never ends"
+
 // An Operation is a collective, a message or work on a GPU that makes no progress.
 type Operation struct {
 	// Awaited are the ranks that it waits for.

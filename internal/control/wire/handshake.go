@@ -24,7 +24,7 @@ import (
 // That defeats a man in the middle, so no certificate needs to be trusted.
 
 // version must change whenever the format of anything that ranks exchange does, including shared memory.
-const version = 4
+const version = 5
 
 var magic = [8]byte{'h', 'i', 'e', 'r', 'c', 'o', 'l', 'l'}
 

@@ -28,7 +28,7 @@ type (
 	Module uintptr
 	// A Function is a kernel of a Module.
 	Function uintptr
-	// A Handle names an allocation or an event to another process.
+	// A Handle names an allocation to another process.
 	Handle [64]byte
 )
 
@@ -48,7 +48,7 @@ type Device struct {
 // RDMA says what a GPU offers to a network device that reads and writes its memory.
 type RDMA struct {
 	Supported, DMABuf bool
-	// Ordered says that its kernels see such a write once that has completed. If not, they do after FlushRemoteWrites, if it CanFlush.
+	// Ordered says that its kernels see such a write once that has completed. If not, they do after a WaitValue that flushes, if it CanFlush.
 	Ordered, CanFlush bool
 }
 
@@ -70,10 +70,14 @@ type Driver interface {
 	// Version is 1000 times the major version of CUDA, plus 10 times the minor.
 	Version() int
 	Devices() ([]Device, error)
+	// HasNVLink reports whether two GPUs reach each other through NVLink, and not through PCIe.
+	HasNVLink(ordinal, other int) bool
 	// PrimaryContext is the one that the CUDA runtime uses too. It lasts as long as the process.
 	PrimaryContext(ordinal int) (Context, error)
 	Push(Context) error
 	Pop() error
+	// SynchronizeAll returns once all streams of the context are done.
+	SynchronizeAll() error
 
 	Alloc(bytes int) (Ptr, error)
 	AllocManaged(bytes int) (Ptr, error)
@@ -94,24 +98,30 @@ type Driver interface {
 	AllowRDMA(base Ptr) error
 	// ExportDMABuf returns a descriptor of whole pages from Alloc, which the caller closes.
 	ExportDMABuf(base Ptr, bytes int) (fd int, err error)
-	// FlushRemoteWrites lets the work queued from now on see what network devices have finished writing.
-	FlushRemoteWrites() error
 
 	ExportMemory(base Ptr) (Handle, error)
 	ImportMemory(Handle) (Ptr, error)
 	CloseImport(base Ptr) error
-	ExportEvent(Event) (Handle, error)
-	ImportEvent(Handle) (Event, error)
 
 	// NewStream returns a stream that does not wait for the default one.
 	NewStream() (Stream, error)
 	DestroyStream(Stream) error
 	ContextOf(Stream) (Context, error)
-	Capturing(Stream) (bool, error)
+	// Capture reports whether the stream's work goes into a graph, and numbers that capture.
+	Capture(Stream) (id uint64, isCapturing bool, err error)
+	// IgnoreCaptures lets this thread make the calls that a capture in progress would forbid, such as Alloc.
+	IgnoreCaptures() (restore func())
 	Done(Stream) (bool, error)
 	Synchronize(Stream) error
+	// WriteValue has the stream write a word of pinned memory, once its earlier work is done and visible.
+	WriteValue(s Stream, word Ptr, value uint32) error
+	// WaitValue holds the stream's later work back until such a word has reached value, counting round.
+	// With flush, that work also sees what network devices have finished writing.
+	WaitValue(s Stream, word Ptr, value uint32, flush bool) error
 
-	NewEvent(exportable bool) (Event, error)
+	NewEvent() (Event, error)
+	// Reached reports whether the event's latest Record is done, or there is none.
+	Reached(Event) (bool, error)
 	DestroyEvent(Event) error
 	Record(Event, Stream) error
 	// WaitFor holds the stream's later work back until the event's latest Record
@@ -120,8 +130,8 @@ type Driver interface {
 
 	LoadModule(ptx string) (Module, error)
 	Function(m Module, name string) (Function, error)
-	// Launch queues a kernel that has one parameter, a struct.
-	Launch(f Function, blocks, threads int, parameter []byte, s Stream) error
+	// Launch queues a kernel that has one parameter, a struct, on a grid of so many rows of blocks.
+	Launch(f Function, blocks, rows, threads int, parameter []byte, s Stream) error
 }
 
 // Load returns the initialised driver, or says why there is none.

@@ -12,18 +12,21 @@ typedef int CUdevice_attribute;
 typedef int CUpointer_attribute;
 typedef int CUstreamCaptureStatus;
 typedef int CUmemRangeHandleType;
-typedef int CUflushGPUDirectRDMAWritesTarget;
-typedef int CUflushGPUDirectRDMAWritesScope;
+typedef int CUdevice_P2PAttribute;
+typedef int CUstreamCaptureMode;
+typedef uint32_t cuuint32_t;
+typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr;
 // These are pointers in cuda.h. Some are as small as 1, which Go must not take for an address.
 typedef uintptr_t CUcontext;
 typedef uintptr_t CUstream;
 typedef uintptr_t CUevent;
+typedef uintptr_t CUgraph;
+typedef uintptr_t CUgraphNode;
 typedef uintptr_t CUmodule;
 typedef uintptr_t CUfunction;
 typedef struct { char bytes[16]; } CUuuid;
 typedef struct { char reserved[64]; } CUipcMemHandle;
-typedef struct { char reserved[64]; } CUipcEventHandle;
 
 enum {
   CUDA_SUCCESS = 0,
@@ -76,10 +79,13 @@ enum {
   CU_STREAM_NON_BLOCKING = 1,
   CU_STREAM_CAPTURE_STATUS_NONE = 0,
   CU_EVENT_DISABLE_TIMING = 2,
-  CU_EVENT_INTERPROCESS = 4,
+  CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+  CU_STREAM_WRITE_VALUE_DEFAULT = 0,
+  CU_STREAM_WAIT_VALUE_GEQ = 0,
+  CU_STREAM_WAIT_VALUE_FLUSH = 1073741824,
+  CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3,
   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1,
-  CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1,
-  CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0,
+  CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS = 2,
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100,
 };
 
@@ -97,9 +103,11 @@ enum {
   X(cuDeviceGetPCIBusId, (char *id, int length, CUdevice device), (id, length, device)) \
   X(cuDeviceGetUuid_v2, (CUuuid *uuid, CUdevice device), (uuid, device)) \
   X(cuDeviceGetAttribute, (int *value, CUdevice_attribute which, CUdevice device), (value, which, device)) \
+  X(cuDeviceGetP2PAttribute, (int *value, CUdevice_P2PAttribute which, CUdevice from, CUdevice to), (value, which, from, to)) \
   X(cuDevicePrimaryCtxRetain, (CUcontext *context, CUdevice device), (context, device)) \
   X(cuCtxPushCurrent_v2, (CUcontext context), (context)) \
   X(cuCtxPopCurrent_v2, (CUcontext *context), (context)) \
+  X(cuCtxSynchronize, (void), ()) \
   X(cuMemAlloc_v2, (CUdeviceptr *address, size_t bytes), (address, bytes)) \
   X(cuMemAllocManaged, (CUdeviceptr *address, size_t bytes, unsigned flags), (address, bytes, flags)) \
   X(cuMemAllocAsync, (CUdeviceptr *address, size_t bytes, CUstream stream), (address, bytes, stream)) \
@@ -115,19 +123,22 @@ enum {
   X(cuPointerSetAttribute, (const void *value, CUpointer_attribute which, CUdeviceptr address), (value, which, address)) \
   X(cuMemGetHandleForAddressRange, (void *handle, CUdeviceptr address, size_t bytes, CUmemRangeHandleType type, unsigned long long flags), \
     (handle, address, bytes, type, flags)) \
-  X(cuFlushGPUDirectRDMAWrites, (CUflushGPUDirectRDMAWritesTarget target, CUflushGPUDirectRDMAWritesScope scope), (target, scope)) \
   X(cuIpcGetMemHandle, (CUipcMemHandle *handle, CUdeviceptr base), (handle, base)) \
   X(cuIpcOpenMemHandle_v2, (CUdeviceptr *base, CUipcMemHandle handle, unsigned flags), (base, handle, flags)) \
   X(cuIpcCloseMemHandle, (CUdeviceptr base), (base)) \
-  X(cuIpcGetEventHandle, (CUipcEventHandle *handle, CUevent event), (handle, event)) \
-  X(cuIpcOpenEventHandle, (CUevent *event, CUipcEventHandle handle), (event, handle)) \
   X(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) \
   X(cuStreamDestroy_v2, (CUstream stream), (stream)) \
   X(cuStreamGetCtx, (CUstream stream, CUcontext *context), (stream, context)) \
-  X(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), (stream, status)) \
   X(cuStreamQuery, (CUstream stream), (stream)) \
   X(cuStreamSynchronize, (CUstream stream), (stream)) \
   X(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned flags), (stream, event, flags)) \
+  X(cuStreamWriteValue32_v2, (CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags), (stream, address, value, flags)) \
+  X(cuStreamWaitValue32_v2, (CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags), (stream, address, value, flags)) \
+  X(cuStreamGetCaptureInfo_v2, \
+    (CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **nodes, size_t *count), \
+    (stream, status, id, graph, nodes, count)) \
+  X(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *mode), (mode)) \
+  X(cuEventQuery, (CUevent event), (event)) \
   X(cuEventCreate, (CUevent *event, unsigned flags), (event, flags)) \
   X(cuEventRecord, (CUevent event, CUstream stream), (event, stream)) \
   X(cuEventDestroy_v2, (CUevent event), (event)) \

@@ -6,6 +6,7 @@ package cuda
 #cgo LDFLAGS: -ldl
 #include <dlfcn.h>
 #include <stdio.h>
+#include <string.h>
 #include "calls.h"
 
 hiercoll_cuda_table hiercoll_cuda;
@@ -15,9 +16,9 @@ hiercoll_cuda_table hiercoll_cuda;
 static int open_driver(const char *file, char *why, size_t length) {
   void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
   if (!library) return snprintf(why, length, "%s", dlerror()), 1;
+  const char *optional = "cuMemGetHandleForAddressRange cuStreamWriteValue32_v2 cuStreamWaitValue32_v2"; // these came with CUDA 11.7
 #define LOOK_UP(symbol, parameters, arguments) \
-  if (!(hiercoll_cuda.symbol = dlsym(library, #symbol)) && (void *)&hiercoll_cuda.symbol != optional) return snprintf(why, length, #symbol), 2;
-  void *optional = &hiercoll_cuda.cuMemGetHandleForAddressRange; // it came with CUDA 11.7
+  if (!(hiercoll_cuda.symbol = dlsym(library, #symbol)) && !strstr(optional, #symbol)) return snprintf(why, length, #symbol), 2;
   DRIVER_CALLS(LOOK_UP)
   return 0;
 }
@@ -130,6 +131,13 @@ func describe(ordinal int, d *Device) error {
 	return nil
 }
 
+func (library) HasNVLink(ordinal, other int) bool {
+	var from, to C.CUdevice
+	var hasAtomics C.int // which PCIe lacks
+	return C.cuDeviceGet(&from, C.int(ordinal)) == C.CUDA_SUCCESS && C.cuDeviceGet(&to, C.int(other)) == C.CUDA_SUCCESS &&
+		C.cuDeviceGetP2PAttribute(&hasAtomics, C.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, from, to) == C.CUDA_SUCCESS && hasAtomics != 0
+}
+
 func (library) PrimaryContext(ordinal int) (Context, error) {
 	var device C.CUdevice
 	if err := check("cuDeviceGet", C.cuDeviceGet(&device, C.int(ordinal))); err != nil {
@@ -148,3 +156,5 @@ func (library) Pop() error {
 	var context C.CUcontext
 	return check("cuCtxPopCurrent", C.cuCtxPopCurrent_v2(&context))
 }
+
+func (library) SynchronizeAll() error { return check("cuCtxSynchronize", C.cuCtxSynchronize()) }

@@ -19,7 +19,7 @@ func describeRDMA(device C.CUdevice) RDMA {
 		Supported: get(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
 		DMABuf:    get(C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0 && C.exports_dmabufs() != 0,
 		Ordered:   get(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >= C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER,
-		CanFlush:  get(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
+		CanFlush:  get(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS != 0,
 	}
 }
 
@@ -32,9 +32,4 @@ func (library) ExportDMABuf(base Ptr, bytes int) (int, error) {
 	var fd C.int
 	code := C.cuMemGetHandleForAddressRange(unsafe.Pointer(&fd), C.CUdeviceptr(base), C.size_t(bytes), C.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
 	return int(fd), check("cuMemGetHandleForAddressRange", code)
-}
-
-func (library) FlushRemoteWrites() error {
-	code := C.cuFlushGPUDirectRDMAWrites(C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER)
-	return check("cuFlushGPUDirectRDMAWrites", code)
 }

@@ -5,16 +5,19 @@ import (
 	"context"
 	"encoding/hex"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda/standin"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
 
@@ -39,8 +42,10 @@ func must[T any](value T, err error) T {
 
 func (f fixture) sum(dst cuda.Ptr) error {
 	k := must(gpukernel.Load(f, cuda.Device{}))
-	fold := gpukernel.Fold{In: kernel.Int32, Out: kernel.Int32}
-	return cmp.Or(k.Combine(fold, []cuda.Ptr{dst}, []cuda.Ptr{f.memory, f.memory}, 2, f.stream), f.Synchronize(f.stream))
+	c := gpukernel.Combination{Dsts: []gpukernel.Buffer{{Start: dst}}, Srcs: []gpukernel.Buffer{{Start: f.memory}, {Start: f.memory}},
+		Rows: 1, Columns: 2, In: kernel.Int32, Out: kernel.Int32}
+	verdict := f.memory + 128
+	return cmp.Or(f.Zero(verdict, 8, f.stream), k.Combine(c, verdict, f.stream), f.Synchronize(f.stream))
 }
 
 // firstByte reports what the other stream sees.
@@ -50,9 +55,23 @@ func (f fixture) firstByte() error {
 	return cmp.Or(err, fmt.Errorf("the byte is %#x", b[0]))
 }
 
-// importElsewhere has another process open a handle, and end without closing it.
+// heldUp reports whether body returns, under a setting, while the stream waits for a value that never comes.
+func (f fixture) heldUp(setting string, body func() error) error {
+	name, value, _ := strings.Cut(setting, "=")
+	word := must(f.AllocPinned(4))
+	clear(word)
+	if err := cmp.Or(os.Setenv(name, value), f.WaitValue(f.stream, cuda.Ptr(raw.Address(word)), 1, false)); err != nil {
+		return err
+	}
+	time.AfterFunc(300*time.Millisecond, func() { fmt.Println("it is held up"); os.Exit(0) })
+	return body()
+}
+
+// importElsewhere has another process open a handle, and keep it until this one ends.
 func importElsewhere(h cuda.Handle) error {
-	return exec.Command(os.Args[0], os.Args[1], os.Args[2], "import", hex.EncodeToString(h[:])).Run()
+	other := exec.Command(os.Args[0], os.Args[1], os.Args[2], "import", hex.EncodeToString(h[:]))
+	untilTheEnd, output := must(other.StdinPipe()), must(other.StdoutPipe())
+	return cmp.Or(other.Start(), second(output.Read([]byte{0})), second(untilTheEnd.Write(nil)))
 }
 
 // rules are programs that each break one of the driver's rules, with what the stand-in must answer.
@@ -77,17 +96,30 @@ var rules = map[string]struct {
 		return <-result
 	}},
 	"another context's stream": {"INVALID_HANDLE", func(f fixture) error {
-		return cuda.Within(f, must(f.PrimaryContext(1)), func() error { return f.Record(must(f.NewEvent(false)), f.stream) })
+		return cuda.Within(f, must(f.PrimaryContext(1)), func() error { return f.Record(must(f.NewEvent()), f.stream) })
 	}},
 	"a kernel past the end": {"ILLEGAL_ADDRESS", func(f fixture) error { return f.sum(f.memory + size - 4) }},
 	"a misaligned kernel":   {"MISALIGNED_ADDRESS", func(f fixture) error { return f.sum(f.memory + 66) }},
 	"freed while in use": {"ILLEGAL_ADDRESS", func(f fixture) error {
 		return cmp.Or(f.Zero(f.memory, 1, f.stream), f.Free(f.memory), f.Synchronize(f.stream))
 	}},
-	"its own handle":           {"INVALID_CONTEXT", func(f fixture) error { return second(f.ImportMemory(must(f.ExportMemory(f.memory)))) }},
-	"exporting the middle":     {"not an allocation's base", func(f fixture) error { return second(f.ExportMemory(f.memory + 256)) }},
-	"exporting managed memory": {"INVALID_VALUE", func(f fixture) error { return second(f.ExportMemory(must(f.AllocManaged(size)))) }},
-	"exporting a plain event":  {"INVALID_HANDLE", func(f fixture) error { return second(f.ExportEvent(f.event)) }},
+	"its own handle":                      {"INVALID_CONTEXT", func(f fixture) error { return second(f.ImportMemory(must(f.ExportMemory(f.memory)))) }},
+	"exporting the middle":                {"not an allocation's base", func(f fixture) error { return second(f.ExportMemory(f.memory + 256)) }},
+	"exporting managed memory":            {"INVALID_VALUE", func(f fixture) error { return second(f.ExportMemory(must(f.AllocManaged(size)))) }},
+	"a wait for a value in device memory": {"INVALID_VALUE", func(f fixture) error { return f.WaitValue(f.stream, f.memory, 1, false) }},
+	"behind a wait in one hardware queue": {"it is held up", func(f fixture) error {
+		return f.heldUp("STANDIN_ONE_QUEUE=1", f.firstByte)
+	}},
+	"a full queue": {"it is held up", func(f fixture) error {
+		return f.heldUp("STANDIN_DEPTH=2", func() error { return cmp.Or(f.Zero(f.memory, 1, f.stream), f.Zero(f.memory, 1, f.stream)) })
+	}},
+	"beside a free": {"it is held up", func(f fixture) error {
+		return f.heldUp("STANDIN_FREE_WAITS=1", func() error {
+			go func() { _ = cuda.Within(f, must(f.PrimaryContext(0)), func() error { return f.Free(f.memory) }) }()
+			time.Sleep(100 * time.Millisecond)
+			return second(f.NewEvent())
+		})
+	}},
 	"freed while imported": {"memory that another process has open", func(f fixture) error {
 		return cmp.Or(importElsewhere(must(f.ExportMemory(f.memory))), f.Free(f.memory))
 	}},
@@ -115,9 +147,10 @@ var breakRule = testkit.Register("break-rule", func(_ context.Context, args []st
 	}
 	return cuda.Within(d, must(d.PrimaryContext(0)), func() error {
 		if args[0] == "import" {
-			return second(d.ImportMemory(cuda.Handle(must(hex.DecodeString(args[1])))))
+			fmt.Println(must(d.ImportMemory(cuda.Handle(must(hex.DecodeString(args[1]))))))
+			return second(io.ReadAll(os.Stdin))
 		}
-		return rules[args[0]].violate(fixture{d, must(d.Alloc(size)), must(d.NewStream()), must(d.NewStream()), must(d.NewEvent(false))})
+		return rules[args[0]].violate(fixture{d, must(d.Alloc(size)), must(d.NewStream()), must(d.NewStream()), must(d.NewEvent())})
 	})
 })
 

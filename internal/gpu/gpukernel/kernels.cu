@@ -11,14 +11,16 @@
 #define ACCESS(Type, address) (*(Type *)__cvta_global_to_generic(address))
 #endif
 
-// These two structs have twins in Go.
+// These structs have twins in Go.
 
 constexpr int maxBuffers = 32;
 
 struct Combination {
   uint64_t srcs[maxBuffers], dsts[maxBuffers];
-  // Of count elements, those from head on lie in groups that are aligned to 16 bytes in every buffer.
+  uint64_t srcStrides[maxBuffers], dstStrides[maxBuffers]; // the bytes from one row to the next
+  // Of a row's count elements, those from head on lie in groups that are aligned to 16 bytes in every buffer.
   uint64_t count, head, groups;
+  uint64_t verdict; // the address of a word; unless that is 0, the kernel does nothing
   uint32_t numSrcs, numDsts, op, divisor;
 };
 
@@ -28,6 +30,13 @@ struct Packing {
   uint64_t stride;        // in bytes
   uint64_t units, length; // in all, and in one block
   uint64_t unpack;
+};
+
+// A verdict is 0, or twice the first gate that the host has abandoned, plus 1 if that call must leave its output alone.
+struct Ruling {
+  uint64_t onHost, onDevice; // the addresses of the verdict, and of the copy that other kernels read
+  uint64_t gate;
+  uint64_t dst, bytes;
 };
 
 enum Op { Sum, Avg, Prod, Min, Max, And, Or, Xor }; // as in package kernel
@@ -120,6 +129,10 @@ template <Op op, typename In, typename T, int n> INLINE void foldGroup(T (&total
   for (int i = 0; i < n; i++) total[i] = fold<op>(total[i], In::widen(next.element[i]));
 }
 
+// The grid has a row of blocks for each row of the buffers.
+INLINE uint64_t srcRow(const Combination &c, uint32_t s) { return c.srcs[s] + blockIdx.y * c.srcStrides[s]; }
+INLINE uint64_t dstRow(const Combination &c, uint32_t d) { return c.dsts[d] + blockIdx.y * c.dstStrides[d]; }
+
 // combineGroup folds n elements of each source, from left to right, into every
 // destination. It reads all before it writes any, so a source may be a destination.
 template <typename In, typename Out, int n> INLINE void combineGroup(const Combination &c, uint64_t index) {
@@ -127,11 +140,11 @@ template <typename In, typename Out, int n> INLINE void combineGroup(const Combi
   using Dst = typename Out::Stored;
   using T = decltype(In::widen(0));
   T total[n];
-  auto first = load<Src, n>(c.srcs[0] + index * sizeof(Src));
+  auto first = load<Src, n>(srcRow(c, 0) + index * sizeof(Src));
   for (int i = 0; i < n; i++) total[i] = In::widen(first.element[i]);
 #pragma unroll 1
   for (uint32_t s = 1; s < c.numSrcs; s++) {
-    auto next = load<Src, n>(c.srcs[s] + index * sizeof(Src));
+    auto next = load<Src, n>(srcRow(c, s) + index * sizeof(Src));
     if (c.op <= Avg) foldGroup<Sum, In>(total, next);
     else if (c.op == Prod) foldGroup<Prod, In>(total, next);
     else if (c.op == Min) foldGroup<Min, In>(total, next);
@@ -146,7 +159,7 @@ template <typename In, typename Out, int n> INLINE void combineGroup(const Combi
   Group<Dst, n> result;
   for (int i = 0; i < n; i++) result.element[i] = Out::narrow(total[i]);
 #pragma unroll 1
-  for (uint32_t d = 0; d < c.numDsts; d++) store(c.dsts[d] + index * sizeof(Dst), result);
+  for (uint32_t d = 0; d < c.numDsts; d++) store(dstRow(c, d) + index * sizeof(Dst), result);
 }
 
 // SHARE_OUT gives the numbers below end to the grid's threads in turn.
@@ -156,19 +169,21 @@ template <typename In, typename Out, int n> INLINE void combineGroup(const Combi
 template <typename In, typename Out> INLINE void combine(const Combination &c) {
   constexpr size_t in = sizeof(typename In::Stored), out = sizeof(typename Out::Stored);
   constexpr int n = 16 / (in < out ? in : out);
+  if (ACCESS(uint64_t, c.verdict)) return;
   SHARE_OUT(i, c.groups) combineGroup<In, Out, n>(c, c.head + i * n);
   SHARE_OUT(i, c.count - c.groups * n) combineGroup<In, Out, 1>(c, i < c.head ? i : i + c.groups * n);
 }
 
 // spread copies one source's bits to every destination.
 template <typename T> INLINE void spreadOne(const Combination &c, uint64_t offset) {
-  T value = ACCESS(T, c.srcs[0] + offset);
+  T value = ACCESS(T, srcRow(c, 0) + offset);
 #pragma unroll 1
-  for (uint32_t d = 0; d < c.numDsts; d++) ACCESS(T, c.dsts[d] + offset) = value;
+  for (uint32_t d = 0; d < c.numDsts; d++) ACCESS(T, dstRow(c, d) + offset) = value;
 }
 
 template <typename T> INLINE void spread(const Combination &c) {
   constexpr int n = 16 / sizeof(T);
+  if (ACCESS(uint64_t, c.verdict)) return;
   SHARE_OUT(i, c.groups) spreadOne<uint4>(c, c.head * sizeof(T) + i * 16);
   SHARE_OUT(i, c.count - c.groups * n) spreadOne<T>(c, (i < c.head ? i : i + c.groups * n) * sizeof(T));
 }
@@ -180,6 +195,19 @@ template <typename Unit> INLINE void pack(const Packing &p) {
     Unit value = ACCESS(Unit, p.unpack ? packed : spread);
     ACCESS(Unit, p.unpack ? spread : packed) = value;
   }
+}
+
+// fetch copies the verdict on a gate to the GPU. If every thread read it from the host, a kernel would take 25 us longer.
+INLINE void fetch(const Ruling &r) {
+  uint64_t verdict = ACCESS(volatile uint64_t, r.onHost);
+  ACCESS(uint64_t, r.onDevice) = r.gate >= verdict / 2 ? verdict : 0;
+}
+
+// poison sets all bits of an abandoned call's output, which is NaN in every float format. The gate is the call's first.
+INLINE void poison(const Ruling &r) {
+  uint64_t verdict = ACCESS(uint64_t, r.onDevice);
+  if (verdict == 0 || verdict == 2 * r.gate + 1) return;
+  SHARE_OUT(i, r.bytes) ACCESS(uint8_t, r.dst + i) = 0xFF;
 }
 
 #define KERNEL(name, Parameter, ...) \
@@ -206,3 +234,6 @@ KERNEL(pack_2, Packing, pack<uint16_t>)
 KERNEL(pack_4, Packing, pack<uint32_t>)
 KERNEL(pack_8, Packing, pack<uint64_t>)
 KERNEL(pack_16, Packing, pack<uint4>)
+
+KERNEL(verdict_fetch, Ruling, fetch)
+KERNEL(verdict_poison, Ruling, poison)

@@ -10,9 +10,15 @@
 //	STANDIN_GPUS         how many GPUs there are (4); CUDA_VISIBLE_DEVICES takes their numbers
 //	STANDIN_CAPABILITY   their major compute capability (7)
 //	STANDIN_PEER_ACCESS  0: a GPU cannot map another's memory
-//	STANDIN_IPC_EVENTS   0: there are no interprocess events, as with a read-only /dev/shm
+//	STANDIN_NVLINK       0: the GPUs have only PCIe, and a kernel that reads another is reported
+//	STANDIN_IPC          0: no memory can be exported
+//	STANDIN_MEMOPS       0: streams cannot write or wait for a value
 //	STANDIN_LATE_MS      when work runs that nothing waits for (20)
-//	STANDIN_STALL        1: kernels never end
+//	STANDIN_JITTER_US    the longest of the pauses that streams make at random (0)
+//	STANDIN_ONE_QUEUE    1: all streams share a hardware queue, so work that waits holds up all that was queued later
+//	STANDIN_DEPTH        how much work a stream holds before a call that adds more blocks (1020)
+//	STANDIN_FREE_WAITS   1: a free waits until the GPU is idle, and holds up every other call meanwhile
+//	STANDIN_STALL        1: kernels that move data never end
 //	STANDIN_FLUSH        0: the writes of a network device cannot be flushed
 //	STANDIN_PEERMEM      1: memory that is readied for RDMA can be registered by its address, even with Soft-RoCE
 package standin
@@ -24,11 +30,15 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
+
+// building keeps the tests of one process from writing one file.
+var building sync.Mutex
 
 // Env returns the environment in which a child process loads the stand-in.
 func Env(t testing.TB) []string {
@@ -36,7 +46,9 @@ func Env(t testing.TB) []string {
 	testkit.NeedCheckout(t)
 	compiler := testkit.NeedProgram(t, "g++", "g++")
 	testkit.Need(t, cuda.Supported, "cgo on Linux")
+	building.Lock()
 	dir, err := build(compiler)
+	building.Unlock()
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -28,6 +28,7 @@ CUresult cuGetErrorName(CUresult code, const char **name) {
   switch (code) {
     NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NO_DEVICE) NAME(INVALID_CONTEXT) NAME(PEER_ACCESS_UNSUPPORTED)
     NAME(OPERATING_SYSTEM) NAME(INVALID_HANDLE) NAME(ILLEGAL_ADDRESS) NAME(MISALIGNED_ADDRESS) NAME(MAP_FAILED)
+    NAME(NOT_SUPPORTED)
   }
   return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
@@ -77,11 +78,18 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: *value = 1; break;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: *value = 0; break;
-    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: *value = setting("STANDIN_FLUSH", 1); break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: *value = setting("STANDIN_FLUSH", 1) * CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS; break;
     case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = 1; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute which, CUdevice device, CUdevice to) {
+  ON_DEVICE;
+  REQUIRE(to != device && size_t(to - firstDevice) < visible.size(), INVALID_DEVICE);
+  REQUIRE(which == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, INVALID_VALUE);
+  return *value = setting("STANDIN_NVLINK", 1), CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {

@@ -1,7 +1,9 @@
 // Device memory. Its addresses lie in a range that faults on the host, and are used again once freed.
 #include <algorithm>
 #include <map>
+#include <string>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "state.h"
 
@@ -38,6 +40,18 @@ char *translate(uint64_t address, size_t bytes, size_t alignment) {
   if (!reaches(runningOn, entry)) throw Fault{CUDA_ERROR_ILLEGAL_ADDRESS};
   if (address & (alignment - 1)) throw Fault{CUDA_ERROR_MISALIGNED_ADDRESS};
   return entry->second.memory->contents + (address - entry->first);
+}
+
+void checkSource(uint64_t address) {
+  Entry *entry = find(address);
+  if (entry && entry->second.kind == Kind::imported && entry->second.memory->name.gpu != visible[current()] && !setting("STANDIN_NVLINK", 1)) {
+    fprintf(stderr, "stand-in libcuda: a kernel reads another GPU over PCIe\n");
+  }
+}
+
+std::atomic<uint32_t> *pinnedWord(uint64_t address) {
+  Entry *entry = find(address, 4);
+  return entry && entry->second.kind == Kind::pinned && address % 4 == 0 ? (std::atomic<uint32_t> *)address : nullptr;
 }
 
 std::shared_ptr<Shared> plainAllocation(uint64_t base) {
@@ -83,15 +97,21 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
   return allocate(address, bytes, Kind::managed);
 }
 
-// release waits for nothing, so work that still uses the memory faults.
+// A process that has ended has no executable, even while its parent has yet to wait for it.
+static bool isRunning(int pid) { return access(("/proc/" + std::to_string(pid) + "/exe").c_str(), F_OK) == 0; }
+
+// Unless a setting says so, release waits for nothing, so work that still uses the memory faults.
 static CUresult release(uint64_t base, std::initializer_list<Kind> kinds) {
   IN_CONTEXT;
+  if (setting("STANDIN_FREE_WAITS", 0)) awaitIdle(lock);
   auto found = allocations.find(base);
   REQUIRE(found != allocations.end() && std::count(kinds.begin(), kinds.end(), found->second.kind), INVALID_VALUE);
   Allocation &a = found->second;
   if (--a.opened > 0) return CUDA_SUCCESS;
-  if (a.kind == Kind::imported) a.memory->header->importers--;
-  else if (a.memory->header->importers > 0) undefined("cuMemFree of memory that another process has open");
+  for (auto &pid : a.memory->header->importers) {
+    if (a.kind == Kind::imported && pid == getpid()) pid = 0;
+    if (a.kind != Kind::imported && pid && isRunning(pid)) undefined("cuMemFree of memory that another process has open");
+  }
   hideFromNetwork(base);
   return allocations.erase(found), CUDA_SUCCESS;
 }
@@ -149,6 +169,7 @@ CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUs
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base) {
   IN_CONTEXT;
+  REQUIRE(setting("STANDIN_IPC", 1), OPERATING_SYSTEM);
   Entry *entry = find(base);
   REQUIRE(reaches(current(), entry) && entry->second.kind == Kind::plain, INVALID_VALUE);
   if (entry->first != base) undefined("cuIpcGetMemHandle of an address that is not an allocation's base");
@@ -168,6 +189,8 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *base, CUipcMemHandle handle, unsigne
   for (auto &[address, a] : allocations) {
     if (a.memory->name.id == memory->name.id && a.ordinal == current()) return a.opened++, *base = address, CUDA_SUCCESS;
   }
-  memory->header->importers++;
+  for (auto &pid : memory->header->importers) {
+    if (int none = 0; pid.compare_exchange_strong(none, getpid())) break;
+  }
   return place(base, Kind::imported, memory);
 }

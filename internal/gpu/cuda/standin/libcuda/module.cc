@@ -6,7 +6,7 @@
 
 #include "state.h"
 
-static struct { unsigned x; } gridDim, blockDim, blockIdx, threadIdx;
+static struct { unsigned x, y; } gridDim, blockDim, blockIdx, threadIdx;
 struct uint4 { uint32_t x, y, z, w; };
 
 #define __device__
@@ -23,7 +23,7 @@ struct Module {
 struct Function {
   int ordinal;
   void *code;
-  bool packs;
+  size_t parameterBytes;
 };
 
 static auto &modules = *new std::deque<Module>;
@@ -42,17 +42,19 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   IN_CONTEXT;
   Module &m = *(Module *)module;
   REQUIRE(m.ordinal == current(), INVALID_HANDLE);
-  Function f = {current(), dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name), strncmp(name, "pack", 4) == 0};
-  std::string parameter = " " + std::string(name) + "_param_0[" + std::to_string(f.packs ? sizeof(Packing) : sizeof(Combination)) + "]";
+  size_t bytes = strstr(name, "pack") ? sizeof(Packing) : strstr(name, "verdict") ? sizeof(Ruling) : sizeof(Combination);
+  Function f = {current(), dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name), bytes};
+  std::string parameter = " " + std::string(name) + "_param_0[" + std::to_string(bytes) + "]";
   REQUIRE(f.code && m.ptx.find(parameter) != m.ptx.npos, NOT_FOUND);
   return *function = (CUfunction)&functions.emplace_back(f), CUDA_SUCCESS;
 }
 
 // The parameter is copied at once, as the driver does.
-template <typename Parameter> static CUresult launch(void *code, unsigned blocks, unsigned threads, void *from, CUstream stream) {
+template <typename Parameter> static CUresult launch(void *code, unsigned blocks, unsigned rows, unsigned threads, void *from, CUstream stream) {
   return enqueue(stream, [=, parameter = *(Parameter *)from] {
     gridDim.x = blocks, blockDim.x = threads;
-    for (blockIdx.x = blocks; blockIdx.x-- > 0;) { // backwards, since no order is promised
+    for (unsigned block = blocks * rows; block-- > 0;) { // backwards, since no order is promised
+      blockIdx = {block % blocks, block / blocks};
       for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) ((void (*)(Parameter))code)(parameter);
     }
   });
@@ -64,7 +66,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY, uns
   Function &f = *(Function *)function;
   REQUIRE(f.ordinal == current(), INVALID_HANDLE);
   REQUIRE(gridX > 0 && gridX < 1u << 31 && blockX > 0 && blockX <= 1024 && parameters && !extra, INVALID_VALUE);
-  REQUIRE(gridY == 1 && gridZ == 1 && blockY == 1 && blockZ == 1 && sharedBytes == 0, NOT_SUPPORTED);
+  REQUIRE(gridY > 0 && gridY < 65536 && gridZ == 1 && blockY == 1 && blockZ == 1 && sharedBytes == 0, NOT_SUPPORTED);
+  if (f.parameterBytes == sizeof(Ruling)) return launch<Ruling>(f.code, gridX, gridY, blockX, parameters[0], stream);
   if (setting("STANDIN_STALL", 0)) return stall(stream);
-  return (f.packs ? launch<Packing> : launch<Combination>)(f.code, gridX, blockX, parameters[0], stream);
+  if (f.parameterBytes == sizeof(Packing)) return launch<Packing>(f.code, gridX, gridY, blockX, parameters[0], stream);
+  const Combination &c = *(Combination *)parameters[0];
+  for (uint32_t s = 0; s < c.numSrcs; s++) checkSource(c.srcs[s]);
+  return launch<Combination>(f.code, gridX, gridY, blockX, parameters[0], stream);
 }

@@ -60,10 +60,6 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr base, size_t by
   return *(int *)handle = fcntl(exposed[base].fd, F_DUPFD_CLOEXEC, 0), CUDA_SUCCESS;
 }
 
-CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target, CUflushGPUDirectRDMAWritesScope scope) {
-  IN_CONTEXT;
-  REQUIRE(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX && scope == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, INVALID_VALUE);
-  REQUIRE(setting("STANDIN_FLUSH", 1), NOT_SUPPORTED);
+void flushRemoteWrites() {
   for (auto &[_, e] : exposed) carry(e.device, e.network, e.common);
-  return CUDA_SUCCESS;
 }

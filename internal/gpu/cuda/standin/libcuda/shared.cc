@@ -1,4 +1,4 @@
-// Memory that other processes can map, behind both kinds of IPC handle.
+// Memory that other processes can map, behind an IPC handle.
 #include <algorithm>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -8,7 +8,7 @@
 #include "state.h"
 
 constexpr size_t headerBytes = 4096;
-static_assert(sizeof(Name) <= sizeof(CUipcMemHandle) && sizeof(Name) <= sizeof(CUipcEventHandle));
+static_assert(sizeof(Name) <= sizeof(CUipcMemHandle));
 
 static std::shared_ptr<Shared> mapShared(int fd, Name name, bool imported) {
   void *memory = mmap(nullptr, headerBytes + name.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

@@ -17,6 +17,8 @@
 DRIVER_CALLS(DECLARE)
 
 inline std::mutex &bigLock = *new std::mutex;
+inline std::condition_variable &ran = *new std::condition_variable; // the GPU has done all that it can
+inline bool isBlocked;                                              // one call holds up all others
 inline std::vector<int> visible; // the machine's number of each GPU, by ordinal; empty before cuInit
 inline CUresult sticky;          // a kernel's fault, which every later call returns
 inline int runningOn;            // the ordinal of the GPU whose work is running
@@ -30,6 +32,7 @@ inline int current() { return contexts.back(); }
   if (!(condition)) return CUDA_ERROR_##error
 #define INITIALISED \
   std::unique_lock lock(bigLock); \
+  ran.wait(lock, [] { return !isBlocked; }); \
   REQUIRE(!visible.empty(), NOT_INITIALIZED)
 #define IN_CONTEXT \
   INITIALISED; \
@@ -54,9 +57,7 @@ struct Name {
 struct Shared {
   struct Header {
     uint64_t id;
-    std::atomic<int> importers;
-    std::atomic<bool> withdrawn;
-    std::atomic<uint64_t> recorded, wanted, reached; // an event's records
+    std::atomic<int> importers[64]; // their process IDs, or 0
   } *header;
   char *contents;
   Name name;
@@ -74,11 +75,18 @@ struct Fault {
 
 // translate returns where the host has the bytes at a device address.
 char *translate(uint64_t address, size_t bytes, size_t alignment);
+// checkSource complains of a kernel's source on another GPU, unless NVLink leads there.
+void checkSource(uint64_t address);
 // plainAllocation returns the memory from cuMemAlloc that starts at an address, or nothing.
 std::shared_ptr<Shared> plainAllocation(uint64_t base);
 // showToNetwork follows any work that may have written memory, and hideFromNetwork comes before a free.
 void showToNetwork();
 void hideFromNetwork(uint64_t base);
+void flushRemoteWrites();
+// pinnedWord returns the word of pinned memory at an address, or nothing.
+std::atomic<uint32_t> *pinnedWord(uint64_t address);
+// awaitIdle returns once all streams are done, and holds up all other calls meanwhile.
+void awaitIdle(std::unique_lock<std::mutex> &lock);
 // enqueue has a stream of the current context do some work, later.
 CUresult enqueue(CUstream stream, std::function<void()> work);
 // stall queues work that never ends.

@@ -1,11 +1,13 @@
-// Streams and events. Work runs as late as it may: when something waits for it,
-// here or in another process, or else after STANDIN_LATE_MS. So a missing wait
-// reads stale data every time, and not once in a thousand.
+// Streams and events. Work runs as late as it may: when something waits for it, or may be
+// watching for its write, or else after STANDIN_LATE_MS. So a missing wait reads stale data.
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <deque>
 #include <map>
+#include <random>
 #include <thread>
+#include <unistd.h>
 
 #include "state.h"
 
@@ -14,13 +16,14 @@ constexpr std::chrono::microseconds pollEvery(100);
 
 // A Mark is one record of an event.
 struct Mark {
-  std::shared_ptr<Shared::Header> event;
-  uint64_t number;
+  bool isWanted, isReached;
 };
 
 struct Work {
   std::function<void()> run;
-  Mark awaits, reaches;
+  std::function<bool()> mayRun;
+  std::shared_ptr<Mark> reaches;
+  uint64_t number;
   Clock::time_point queued = Clock::now();
 };
 
@@ -29,40 +32,47 @@ struct Stream {
   bool destroyed;
   std::deque<Work> queue;
   size_t wanted; // so much of the queue is waited for
+  Clock::time_point restsUntil;
 };
 
 struct Event {
   int ordinal;
-  std::shared_ptr<Shared> shared; // only with CU_EVENT_INTERPROCESS
-  Mark latest;
+  std::shared_ptr<Mark> latest;
 };
 
 static auto &streams = *new std::map<CUstream, Stream>;
 static auto &events = *new std::map<CUevent, Event>;
-static auto &queued = *new std::condition_variable, &ran = *new std::condition_variable;
+static auto &queued = *new std::condition_variable;
 static uintptr_t handles = 0x10000;
 
-static void raiseTo(std::atomic<uint64_t> &counter, uint64_t number) {
-  for (uint64_t old = counter; old < number && !counter.compare_exchange_weak(old, number);) {}
+// isBehindAnother reports whether the stream's hardware queue has older work, which is then wanted too.
+static bool isBehindAnother(Stream &s) {
+  static const bool hasOneQueue = setting("STANDIN_ONE_QUEUE", 0);
+  for (auto &[_, other] : streams) {
+    if (hasOneQueue && !other.queue.empty() && other.queue[0].number < s.queue[0].number) return other.wanted += !other.wanted, true;
+  }
+  return false;
 }
 
 // advance does the stream's next work, if that is both wanted and free to run.
 static bool advance(Stream &s) {
   static const std::chrono::milliseconds lateness(setting("STANDIN_LATE_MS", 20));
+  static const int jitter = setting("STANDIN_JITTER_US", 0);
+  static std::minstd_rand random(getpid());
   for (size_t i = s.queue.size(); !s.wanted && i > 0; i--) {
-    Mark &mark = s.queue[i - 1].reaches;
-    if (mark.event && mark.event->wanted >= mark.number) s.wanted = i;
+    if (auto &mark = s.queue[i - 1].reaches; mark && mark->isWanted) s.wanted = i;
   }
-  if (s.queue.empty() || (!s.wanted && Clock::now() - s.queue[0].queued < lateness)) return false;
+  if (s.queue.empty() || (!s.wanted && Clock::now() - s.queue[0].queued < lateness) || isBehindAnother(s)) return false;
   Work &work = s.queue[0];
-  if (Mark &mark = work.awaits; mark.event && mark.event->reached < mark.number) return raiseTo(mark.event->wanted, mark.number), false;
+  if (Clock::now() < s.restsUntil || (work.mayRun && !sticky && !work.mayRun())) return false;
   try {
     runningOn = s.ordinal;
     if (work.run && !sticky) work.run(), showToNetwork();
   } catch (Fault fault) {
     sticky = fault.code;
   }
-  if (work.reaches.event && !sticky) raiseTo(work.reaches.event->reached, work.reaches.number);
+  if (work.reaches) work.reaches->isReached = true;
+  if (jitter && random() % 4 == 0) s.restsUntil = Clock::now() + std::chrono::microseconds(random() % jitter);
   s.queue.pop_front();
   s.wanted -= s.wanted > 0;
   return true;
@@ -90,17 +100,38 @@ static Stream &streamOf(CUstream handle) {
   return found->second;
 }
 
+// push blocks while the stream's queue is full. An H100's holds 1020 entries.
 static CUresult push(CUstream handle, Work work) {
   static bool started = (std::thread(runDevice).detach(), true);
+  static const size_t depth = setting("STANDIN_DEPTH", 1020);
+  static uint64_t numbers;
   Stream &s = streamOf(handle);
   REQUIRE(started && s.ordinal == current(), INVALID_HANDLE);
+  std::unique_lock lock(bigLock, std::adopt_lock); // the caller has it
+  for (; s.queue.size() >= depth; ran.wait_for(lock, pollEvery)) s.wanted += !s.wanted;
+  lock.release();
+  work.number = ++numbers;
   s.queue.push_back(work);
   return queued.notify_one(), CUDA_SUCCESS;
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> work) { return push(stream, {work}); }
 
-CUresult stall(CUstream stream) { return push(stream, {nullptr, {std::make_shared<Shared::Header>(), 1}}); }
+CUresult stall(CUstream stream) {
+  return push(stream, {nullptr, [] { return false; }});
+}
+
+void awaitIdle(std::unique_lock<std::mutex> &lock) {
+  auto isBusy = [](auto &entry) { return (entry.second.wanted = entry.second.queue.size()) > 0; };
+  for (isBlocked = true; std::count_if(streams.begin(), streams.end(), isBusy);) ran.wait_for(lock, pollEvery);
+  isBlocked = false;
+  ran.notify_all();
+}
+
+CUresult cuCtxSynchronize() {
+  IN_CONTEXT;
+  return awaitIdle(lock), sticky;
+}
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   IN_CONTEXT;
@@ -122,18 +153,24 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
   return *context = firstContext + streamOf(stream).ordinal, CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+// The stand-in has no graphs.
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *, CUgraph *, const CUgraphNode **, size_t *) {
   IN_CONTEXT;
   return streamOf(stream), *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *) { return CUDA_SUCCESS; }
+
+// notReady lets the work have a CPU, since the caller will spin.
+static CUresult notReady(std::unique_lock<std::mutex> &lock) {
+  queued.notify_one();
+  return ran.wait_for(lock, pollEvery), CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamQuery(CUstream stream) {
   IN_CONTEXT;
   Stream &s = streamOf(stream);
-  if ((s.wanted = s.queue.size()) == 0) return CUDA_SUCCESS;
-  queued.notify_one();
-  ran.wait_for(lock, pollEvery); // the caller will spin, and the work needs a CPU
-  return CUDA_ERROR_NOT_READY;
+  return (s.wanted = s.queue.size()) == 0 ? CUDA_SUCCESS : notReady(lock);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
@@ -142,61 +179,59 @@ CUresult cuStreamSynchronize(CUstream stream) {
   return result;
 }
 
+CUresult cuStreamWriteValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  IN_CONTEXT;
+  REQUIRE(setting("STANDIN_MEMOPS", 1), NOT_SUPPORTED);
+  REQUIRE(pinnedWord(address) && flags == CU_STREAM_WRITE_VALUE_DEFAULT, INVALID_VALUE);
+  auto write = [=] { *(std::atomic<uint32_t> *)translate(address, 4, 4) = value; };
+  return push(stream, {write, nullptr, std::make_shared<Mark>(Mark{true})});
+}
+
+CUresult cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  IN_CONTEXT;
+  bool flushes = flags == (CU_STREAM_WAIT_VALUE_GEQ | CU_STREAM_WAIT_VALUE_FLUSH);
+  REQUIRE(setting("STANDIN_MEMOPS", 1) && (!flushes || setting("STANDIN_FLUSH", 1)), NOT_SUPPORTED);
+  REQUIRE(pinnedWord(address) && (flushes || flags == CU_STREAM_WAIT_VALUE_GEQ), INVALID_VALUE);
+  auto hasReached = [=] {
+    if (!pinnedWord(address)) undefined("a stream waits for memory that has been freed");
+    return int32_t(*pinnedWord(address) - value) >= 0;
+  };
+  return push(stream, {flushes ? flushRemoteWrites : nullptr, hasReached});
+}
+
 static Event &eventOf(CUevent handle) {
   auto found = events.find(handle);
   if (found == events.end()) undefined("use of an event that does not exist");
-  if (auto &shared = found->second.shared; shared && shared->header->withdrawn) undefined("use of an event that its exporter has destroyed");
   return found->second;
 }
 
-// latest is what a wait for the event waits for. Before the first record, that is nothing.
-static Mark latest(Event &e) {
-  if (!e.shared) return e.latest;
-  return {{e.shared, e.shared->header}, e.shared->header->recorded};
-}
+// isReached is true of the Mark of an event that has never been recorded.
+static bool isReached(const std::shared_ptr<Mark> &mark) { return !mark || (mark->isWanted = true, mark->isReached); }
 
-CUresult cuEventCreate(CUevent *event, unsigned flags) {
+CUresult cuEventCreate(CUevent *event, unsigned) {
   IN_CONTEXT;
-  Event e = {current()};
-  if (flags & CU_EVENT_INTERPROCESS) {
-    REQUIRE(flags & CU_EVENT_DISABLE_TIMING, INVALID_VALUE);
-    REQUIRE(setting("STANDIN_IPC_EVENTS", 1) && (e.shared = Shared::make(0)), OPERATING_SYSTEM);
-  }
-  return events[*event = ++handles] = e, CUDA_SUCCESS;
+  return events[*event = ++handles] = {current()}, CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT;
   Event &e = eventOf(event);
   REQUIRE(e.ordinal == streamOf(stream).ordinal, INVALID_HANDLE);
-  if (e.shared) e.shared->header->recorded++;
-  else e.latest = {std::make_shared<Shared::Header>(), 1};
-  return push(stream, {nullptr, {}, latest(e)});
+  return push(stream, {nullptr, nullptr, e.latest = std::make_shared<Mark>()});
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   IN_CONTEXT;
   REQUIRE(flags == 0, INVALID_VALUE);
-  return push(stream, {nullptr, latest(eventOf(event))});
+  return push(stream, {nullptr, [mark = eventOf(event).latest] { return isReached(mark); }});
+}
+
+CUresult cuEventQuery(CUevent event) {
+  IN_CONTEXT;
+  return isReached(eventOf(event).latest) ? CUDA_SUCCESS : notReady(lock);
 }
 
 CUresult cuEventDestroy_v2(CUevent event) {
   IN_CONTEXT;
-  if (auto &shared = eventOf(event).shared; shared && !shared->imported) shared->header->withdrawn = true;
-  return events.erase(event), CUDA_SUCCESS;
-}
-
-CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event) {
-  IN_CONTEXT;
-  auto &shared = eventOf(event).shared;
-  REQUIRE(shared && !shared->imported, INVALID_HANDLE);
-  *handle = {};
-  return memcpy(handle, &shared->name, sizeof(Name)), CUDA_SUCCESS;
-}
-
-CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle) {
-  IN_CONTEXT;
-  Event e = {current()};
-  if (CUresult error = Shared::open(handle.reserved, &e.shared)) return error;
-  return events[*event = ++handles] = e, CUDA_SUCCESS;
+  return eventOf(event), events.erase(event), CUDA_SUCCESS;
 }

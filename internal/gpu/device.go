@@ -1,4 +1,4 @@
-package gpucomm
+package gpu
 
 import (
 	"fmt"
@@ -14,8 +14,8 @@ import (
 // lasts as long as the process, since the program's streams may still hold its kernels.
 type device struct {
 	cuda.Device
-	ordinal int
-	driver  cuda.Driver
+	Ordinal int
+	Driver  cuda.Driver
 	context cuda.Context
 	kernels *gpukernel.Kernels
 }
@@ -43,7 +43,7 @@ func openDevice(ordinal, rank int) (*device, error) {
 		return nil, fault.New(fault.Invalid, rank, "there is no GPU %d: this rank sees %d%s; use 0 to %d, or PickDevice",
 			ordinal, len(visible), visibility(), len(visible)-1)
 	}
-	d := &device{Device: visible[ordinal], ordinal: ordinal, driver: driver}
+	d := &device{Device: visible[ordinal], Ordinal: ordinal, Driver: driver}
 	if !usable(d.Device) {
 		return nil, fmt.Errorf("GPU %d (%s) has compute capability %d.%d: use one with %d.0 or later and unified addressing",
 			ordinal, d.Name, d.Major, d.Minor, gpukernel.MinCapability)
@@ -51,7 +51,7 @@ func openDevice(ordinal, rank int) (*device, error) {
 	if d.context, err = driver.PrimaryContext(ordinal); err != nil {
 		return nil, err
 	}
-	err = d.within(func() (err error) {
+	err = d.Within(func() (err error) {
 		d.kernels, err = gpukernel.Load(driver, d.Device)
 		return err
 	})
@@ -84,4 +84,10 @@ func visibility() string {
 	return ""
 }
 
-func (d *device) within(body func() error) error { return cuda.Within(d.driver, d.context, body) }
+// Within runs body with the GPU's context current. Its calls to the driver do not spoil a capture of the program's.
+func (d *device) Within(body func() error) error {
+	return cuda.Within(d.Driver, d.context, func() error {
+		defer d.Driver.IgnoreCaptures()()
+		return body()
+	})
+}

@@ -1,4 +1,4 @@
-package gpucomm
+package gpu
 
 import (
 	"slices"
@@ -18,15 +18,15 @@ func TestAssign(t *testing.T) {
 		"ab a":                {1, 0},
 		"a b a":               {0, 0, 0},
 	} {
-		var choices [][]candidate
+		var choices [][]Candidate
 		for word := range strings.FieldsSeq(ranks) {
-			var own []candidate
+			var own []Candidate
 			for ordinal, gpu := range word {
-				own = append(own, candidate{strings.ToLower(string(gpu)), ordinal, gpu < 'a'})
+				own = append(own, Candidate{strings.ToLower(string(gpu)), ordinal, gpu < 'a'})
 			}
 			choices = append(choices, own)
 		}
-		if got := assign(choices); !slices.Equal(got, want) {
+		if got := Assign(choices); !slices.Equal(got, want) {
 			t.Errorf("%s: got %v, want %v", ranks, got, want)
 		}
 	}
