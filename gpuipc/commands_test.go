@@ -16,11 +16,11 @@ func TestTheExample(t *testing.T) {
 func TestBenchOnGPUs(t *testing.T) {
 	hiercoll := testkit.Build(t, "cmd/hiercoll")
 	for plan, args := range map[string][]string{
-		"ipc\n":             {"allreduce", "--alloc", "-d", "all"},
-		"ipc-staged\n":      {"reducescatter"},
-		"ipc-staged/":       {"allgather", "--layout", "2,1"},
-		"host":              {"bcast", "--gpu-ipc", "off"},
-		"ipc-staged/direct": {"pingpong", "--ranks", "3"},
+		"ipc\n":            {"allreduce", "--alloc", "-d", "all"},
+		"ipc-staged\n":     {"reducescatter"},
+		"ipc-staged/":      {"allgather", "--layout", "2,1"},
+		"host":             {"bcast", "--gpu-ipc", "off"},
+		"ipc-staged+host/": {"pingpong", "--layout", "2,1"},
 	} {
 		command := append([]string{hiercoll, "bench", "--device", "CUDA", "--sizes", "0,100k", "-n", "2", "-w", "0"}, args...)
 		testkit.Contains(t, testkit.MustRun(t, standin.UnlessRealGPU(t), command...), plan, "which copies", "Out of bounds values : 0 OK")

@@ -128,7 +128,7 @@ func (p *Plan) chooseLanes(in *Inputs, w *plan.Windows) {
 		w.Wire = kernel.Float32
 	}
 	// Each window takes a dozen entries of the stream's queue, so chunks are longer than the host's.
-	chunk := max(networkChunk, bytes/(4*in.Lanes))
+	chunk := max(networkChunk, divideUp(bytes, 2*in.Lanes)+plan.Word*p.Kind.Blocks(in.Size()))
 	if r.algorithm == inter.Chain && nodes > 2 {
 		chunk = max(4*minSlice, bytes/(4*nodes))
 	}

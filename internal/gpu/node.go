@@ -62,7 +62,7 @@ func Open(ordinal, rank, room int) (n *Node, err error) {
 			return err
 		}
 		n.own(n.lastCall, func() error { return n.Driver.DestroyEvent(n.lastCall) })
-		gates, err := n.newGates(1+2*numSlots, 0)
+		gates, err := n.newGates(1+2*NumSlots, 0)
 		if err != nil {
 			return err
 		}

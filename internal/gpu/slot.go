@@ -4,17 +4,21 @@ import (
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 )
 
-// numSlots is how many pieces of messages a rank may have on their way out, and how many on their way in.
-const numSlots = 16
+// NumSlots is how many pieces of messages a rank may have on their way out, and how many on their way in.
+const NumSlots = 16
 
 // A Slot carries one piece of a message at a time, in pinned memory or in the receiver's staging buffer.
 type Slot struct {
 	*Gate
 	Index  int
 	Pinned []byte
+	home   chan<- *Slot
 }
 
-// Slots are those of one direction. Any goroutine may take one from Free, and puts it back once the GPU is done with it.
+// Release frees a slot that the GPU is done with.
+func (s *Slot) Release() { s.home <- s }
+
+// Slots are those of one direction. Any goroutine may take one from Free.
 type Slots struct {
 	Free chan *Slot
 	all  []*Slot
@@ -27,9 +31,9 @@ func (n *Node) openSlots(gates []*Gate) error {
 		return err
 	}
 	for i, slots := range []*Slots{&n.Outbound, &n.Inbound} {
-		slots.Free = make(chan *Slot, numSlots)
-		for index := range numSlots {
-			slots.all = append(slots.all, &Slot{gates[i*numSlots+index], index, pinned[(i*numSlots+index)*bytes:][:bytes]})
+		slots.Free = make(chan *Slot, NumSlots)
+		for index := range NumSlots {
+			slots.all = append(slots.all, &Slot{gates[i*NumSlots+index], index, pinned[(i*NumSlots+index)*bytes:][:bytes], slots.Free})
 			slots.Free <- slots.all[index]
 		}
 	}
@@ -39,9 +43,9 @@ func (n *Node) openSlots(gates []*Gate) error {
 // PieceBytes is the most that a slot holds. It needs no Within.
 func (n *Node) PieceBytes(throughIPC bool) int {
 	if throughIPC {
-		return n.room / numSlots
+		return n.room / NumSlots
 	}
-	return n.room / numSlots / 4
+	return n.room / NumSlots / 4
 }
 
 // A Piece is a part of a message, with this rank's slot for it.

@@ -16,16 +16,16 @@ import (
 )
 
 // A message on the GPU is a rendezvous in messages of the host. The RTS has a tag made from the program's,
-// so the host matches it and keeps it in order. Then, for each piece:
+// so the host matches it and keeps it in order. Then, until all its pieces are queued:
 //
-//	sender                                   receiver
-//	                           <--- CTS ---  takes a slot
-//	takes a slot, queues a copy  - queued ->  queues a hold and a copy
-//	. . . . . . . . . . . . . . . . . . . . . . . . . . . . . . . . . .  the calls go on, and goroutines do the rest
-//	waits for the copy           -- data -->  opens the gate, waits for the copy
+//	sender                                     receiver
+//	                             <--- CTS ---  takes the slots that are free
+//	takes slots, queues copies    - queued ->  queues a hold and a copy for each piece
+//	. . . . . . . . . . . . . . . . . . . . .  the calls go on, and a goroutine for each piece does the rest
+//	waits for the copy            -- data -->  opens the gate, waits for the copy
 //
 // A stream is held only for work that is queued already, so streams cannot deadlock even in one hardware queue.
-// The receiver takes its slot first, so whoever holds one of the sender's can finish.
+// The receiver takes its slots first, so whoever holds one of the sender's can finish.
 
 // A transfer is a Message under way.
 type transfer struct {
@@ -38,6 +38,8 @@ type transfer struct {
 	rts    [1]rts
 	match  *comm.Request // of the RTS
 	status p2p.Status
+
+	queued, numPieces int // the elements and the pieces so far
 }
 
 // An rts is a sender's request to send.
@@ -47,9 +49,10 @@ type rts struct {
 	mapsPeer bool
 }
 
-// A cts lets the sender queue one piece.
+// A cts lets the sender queue a piece for each of some of the receiver's slots.
 type cts struct {
-	slot       int32
+	slots      [gpu.NumSlots]uint8
+	count      uint8
 	throughIPC bool
 }
 
@@ -83,9 +86,9 @@ func (t *transfer) run(ctx context.Context) error {
 	if err := t.match.Wait(); err != nil {
 		return err
 	}
-	next := t.sendPiece
+	next := t.sendPieces
 	if !t.Sends {
-		next, t.Peer = t.receivePiece, t.status.Source
+		next, t.Peer = t.receivePieces, t.status.Source
 		switch sent := t.rts[0].data; {
 		case sent.Count != t.Data.Count || sent.Type != t.Data.Type:
 			return fault.New(fault.Mismatch, t.Peer, "rank %d sent %d %v, but rank %d had %v; a receive must have the length and the type of its message",
@@ -97,83 +100,100 @@ func (t *transfer) run(ctx context.Context) error {
 	if t.Data.Count == 0 {
 		return t.core.Transfer(ctx, call.SendRecv, t.op(!t.Sends, 0, nil))
 	}
-	for first, number := 0, 0; first < t.Data.Count; number++ {
-		count, err := next(ctx, first, number)
-		if first += count; err != nil {
+	for t.queued < t.Data.Count {
+		if err := next(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (t *transfer) piece(first int, slot *gpu.Slot, grant cts) gpu.Piece {
-	data := t.Data.Part(first, t.Data.Type.Count(t.gpu.PieceBytes(grant.throughIPC)))
-	return gpu.Piece{Span: data, Slot: slot, Peer: t.Peer, ThroughIPC: grant.throughIPC, ToSlot: int(grant.slot)}
-}
-
-func (t *transfer) sendPiece(ctx context.Context, first, number int) (count int, err error) {
+func (t *transfer) sendPieces(ctx context.Context) error {
 	grant := make([]cts, 1)
 	if err := t.core.Transfer(ctx, call.SendRecv, t.op(false, 0, raw.Bytes(grant))); err != nil {
-		return 0, err
+		return err
 	}
-	slot, err := t.take(ctx, t.gpu.Outbound)
+	slots, err := t.take(ctx, t.gpu.Outbound, int(grant[0].count))
 	if err != nil {
-		return 0, err
+		return err
 	}
-	p := t.piece(first, slot, grant[0])
-	t.finish(p, t.gpu.Outbound, func() error {
+	if err := t.queuePieces(slots, grant[0], t.gpu.QueueSend, func(p gpu.Piece, data p2p.Op) error {
 		if err := t.awaitSignal(p); err != nil {
 			return err
 		}
-		return t.core.Transfer(context.Background(), call.SendRecv, t.op(true, 2+number, p.OnHost()))
-	})
-	if err := t.onStream(func(s cuda.Stream) error { return t.gpu.QueueSend(p, s) }); err != nil {
-		return 0, err
+		return t.core.Transfer(context.Background(), call.SendRecv, data)
+	}); err != nil {
+		return err
 	}
-	return p.Count, t.core.Transfer(ctx, call.SendRecv, t.op(true, 1, nil))
+	return t.core.Transfer(ctx, call.SendRecv, t.op(true, 1, []byte{byte(len(slots))}))
 }
 
-func (t *transfer) receivePiece(ctx context.Context, first, number int) (count int, err error) {
-	slot, err := t.take(ctx, t.gpu.Inbound)
+func (t *transfer) receivePieces(ctx context.Context) error {
+	grant, queued := []cts{{throughIPC: t.rts[0].mapsPeer && t.gpu.Maps(t.Peer)}}, []byte{0}
+	slots, err := t.take(ctx, t.gpu.Inbound, 1+(t.Data.Count-t.queued-1)/t.Data.Type.Count(t.gpu.PieceBytes(grant[0].throughIPC)))
 	if err != nil {
-		return 0, err
+		return err
 	}
-	grant := []cts{{int32(slot.Index), t.rts[0].mapsPeer && t.gpu.Maps(t.Peer)}}
-	if err := t.core.Transfer(ctx, call.SendRecv, t.op(true, 0, raw.Bytes(grant)), t.op(false, 1, nil)); err != nil {
-		return 0, err
+	for i, slot := range slots {
+		grant[0].slots[i], grant[0].count = uint8(slot.Index), uint8(1+i)
 	}
-	p := t.piece(first, slot, grant[0])
-	t.finish(p, t.gpu.Inbound, func() error {
-		if err := t.core.Transfer(context.Background(), call.SendRecv, t.op(false, 2+number, p.OnHost())); err != nil {
+	if err := t.core.Transfer(ctx, call.SendRecv, t.op(true, 0, raw.Bytes(grant)), t.op(false, 1, queued)); err != nil {
+		return err
+	}
+	for _, unused := range slots[queued[0]:] {
+		unused.Release()
+	}
+	return t.queuePieces(slots[:queued[0]], grant[0], t.gpu.QueueReceive, func(p gpu.Piece, data p2p.Op) error {
+		if err := t.core.Transfer(context.Background(), call.SendRecv, data); err != nil {
 			return err
 		}
 		p.Open()
 		return t.awaitSignal(p)
 	})
-	return p.Count, t.onStream(func(s cuda.Stream) error { return t.gpu.QueueReceive(p, s) })
 }
 
-// take waits for a free slot. None comes back after a failure, since its kernel may still run.
-func (t *transfer) take(ctx context.Context, slots gpu.Slots) (*gpu.Slot, error) {
+// take waits for one slot, and adds those that are free, up to a number. None comes back after a failure, since its kernel may still run.
+func (t *transfer) take(ctx context.Context, from gpu.Slots, most int) (slots []*gpu.Slot, err error) {
 	select {
-	case slot := <-slots.Free:
-		return slot, nil
+	case slot := <-from.Free:
+		slots = append(slots, slot)
 	case <-ctx.Done():
 		return nil, fault.FromContext(ctx, t.core.Rank())
 	case <-t.broken:
 		return nil, t.brokenBy()
 	}
+	for len(slots) < most {
+		select {
+		case slot := <-from.Free:
+			slots = append(slots, slot)
+		default:
+			return slots, nil
+		}
+	}
+	return slots, nil
 }
 
-// finish is a piece's proxy, which outlasts the call. Like a collective's, it never calls the driver.
-func (t *transfer) finish(p gpu.Piece, slots gpu.Slots, body func() error) {
-	t.pieces.Go(func() {
-		if err := body(); err != nil {
-			p.Abandon(false)
-			_ = t.fail(err) // the next call, or Wait, returns it
-			return
+// queuePieces puts the next pieces in some slots. Each has a proxy, which outlasts the call and never calls the driver.
+func (t *transfer) queuePieces(slots []*gpu.Slot, grant cts, queue func(gpu.Piece, cuda.Stream) error, proxy func(gpu.Piece, p2p.Op) error) error {
+	return t.onStream(func(stream cuda.Stream) error {
+		for i, slot := range slots {
+			p := gpu.Piece{Span: t.Data.Part(t.queued, t.Data.Type.Count(t.gpu.PieceBytes(grant.throughIPC))),
+				Slot: slot, Peer: t.Peer, ThroughIPC: grant.throughIPC, ToSlot: int(grant.slots[i])}
+			data := t.op(t.Sends, 2+t.numPieces, p.OnHost())
+			t.queued, t.numPieces = t.queued+p.Count, t.numPieces+1
+			t.pieces.Go(func() {
+				if err := proxy(p, data); err != nil {
+					p.Abandon(false)
+					_ = t.fail(err) // the next call, or Wait, returns it
+					return
+				}
+				p.Release()
+			})
+			if err := queue(p, stream); err != nil {
+				return err
+			}
 		}
-		slots.Free <- p.Slot
+		return nil
 	})
 }
 
