@@ -54,7 +54,10 @@ func (c *Comm) Run(ctx context.Context, k Collective) error {
 		c.lastProxy = c.core.StartProxy(proxy)
 		if err := c.awaitMeeting(ctx, proxy, c.lastProxy); err != nil {
 			return err
+		} else if proxy.Met != nil {
+			c.lastMet.Store(c.lastQueued.Load() + 1)
 		}
+		defer c.lastQueued.Add(1)
 		return c.queue(&k, proxy, c.gpu.Gate, 0)
 	})
 }

@@ -30,8 +30,10 @@ type Comm struct {
 	lastProxy   *comm.Request
 
 	replayer atomic.Pointer[replayer] // nil until a call is captured
-	lastStep atomic.Int64
-	pieces   sync.WaitGroup // of messages, that are still on their way
+	// lastMet and lastQueued number collectives: see queued.
+	lastMet, lastQueued atomic.Int64
+	lastStep            atomic.Int64
+	pieces              sync.WaitGroup // of messages, that are still on their way
 
 	life     sync.RWMutex // calls hold it shared, and Close alone
 	meetings atomic.Int32 // calls in progress that wait for other ranks

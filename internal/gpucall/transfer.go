@@ -39,7 +39,7 @@ type transfer struct {
 	match  *comm.Request // of the RTS
 	status p2p.Status
 
-	queued, numPieces int // the elements and the pieces so far
+	numQueued, numPieces int // the elements and the pieces so far
 }
 
 // An rts is a sender's request to send.
@@ -54,6 +54,14 @@ type cts struct {
 	slots      [gpu.NumSlots]uint8
 	count      uint8
 	throughIPC bool
+}
+
+// A queued answers a cts.
+type queued struct {
+	pieces int
+	// lastMet numbers a collective that may lie before those on the sender's GPU, and wait there for the
+	// receiver's part. The receiver's own thread is about to queue that, and a hold must not get in its way.
+	lastMet int64
 }
 
 // The host's own collectives have tag -1. The tags of RTSs lie below that, and those of the other steps lower still.
@@ -100,7 +108,7 @@ func (t *transfer) run(ctx context.Context) error {
 	if t.Data.Count == 0 {
 		return t.core.Transfer(ctx, call.SendRecv, t.op(!t.Sends, 0, nil))
 	}
-	for t.queued < t.Data.Count {
+	for t.numQueued < t.Data.Count {
 		if err := next(ctx); err != nil {
 			return err
 		}
@@ -125,25 +133,28 @@ func (t *transfer) sendPieces(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	return t.core.Transfer(ctx, call.SendRecv, t.op(true, 1, []byte{byte(len(slots))}))
+	return t.core.Transfer(ctx, call.SendRecv, t.op(true, 1, raw.Bytes([]queued{{len(slots), t.lastMet.Load()}})))
 }
 
 func (t *transfer) receivePieces(ctx context.Context) error {
-	grant, queued := []cts{{throughIPC: t.rts[0].mapsPeer && t.gpu.Maps(t.Peer)}}, []byte{0}
-	slots, err := t.take(ctx, t.gpu.Inbound, 1+(t.Data.Count-t.queued-1)/t.Data.Type.Count(t.gpu.PieceBytes(grant[0].throughIPC)))
+	grant, answer := []cts{{throughIPC: t.rts[0].mapsPeer && t.gpu.Maps(t.Peer)}}, make([]queued, 1)
+	slots, err := t.take(ctx, t.gpu.Inbound, 1+(t.Data.Count-t.numQueued-1)/t.Data.Type.Count(t.gpu.PieceBytes(grant[0].throughIPC)))
 	if err != nil {
 		return err
 	}
 	for i, slot := range slots {
 		grant[0].slots[i], grant[0].count = uint8(slot.Index), uint8(1+i)
 	}
-	if err := t.core.Transfer(ctx, call.SendRecv, t.op(true, 0, raw.Bytes(grant)), t.op(false, 1, queued)); err != nil {
+	if err := t.core.Transfer(ctx, call.SendRecv, t.op(true, 0, raw.Bytes(grant)), t.op(false, 1, raw.Bytes(answer))); err != nil {
 		return err
 	}
-	for _, unused := range slots[queued[0]:] {
+	if err := t.poll(func() (bool, error) { return t.lastQueued.Load() >= answer[0].lastMet, t.brokenBy() }); err != nil {
+		return err
+	}
+	for _, unused := range slots[answer[0].pieces:] {
 		unused.Release()
 	}
-	return t.queuePieces(slots[:queued[0]], grant[0], t.gpu.QueueReceive, func(p gpu.Piece, data p2p.Op) error {
+	return t.queuePieces(slots[:answer[0].pieces], grant[0], t.gpu.QueueReceive, func(p gpu.Piece, data p2p.Op) error {
 		if err := t.core.Transfer(context.Background(), call.SendRecv, data); err != nil {
 			return err
 		}
@@ -177,10 +188,10 @@ func (t *transfer) take(ctx context.Context, from gpu.Slots, most int) (slots []
 func (t *transfer) queuePieces(slots []*gpu.Slot, grant cts, queue func(gpu.Piece, cuda.Stream) error, proxy func(gpu.Piece, p2p.Op) error) error {
 	return t.onStream(func(stream cuda.Stream) error {
 		for i, slot := range slots {
-			p := gpu.Piece{Span: t.Data.Part(t.queued, t.Data.Type.Count(t.gpu.PieceBytes(grant.throughIPC))),
+			p := gpu.Piece{Span: t.Data.Part(t.numQueued, t.Data.Type.Count(t.gpu.PieceBytes(grant.throughIPC))),
 				Slot: slot, Peer: t.Peer, ThroughIPC: grant.throughIPC, ToSlot: int(grant.slots[i])}
 			data := t.op(t.Sends, 2+t.numPieces, p.OnHost())
-			t.queued, t.numPieces = t.queued+p.Count, t.numPieces+1
+			t.numQueued, t.numPieces = t.numQueued+p.Count, t.numPieces+1
 			t.pieces.Go(func() {
 				if err := proxy(p, data); err != nil {
 					p.Abandon(false)
