@@ -214,7 +214,7 @@ var twoCommunicators = register("two-communicators", func(ctx context.Context, r
 
 func TestAnUnkindDriverCausesNoDeadlock(t *testing.T) {
 	t.Parallel()
-	unkind := slices.Concat(smallChunks, []string{"STANDIN_ONE_QUEUE=1", "STANDIN_DEPTH=3", "STANDIN_FREE_WAITS=1"})
+	unkind := slices.Concat(smallChunks, []string{"STANDIN_ONE_QUEUE=1", "STANDIN_DEPTH=6", "STANDIN_FREE_WAITS=1"})
 	run(t, "2x2", unkind, twoCommunicators...)
 	run(t, "2x2", append(unkind, "STANDIN_DEPTH=1000"), twoCommunicators...)
 	run(t, "2,1", unkind, manyGoroutines...)
