@@ -88,6 +88,9 @@ func (d tampered) WriteValue(s cuda.Stream, word cuda.Ptr, value uint32) error {
 	if d.dieIfDue(s); signalsUntilOneFails.Add(-1) == 0 {
 		return errors.New("the driver refuses this write")
 	}
+	if pausesAfterSignal.Swap(false) { // as a thread that loses its core
+		defer time.Sleep(300 * time.Millisecond)
+	}
 	return d.Driver.WriteValue(s, word, value)
 }
 
@@ -98,6 +101,7 @@ func (d tampered) Capture(s cuda.Stream) (uint64, bool, error) {
 
 var (
 	freeHangs            atomic.Bool
+	pausesAfterSignal    atomic.Bool
 	isSetUp              atomic.Bool
 	signalsUntilOneFails atomic.Int64
 	rangeBytes           int // if not 0, what is reserved for each allocation

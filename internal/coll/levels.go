@@ -83,6 +83,14 @@ func (e *Engine) SetTransports(transports []inter.Transport, isRegistered bool) 
 	}
 }
 
+// CloseTransports ends the engine's use. It leaves the planner's inputs alone, which PlanOnGPU may still be reading.
+func (e *Engine) CloseTransports() {
+	for _, t := range e.transports {
+		t.Close()
+	}
+	e.transports = nil
+}
+
 // SwapTransports is SetTransports, but returns the old ones open.
 func (e *Engine) SwapTransports(transports []inter.Transport, isRegistered bool) (old []inter.Transport) {
 	old, e.transports, e.inputs.Registered = e.transports, transports, isRegistered

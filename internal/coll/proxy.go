@@ -61,7 +61,8 @@ func (e *Engine) RunProxy(k *GPUCall) (err error) {
 		err = e.proxy(&k.Plan, nil, nil)
 	}
 	if e.gpuCall = nil; err != nil {
-		k.Gate.Abandon(errors.Is(err, fault.ErrMismatch))
+		f, _ := errors.AsType[*fault.Fault](err)
+		k.Gate.Abandon(f != nil && f.Kind == fault.Mismatch && !f.IsOfMessage)
 	}
 	return err
 }

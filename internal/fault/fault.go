@@ -59,6 +59,8 @@ type Fault struct {
 	Ranks []int `json:",omitempty"`
 	// Outsider is the real culprit's ID, if that is not in the communicator.
 	Outsider *int `json:",omitempty"`
+	// IsOfMessage says that a Mismatch is between a send and its receive, and so not of the collective that it ends.
+	IsOfMessage bool `json:",omitempty"`
 	// Origin is the rank that proposed it as the cause.
 	Origin int
 	// Because is set where a rank left after a failure on another communicator. It is that failure.
@@ -126,7 +128,8 @@ func (f *Fault) At(round uint64) *Fault {
 
 // Remote returns f as the other ranks see it.
 func (f *Fault) Remote() *Fault {
-	remote := &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: f.Text.Shorten(maxText), Ranks: f.Ranks, Outsider: f.Outsider, Origin: f.Origin, remote: true}
+	remote := &Fault{Kind: f.Kind, Rank: f.Rank, Round: f.Round, Text: f.Text.Shorten(maxText), Ranks: f.Ranks, Outsider: f.Outsider, Origin: f.Origin,
+		IsOfMessage: f.IsOfMessage, remote: true}
 	if f.Because != nil {
 		remote.Because = f.Because.Remote()
 		remote.Because.cause = ErrPeerFailed // whatever its kind, a peer has left
@@ -144,6 +147,13 @@ func (f *Fault) Blamed() []int {
 		return others
 	}
 	return append([]int{f.Rank}, others...)
+}
+
+// MessageDiffers returns the Mismatch of a message that does not fit its receive.
+func MessageDiffers(sender int, format string, args ...any) *Fault {
+	f := New(Mismatch, sender, format, args...)
+	f.IsOfMessage = true
+	return f
 }
 
 // IsEnd reports whether f says that a rank is no longer there.

@@ -114,22 +114,30 @@ type queue struct {
 	err     error
 }
 
+// signal counts before it writes, since a slot may pass to another goroutine as soon as its proxy has seen the signal.
 func (q *queue) signal() {
 	g := q.gate
-	switch count := uint32(g.signals.Load() + 1); {
+	switch {
 	case q.err != nil:
 	case !q.HostWaits:
-		q.err = q.Driver.WriteValue(q.stream, g.address(0), count)
-	default:
-		q.waitOnHost(func() (bool, error) { return q.Driver.Done(q.stream) })
-		if q.err != nil || g.flags.verdict.Load() != 0 {
-			return
+		if q.err = q.Driver.WriteValue(q.stream, g.address(0), uint32(g.signals.Add(1))); q.err != nil {
+			g.signals.Add(^uint64(0))
 		}
-		g.flags.signalled.Store(count)
+	default:
+		if q.waitOnHost(func() (bool, error) { return q.Driver.Done(q.stream) }); q.err == nil && g.flags.verdict.Load() == 0 {
+			g.flags.signalled.Store(uint32(g.signals.Add(1)))
+		} else {
+			q.hasStrayWork.Store(true)
+		}
 	}
-	if q.err == nil {
-		g.signals.Add(1)
+}
+
+// end returns the queue's error. What was queued before that has nothing behind it that would show its end.
+func (q *queue) end() error {
+	if q.err != nil {
+		q.hasStrayWork.Store(true)
 	}
+	return q.err
 }
 
 func (q *queue) hold() {

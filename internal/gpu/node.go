@@ -38,6 +38,8 @@ type Node struct {
 	// lastCall is recorded at the end of each collective, and lastCapture is the capture that it was recorded in, or 0.
 	lastCall    cuda.Event
 	lastCapture uint64
+	// hasStrayWork says that some work may be queued of which Backlog does not know.
+	hasStrayWork atomic.Bool
 
 	peers         atomic.Pointer[peers] // nil without IPC
 	regions       map[uint64]*Region    // by the allocation's ID
@@ -152,6 +154,11 @@ func (n *Node) HasAbandonedWork() bool {
 
 // Free releases all that the rank has, once its Backlog is done. It waits until no other rank maps its memory, however long that takes.
 func (n *Node) Free() error {
+	if n.hasStrayWork.Load() {
+		if err := n.Driver.SynchronizeAll(); err != nil {
+			return err
+		}
+	}
 	shared := n.peers.Load()
 	err := shared.unmap(n.Driver)
 	for _, object := range slices.Collect(maps.Keys(n.releases)) {

@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"cmp"
+
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpu/gpukernel"
 	"github.com/hiercoll/hiercoll/internal/kernel"
@@ -45,13 +47,11 @@ func (n *Node) Queue(k Call) error {
 	if q.err == nil && k.Capture != 0 {
 		q.err = n.Driver.WriteValue(k.Stream, k.Gate.address(openedOffset), 0) // for the next replay
 	}
-	if q.err != nil {
-		return q.err
+	if q.err == nil {
+		n.lastCapture = cmp.Or(k.Capture, n.lastCapture)
+		q.err = n.Driver.Record(n.lastCall, k.Stream)
 	}
-	if k.Capture != 0 {
-		n.lastCapture = k.Capture
-	}
-	return n.Driver.Record(n.lastCall, k.Stream)
+	return q.end()
 }
 
 func (q *callQueue) takeTurn(turn int) {

@@ -78,7 +78,7 @@ func (n *Node) QueueSend(p Piece, stream cuda.Stream) error {
 	q := queue{Node: n, gate: p.Gate, stream: stream}
 	q.copy(n.placeOf(p, p.Peer), p.Start, p.Span, !p.ThroughIPC)
 	q.signal()
-	return q.err
+	return q.end()
 }
 
 // QueueReceive holds the stream until the piece has come, and has it copy that in and then signal.
@@ -88,5 +88,5 @@ func (n *Node) QueueReceive(p Piece, stream cuda.Stream) error {
 	q.copy(p.Start, n.placeOf(p, n.rank), p.Span, !p.ThroughIPC)
 	q.poison(0, p.Span)
 	q.signal()
-	return q.err
+	return q.end()
 }

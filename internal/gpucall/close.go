@@ -14,6 +14,7 @@ import (
 const closeTimeout = 2 * time.Second
 
 // Close lets the calls that are queued finish, and releases the GPU's part and the communicator.
+// It returns the failure of a call that was abandoned, unless another call has.
 func (c *Comm) Close() error {
 	if c.Core().Size() == 0 || c.closing.Swap(true) {
 		return nil
@@ -21,21 +22,38 @@ func (c *Comm) Close() error {
 	var err error
 	for !c.life.TryLock() {
 		if c.meetings.Load() > 0 {
+			c.finishQueued()
 			err = cmp.Or(err, c.core.Close())
 		}
 		time.Sleep(time.Millisecond)
 	}
 	defer c.life.Unlock()
-	if c.lastProxy != nil {
-		_ = c.lastProxy.Wait() // Wait has told of any failure
-	}
-	c.pieces.Wait()
+	c.finishQueued()
 	if c.gpu == nil {
 		return c.core.Close()
+	}
+	if !c.hasToldOfFailure.Load() && !c.core.Closing() {
+		err = cmp.Or(err, c.Abandonment())
 	}
 	_, replayErr := briefly(c.replayer.Load().close)
 	err = cmp.Or(err, replayErr, c.core.Close(), c.release())
 	return fault.InCall("Close", err)
+}
+
+// finishQueued waits for the proxies of the calls that have returned, unless a collective is being made, which Close must end.
+func (c *Comm) finishQueued() {
+	if !c.calling.TryLock() {
+		return
+	}
+	defer c.calling.Unlock()
+	if c.lastProxy != nil {
+		_ = c.awaitProxy(c.lastProxy, nil) // Close reports any failure
+	}
+	for since := time.Now(); c.pieces.Load() > 0; time.Sleep(time.Millisecond) {
+		if time.Since(since) > faultPoll {
+			c.failIfFaulted()
+		}
+	}
 }
 
 // briefly waits for body for closeTimeout, and then leaves it to the background. The driver may wait there for any stream of the GPU.

@@ -3,6 +3,7 @@ package gpucall
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/coll"
@@ -32,6 +33,9 @@ func (c *Comm) Run(ctx context.Context, k Collective) error {
 			places, capture, err = c.admit(&k)
 			return err
 		})
+		if err != nil {
+			c.failIfFaulted()
+		}
 		switch {
 		case err != nil || ctx == nil || ctx.Err() != nil:
 			return c.core.Do(ctx, k.Kind, func() error { return cmp.Or(err, c.core.Steps().ExpectRound()) })
@@ -58,6 +62,9 @@ func (c *Comm) Run(ctx context.Context, k Collective) error {
 			c.lastMet.Store(c.lastQueued.Load() + 1)
 		}
 		defer c.lastQueued.Add(1)
+		if c.gpu.HostWaits {
+			defer context.AfterFunc(ctx, func() { c.giveUp(ctx) })()
+		}
 		return c.queue(&k, proxy, c.gpu.Gate, 0)
 	})
 }
@@ -94,20 +101,31 @@ func (c *Comm) awaitMeeting(ctx context.Context, proxy *coll.GPUCall, r *comm.Re
 	if proxy.Met == nil {
 		return nil
 	}
-	select {
-	case <-proxy.Met:
-		return nil
-	case <-r.Done():
-	case <-ctx.Done():
-		c.core.Failures().Revoke(fault.FromContext(ctx, c.core.Rank()))
-	}
-	return r.Wait()
+	defer context.AfterFunc(ctx, func() { c.giveUp(ctx) })()
+	return c.awaitProxy(r, proxy.Met)
 }
 
-func (c *Comm) queue(k *Collective, proxy *coll.GPUCall, gate *gpu.Gate, capture uint64) error {
-	if proxy.Windows.Turns() == 0 {
-		return nil
+func (c *Comm) giveUp(ctx context.Context) {
+	c.core.Failures().Revoke(fault.FromContext(ctx, c.core.Rank()))
+}
+
+// awaitProxy waits until a proxy has ended, or early is closed. Meanwhile it looks for a kernel's fault, which would leave the proxy waiting.
+func (c *Comm) awaitProxy(r *comm.Request, early <-chan struct{}) error {
+	for {
+		select {
+		case <-early:
+			return nil
+		case <-r.Done():
+			return r.Wait()
+		case <-time.After(faultPoll):
+			c.failIfFaulted()
+		}
 	}
+}
+
+const faultPoll = 100 * time.Millisecond
+
+func (c *Comm) queue(k *Collective, proxy *coll.GPUCall, gate *gpu.Gate, capture uint64) error {
 	return fault.InCall(k.Kind, c.fail(c.gpu.Within(func() error {
 		return c.gpu.Queue(gpu.Call{Windows: proxy.Windows, Dst: k.Dst, Src: k.Src, Places: proxy.PeerPlaces, Gate: gate, Stream: k.Stream, Capture: capture})
 	})))

@@ -33,11 +33,13 @@ type Comm struct {
 	// lastMet and lastQueued number collectives: see queued.
 	lastMet, lastQueued atomic.Int64
 	lastStep            atomic.Int64
-	pieces              sync.WaitGroup // of messages, that are still on their way
+	pieces              atomic.Int32 // of messages, that are still on their way
 
 	life     sync.RWMutex // calls hold it shared, and Close alone
 	meetings atomic.Int32 // calls in progress that wait for other ranks
 	closing  atomic.Bool
+
+	hasToldOfFailure atomic.Bool
 }
 
 // New returns a communicator of parent's ranks and settings, in which this rank uses the GPU of an ordinal.
@@ -102,7 +104,11 @@ func (c *Comm) enter(name any, body func() error) error {
 	if c.closing.Load() {
 		return fault.InCall(name, fault.ErrClosed)
 	}
-	return body()
+	err := body()
+	if err != nil && c.core.Failures().Revoked() {
+		c.hasToldOfFailure.Store(true)
+	}
+	return err
 }
 
 // meet is enter for a call that waits for other ranks.

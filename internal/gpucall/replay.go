@@ -3,7 +3,6 @@ package gpucall
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -51,14 +50,10 @@ func (c *Comm) capture(ctx context.Context, k *Collective, id uint64) error {
 	proxy, err := twin.plan(k, gate)
 	if err != nil {
 		return c.core.Refuse(ctx, k.Kind, err)
-	} else if proxy.Windows.Turns() == 0 && k.SrcCounts != nil {
-		return c.core.Refuse(ctx, k.Kind, errEmptyReplay)
 	}
 	r.captured.Store(new(append(slices.Clip(*r.captured.Load()), capturedCall{proxy, gate})))
 	return fault.InCall(k.Kind, c.fail(twin.queue(k, proxy, gate, id)))
 }
-
-var errEmptyReplay = errors.New("a graph cannot replay an AlltoallV in which a rank has no elements: make it outside the capture")
 
 // replay lasts until close.
 func (c *Comm) replay(r *replayer) {

@@ -99,7 +99,7 @@ func (t *transfer) run(ctx context.Context) error {
 		next, t.Peer = t.receivePieces, t.status.Source
 		switch sent := t.rts[0].data; {
 		case sent.Count != t.Data.Count || sent.Type != t.Data.Type:
-			return fault.New(fault.Mismatch, t.Peer, "rank %d sent %d %v, but rank %d had %v; a receive must have the length and the type of its message",
+			return fault.MessageDiffers(t.Peer, "rank %d sent %d %v, but rank %d had %v; a receive must have the length and the type of its message",
 				phrase.Rank(t.Peer), sent.Count, sent.Type, phrase.Rank(t.core.Rank()), t.Message)
 		case t.Peer == t.core.Rank() && receivesOverlap([]Message{{Sends: true, Data: sent}, t.Message}):
 			return t.core.Invalid(errors.New("a message to this rank itself overlaps the buffer that receives it: pass buffers that are apart"))
@@ -192,14 +192,16 @@ func (t *transfer) queuePieces(slots []*gpu.Slot, grant cts, queue func(gpu.Piec
 				Slot: slot, Peer: t.Peer, ThroughIPC: grant.throughIPC, ToSlot: int(grant.slots[i])}
 			data := t.op(t.Sends, 2+t.numPieces, p.OnHost())
 			t.numQueued, t.numPieces = t.numQueued+p.Count, t.numPieces+1
-			t.pieces.Go(func() {
+			t.pieces.Add(1)
+			go func() {
+				defer t.pieces.Add(-1)
 				if err := proxy(p, data); err != nil {
 					p.Abandon(false)
 					_ = t.fail(err) // the next call, or Wait, returns it
 					return
 				}
 				p.Release()
-			})
+			}()
 			if err := queue(p, stream); err != nil {
 				return err
 			}

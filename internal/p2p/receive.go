@@ -185,7 +185,7 @@ func (e *Endpoint) fit(m *envelope, t *transfer) *fault.Fault {
 		}
 	}
 	if m.typ != t.Type || length != len(t.Data) {
-		return fault.New(fault.Mismatch, m.from.rank, "rank %d sent %d %v, but rank %d had %v; a receive must have %s",
+		return fault.MessageDiffers(m.from.rank, "rank %d sent %d %v, but rank %d had %v; a receive must have %s",
 			phrase.Rank(m.from.rank), m.typ.Count(length), m.typ, phrase.Rank(e.Rank), t, rule)
 	}
 	return nil

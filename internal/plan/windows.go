@@ -92,8 +92,8 @@ type Place struct{ Registration, Offset uint64 }
 // Len is the number of windows.
 func (w *Windows) Len() int { return divideUp(int(w.Count), w.Width) }
 
-// Turns is the number of turns.
-func (w *Windows) Turns() int { return w.Len() + min(w.Lag, w.Len()) }
+// Turns is the number of turns. An empty call has one too, so that its stream waits until the ranks have compared it.
+func (w *Windows) Turns() int { return max(1, w.Len()+min(w.Lag, w.Len())) }
 
 // Columns is how many of count columns a range has that starts at first and is width long at most.
 func Columns(first, width, count int) int { return max(0, min(width, count-first)) }

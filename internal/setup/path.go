@@ -135,7 +135,7 @@ func (p *Path) Connect(ctx context.Context) error {
 // Close releases the path, however far its set-up has come. No call may be in progress.
 func (p *Path) Close() error {
 	p.Group.Leave() // after this, the control plane no longer touches the segment
-	p.Engine.SetTransports(nil, false)
+	p.Engine.CloseTransports()
 	p.Engine.SetMulticast(nil)
 	p.CloseDirectLanes()
 	return p.segment.close()
