@@ -17,6 +17,7 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/elastic"
 )
 
 // defaultBucketBytes is large enough that latency does not count, and small enough to start early.
@@ -74,7 +75,7 @@ func New(ctx context.Context, c *hier.Comm, params [][]float32, opts ...Option) 
 		opt(&m.options)
 	}
 	err := m.setUp(ctx)
-	if m.options.step != nil && isLoss(err) {
+	if m.options.step != nil && elastic.IsLoss(err) {
 		err = m.recover(ctx)
 	}
 	if err != nil && m.parent != c { // the program could not close it

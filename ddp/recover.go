@@ -2,11 +2,11 @@ package ddp
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/elastic"
 )
 
 var errNoRecovery = fmt.Errorf("%w: the model is closed, or was made without WithRecovery", hier.ErrInvalid)
@@ -39,31 +39,20 @@ func (m *Model) Recover(ctx context.Context) error {
 }
 
 func (m *Model) recover(ctx context.Context) error {
-	var failedWith []int
-	for {
-		if err := m.release(); err != nil { // that also ends the calls in which others wait for this rank
-			return err
-		}
-		shrunk, err := m.parent.Shrink(ctx)
-		if err != nil {
-			return err
-		}
-		m.parent = shrunk
-		if _, err = m.growParent(ctx); err == nil {
-			err = m.setUp(ctx)
-		}
-		// A new rank whose model differs gives up, and then the others can go on.
-		ids := m.parent.IDs()
-		if err == nil || ctx.Err() != nil || !isLoss(err) && (!m.hasState || slices.Equal(ids, failedWith)) {
-			return err
-		}
-		failedWith = ids
-	}
+	world, err := elastic.Recover(ctx, (*comm.Comm)(m.parent), trainer{m})
+	m.parent = (*hier.Comm)(world)
+	return err
 }
 
-// isLoss reports whether a call failed only because a rank is gone or late.
-func isLoss(err error) bool {
-	return (errors.Is(err, hier.ErrPeerFailed) || errors.Is(err, hier.ErrTimeout)) && !errors.Is(err, hier.ErrInvalid) && !errors.Is(err, hier.ErrMismatch)
+// A trainer is a Model as an elastic.Trainer.
+type trainer struct{ *Model }
+
+func (t trainer) Release() error { return t.release() }
+func (t trainer) HasState() bool { return t.hasState }
+
+func (t trainer) SetUp(ctx context.Context, world *comm.Comm) error {
+	t.parent = (*hier.Comm)(world)
+	return t.setUp(ctx)
 }
 
 // Grow admits the ranks that wait to join, and gives them the step, the weights and the state.
@@ -73,8 +62,9 @@ func (m *Model) Grow(ctx context.Context) error {
 	if m.options.step == nil {
 		return fmt.Errorf("ddp: Grow: %w", errNoRecovery)
 	}
-	grew, err := m.growParent(ctx)
-	if grew {
+	grown, err := m.parent.Grow(ctx)
+	if err == nil && grown != m.parent {
+		m.parent = grown
 		if err = m.release(); err == nil {
 			err = m.setUp(ctx)
 		}
@@ -83,12 +73,4 @@ func (m *Model) Grow(ctx context.Context) error {
 		return fmt.Errorf("ddp: Grow: %w", err)
 	}
 	return nil
-}
-
-func (m *Model) growParent(ctx context.Context) (grew bool, err error) {
-	grown, err := m.parent.Grow(ctx)
-	if grew = err == nil && grown != m.parent; grew {
-		m.parent = grown
-	}
-	return grew, err
 }

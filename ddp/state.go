@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/elastic"
 )
 
 // A stateItem broadcasts one piece of state into a copy, and returns the function that makes the copy count.
@@ -54,8 +56,6 @@ func sliceItem[T hier.Number](data []T) stateItem {
 		return func() error { copy(data, received); return nil }, hier.Bcast(ctx, c, received, root)
 	}
 }
-
-var errStateLost = errors.New("no rank that had the model is left: start the job again, from a checkpoint if there is one")
 
 // synchronize gives all ranks the step, the weights and the state of the one that is furthest on.
 //
@@ -106,16 +106,10 @@ func (m *Model) findRoot(ctx context.Context) (root, step int, err error) {
 	if m.options.step == nil {
 		return 0, 0, nil
 	}
-	const none = -1
-	own, steps := none, make([]int, m.comm.Size())
+	own := elastic.NoState
 	if m.hasState {
-		own = max(0, *m.options.step)
+		own = elastic.Progress{max(0, *m.options.step)}
 	}
-	if err := hier.Allgather(ctx, m.comm, steps, []int{own}); err != nil {
-		return 0, 0, err
-	}
-	if step = slices.Max(steps); step == none {
-		return 0, 0, errStateLost
-	}
-	return slices.Index(steps, step), step, nil
+	root, furthest, err := elastic.FindRoot(ctx, (*comm.Comm)(m.comm), own)
+	return root, furthest[0], err
 }

@@ -50,7 +50,8 @@ func (c *Comm) Abort(cause error) { c.core().Abort(cause) }
 
 // Close lets the calls that are queued finish, and releases the
 // communicator, with its streams, layouts and memory from [Alloc]. It ends a call in
-// progress with hier.ErrClosed, and may be called again.
+// progress with hier.ErrClosed, and may be called again. It returns the failure of a
+// queued call, unless another call has.
 //
 // Memory that the node's other ranks map is freed only once they have closed too, and
 // the driver may first wait for the whole GPU. Close gives that two seconds, and then
@@ -59,8 +60,8 @@ func (c *Comm) Abort(cause error) { c.core().Abort(cause) }
 func (c *Comm) Close() error { return front.Error(c.core().Close()) }
 
 // Explain says how a call would run on this communicator, and why. It involves no
-// other rank. The method is ipc, ipc-staged or host; a node's groups are its
-// ranks that share GPU memory. Set what.Alloc for memory from [Alloc] or [Register].
+// other rank. The method is ipc, ipc-staged or host.
+// Set what.Alloc for memory from [Alloc] or [Register].
 func (c *Comm) Explain(what hier.Call) (*hier.Explanation, error) {
 	e, err := (*hier.Comm)(c.core().Core()).Explain(what)
 	return e, front.Error(fault.WithoutFront(err))

@@ -9,25 +9,22 @@
 // device's primary context, as the CUDA runtime does, so it takes that runtime's
 // pointers and streams.
 //
-// This package has run only on a stand-in for the driver, never on a real GPU.
+// It has run on one GPU that all ranks shared. Calls between two GPUs have run
+// only on a stand-in for the driver.
 //
 // # Streams
 //
 // Each call takes a [Stream]. It sees the work queued there before it, and work
 // queued there afterwards sees its result. Until then its buffers are in use.
 //
-// A collective always blocks the host until every rank has made the call. If all
-// ranks share memory through IPC, it then returns without waiting for any GPU.
-// Otherwise a rank that carries data to others also waits for its node's earlier
-// work, and for the network.
-//
-// A send or a receive likewise blocks the host until its peer has made the matching
-// call, and waits for no GPU if the two share memory through IPC.
+// A collective blocks the host until the one before it has ended, and every rank has
+// made the call. It is then queued whole, between nodes too, and the host goes on.
+// A send or a receive likewise blocks the host until its peer has made the matching call.
 //
 // # Failure
 //
 // Errors are those of package hier. A failed collective or message breaks its
 // communicator on all ranks, but not the hier.Comm that it was made from. If a rank
-// dies with work still queued, its neighbours' streams may never finish: wait for a
-// stream with [Comm.Wait], which then returns an error.
+// fails while a call is queued, the others' streams still end, and floats come out
+// as NaN. [Comm.Wait] and the next call then return the error.
 package gpuipc

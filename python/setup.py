@@ -1,5 +1,9 @@
-"""Builds the Go library into the package. It is loaded with ctypes, so one wheel suits every Python."""
+"""Builds the Go library and the C++ backend into the package. Neither uses Python's headers.
 
+The backend is built for this Python's PyTorch, if that can be imported. HIERCOLL_PYTHONS names others.
+"""
+
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -30,6 +34,7 @@ class BuildGo(build_ext):
             "build",
             "-buildmode=c-shared",
             "-buildvcs=false",
+            "-ldflags=-extldflags=-Wl,-soname,libhiercoll-python.so",
             "-o",
             str(library),
             "./internal/libhiercoll",
@@ -37,6 +42,21 @@ class BuildGo(build_ext):
         subprocess.run(command, cwd=HERE.parent, env={**os.environ, "CGO_ENABLED": "1"}, check=True)
         library.with_suffix(".h").unlink(missing_ok=True)
         shutil.copy(HERE.parent / "internal/libhiercoll/hiercoll.h", library.parent)
+        build_backends(library.parent)
+
+
+def build_backends(package: Path) -> None:
+    for stale in package.glob("backend-*.so"):
+        stale.unlink()
+    script = str(package / "_build.py")
+    if pythons := os.environ.get("HIERCOLL_PYTHONS"):
+        # pip's isolation would hide their PyTorch.
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        builds = [subprocess.Popen([python, script], env=environment) for python in pythons.split(os.pathsep)]
+    else:
+        builds = [subprocess.Popen([sys.executable, script])] if importlib.util.find_spec("torch") else []
+    if any([build.wait() for build in builds]):
+        sys.exit("hiercoll's backend could not be built: see above")
 
 
 class AnyPython(bdist_wheel):

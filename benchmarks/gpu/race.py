@@ -1,4 +1,4 @@
-"""Races an in-place float32 Allreduce on GPUs: CUDA IPC, staging through the host, and Gloo.
+"""Races an in-place float32 Allreduce on GPUs: CUDA IPC, staging through the host, Gloo and NCCL.
 
 The contenders take turns, and only the median of the rounds' ratios counts.
 It exits with 1 if a target is missed or could not be measured.
@@ -47,7 +47,7 @@ def time_hiercoll(args: argparse.Namespace, method: str) -> tuple[float, str, fl
     return result["time_us"], report["gpu"]["name"], report["gpu"]["copy_gbps"]
 
 
-def time_gloo(args: argparse.Namespace) -> float | None:
+def time_peer(args: argparse.Namespace, backend: str) -> float | None:
     with tempfile.TemporaryDirectory() as folder:
         command = [
             args.hiercoll,
@@ -59,22 +59,26 @@ def time_gloo(args: argparse.Namespace) -> float | None:
             *sys.argv[1:],
             "--store",
             f"{folder}/store",
+            f"--backend={backend}",
         ]
-        if subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=False).returncode != 0:
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if subprocess.run(command, env=env, check=False).returncode != 0 or not os.path.exists(f"{folder}/store.time"):
             return None
         with open(f"{folder}/store.time") as file:
             return float(file.read())
 
 
-def be_gloo_rank(args: argparse.Namespace) -> None:
+def be_peer_rank(args: argparse.Namespace) -> None:
     import torch  # the race itself needs none
     import torch.distributed as dist
 
     rank, on_gpu = int(os.environ["HIER_RANK"]), args.gloo_device == "cuda"
+    if args.backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.device_count() >= args.ranks):
+        sys.exit(0)  # NCCL refuses ranks that share a GPU
     if on_gpu:
         torch.cuda.set_device(rank % max(1, torch.cuda.device_count()))
     finish = torch.cuda.synchronize if on_gpu else lambda: None
-    dist.init_process_group("gloo", init_method=f"file://{args.store}", rank=rank, world_size=args.ranks)
+    dist.init_process_group(args.backend, init_method=f"file://{args.store}", rank=rank, world_size=args.ranks)
     tensor, times = torch.empty(args.bytes // 4, device=args.gloo_device), []
     for _ in range(WARMUPS + args.calls):
         tensor.fill_(rank)
@@ -85,8 +89,8 @@ def be_gloo_rank(args: argparse.Namespace) -> None:
         finish()
         times.append(time.perf_counter() - start)
     if not bool((tensor == sum(range(args.ranks))).all()):
-        sys.exit("Gloo's sum is wrong")
-    mean = torch.tensor([statistics.median(times[WARMUPS:]) * 1e6 / args.ranks])
+        sys.exit(f"the sum on {args.backend} is wrong")
+    mean = torch.tensor([statistics.median(times[WARMUPS:]) * 1e6 / args.ranks], device=tensor.device)
     dist.all_reduce(mean)
     if rank == 0:
         with open(f"{args.store}.time", "w") as file:
@@ -95,19 +99,22 @@ def be_gloo_rank(args: argparse.Namespace) -> None:
 
 
 def race(args: argparse.Namespace) -> bool:
-    times: dict[str, list[float]] = {name: [] for name in [*MODES, "gloo"]}
+    times: dict[str, list[float]] = {name: [] for name in [*MODES, "gloo", "nccl"]}
     rates, name = [], ""
     for _ in range(args.rounds):
         for method in MODES:
             microseconds, name, rate = time_hiercoll(args, method)
             times[method].append(microseconds)
             rates.append(rate)
-        if "gloo" in times and (gloo := time_gloo(args)) is not None:
-            times["gloo"].append(gloo)
-        else:
-            times.pop("gloo", None)
+        for peer in "gloo", "nccl":
+            if peer in times and (theirs := time_peer(args, peer)) is not None:
+                times[peer].append(theirs)
+            else:
+                times.pop(peer, None)
 
     print(f"{args.ranks} ranks, {args.bytes} bytes, on {name}")
+    if "nccl" not in times:
+        print("NCCL has not run: it needs a GPU for each rank, and a PyTorch that has it")
     ratios = {}
     for contender, own in times.items():
         ratios[contender] = statistics.median(theirs / ipc for theirs, ipc in zip(own, times["ipc"], strict=True))
@@ -134,12 +141,13 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--gloo-device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--backend", help=argparse.SUPPRESS)
     parser.add_argument("--store", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if min(args.ranks - 1, args.bytes // 4, args.calls, args.rounds) < 1:
         parser.error("it takes at least 2 ranks, 4 bytes, 1 call and 1 round")
     if args.store:
-        be_gloo_rank(args)
+        be_peer_rank(args)
     elif not race(args):
         sys.exit(1)
 

@@ -4,8 +4,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import hiercoll  # noqa: F401 (the import registers the backend)
-
 
 def main() -> None:
     dist.init_process_group("hier")

@@ -7,7 +7,7 @@ import "fmt"
 // Kind is which function is called.
 type Kind uint8
 
-// The kinds. Their numbers cross the network and are known to the Python package, but
+// The kinds. Their numbers cross the network, but
 // their order means nothing: the table below says what each kind is.
 const (
 	Allreduce Kind = iota
@@ -46,6 +46,9 @@ const (
 	ReduceScatterV
 	Shrink
 	Grow
+	Recover
+	// Refused stands for a call of PyTorch's that has raised an error on this rank, so that no rank waits for it.
+	Refused
 	NumKinds
 )
 
@@ -108,6 +111,7 @@ var kinds = [NumKinds]struct {
 
 	Send: {name: "Send"}, Recv: {name: "Recv"},
 	Init: {name: "Init"}, Dup: {name: "Dup"}, Split: {name: "Split"}, SplitType: {name: "SplitType"}, Shrink: {name: "Shrink"}, Grow: {name: "Grow"},
+	Recover: {name: "Recover"}, Refused: {name: "a collective that refused its arguments"},
 	Alloc: {name: "Alloc"}, Share: {name: "Share"}, ShareFrom: {name: "ShareFrom", senders: Root, receivers: Everyone},
 	New: {name: "New"}, PickDevice: {name: "PickDevice"}, Free: {name: "Free"}, Register: {name: "Register"}, Unregister: {name: "Unregister"},
 }

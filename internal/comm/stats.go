@@ -74,7 +74,7 @@ func (m *monitor) Arrived(round uint64, waited time.Duration) {
 func (c *Comm) report() status.CommReport {
 	r := status.CommReport{Key: c.path.Group.Key(), Name: c.Name(), Size: c.size, Started: c.Failures().Started.Load(), History: c.observer.history.History()}
 	if c.path.Labels != nil {
-		r.Name = "group " + c.path.Labels.Group
+		r.Name = "group " + c.path.Labels.Name()
 	}
 	if c.InCall() {
 		r.Call, r.InCall = c.path.Labels.Text(raw.Peek(&c.monitor.signature)), c.waiter.Times().InCall

@@ -56,7 +56,7 @@ func (p *Plane) statusOf(ctx context.Context, jobID string) *status.Job {
 	world := p.World().Failures
 	job := &status.Job{ID: jobID, Program: filepath.Base(append(slices.Clip(os.Args), "")[0]), Ranks: p.gather(ctx, world.Members)}
 	if world.Labels != nil {
-		job.Group = world.Labels.Group
+		job.Group = world.Labels.Name()
 		for rank := range job.Ranks {
 			job.Ranks[rank].Rank = world.Labels.Rank(rank)
 		}

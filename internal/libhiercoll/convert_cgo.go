@@ -21,7 +21,7 @@ var kinds = [C.HIER_KINDS]call.Kind{
 	C.HIER_REDUCE_SCATTER: call.ReduceScatter, C.HIER_BARRIER: call.Barrier, C.HIER_GATHER: call.Gather, C.HIER_SCATTER: call.Scatter,
 	C.HIER_ALLTOALL_V: call.AlltoallV, C.HIER_ALLGATHER_V: call.AllgatherV, C.HIER_ALLTOALL: call.Alltoall, C.HIER_GATHER_V: call.GatherV,
 	C.HIER_SCATTER_V: call.ScatterV, C.HIER_REDUCE_SCATTER_V: call.ReduceScatterV, C.HIER_SCAN: call.Scan, C.HIER_EXSCAN: call.Exscan,
-	C.HIER_ALLREDUCE_PAIRS: call.AllreduceFunc,
+	C.HIER_ALLREDUCE_PAIRS: call.AllreduceFunc, C.HIER_REFUSED: call.Refused,
 }
 
 var types = [...]kernel.Type{

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/kernel"
 	"github.com/hiercoll/hiercoll/internal/memory"
 	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/sys/raw"
 )
 
 // cEnviron is the environment as C sees it.
@@ -33,9 +35,13 @@ func groupOf(number C.hier_group) *group { return find(int64(number)) }
 //export hierOpen
 func hierOpen(o *C.struct_hier_options) C.hier_group {
 	refreshSettings(cEnviron())
-	labels := phrase.Labels{Job: C.GoString(o.job), Group: C.GoString(o.name), Ranks: slices.Clone(intsAt(o.world_ranks, o.size))}
+	labels := phrase.Labels{Job: C.GoString(o.job), Group: C.GoString(o.name), Renamed: new(atomic.Pointer[string])}
+	if o.world_ranks != nil {
+		labels.Ranks = slices.Clone(intsAt(o.world_ranks, o.size))
+	}
 	return C.hier_group(open(labels, openOptions{
-		rank: int(o.rank), timeout: C.GoString(o.timeout), isPatient: o.is_patient != 0, settingsFrom: groupOf(o.settings_from).comm, layer: layerOf(o.layer),
+		rank: int(o.rank), size: int(o.size), timeout: C.GoString(o.timeout), isPatient: o.is_patient != 0, mayBeLaunched: o.may_be_launched != 0,
+		settingsFrom: groupOf(o.settings_from).comm, layer: layerOf(o.layer),
 	}))
 }
 
@@ -58,8 +64,16 @@ func hierJoined(number C.hier_group, milliseconds C.int64_t) C.bool {
 }
 
 //export hierShrink
-func hierShrink(number C.hier_group, size C.int64_t, kept, worldRanks *C.int64_t) C.hier_group {
-	return C.hier_group(groupOf(number).shrink(slices.Clone(intsAt(kept, size)), slices.Clone(intsAt(worldRanks, size))))
+func hierShrink(number C.hier_group, size C.int64_t, kept *C.int64_t) C.hier_group {
+	return C.hier_group(groupOf(number).shrink(slices.Clone(intsAt(kept, size))))
+}
+
+//export hierRename
+func hierRename(number C.hier_group, name *C.char) {
+	if g := groupOf(number); g.comm != nil {
+		g.labels.Renamed.Store(new(C.GoString(name)))
+		g.comm.SetName("group " + g.labels.Name()) // for the trace
+	}
 }
 
 //export hierSetTimeout
@@ -81,7 +95,9 @@ func hierClose(number C.hier_group) { closeGroup(int64(number)) }
 func hierFailure(number C.hier_group, into *C.struct_hier_error) C.bool {
 	groupOf(number).noteAbandonment()
 	f := groupOf(number).failure.Load()
-	if into.kind = C.HIER_OK; f != nil {
+	if into == nil {
+		return f != nil
+	} else if into.kind = C.HIER_OK; f != nil {
 		describeError(into, f)
 	}
 	return f != nil
@@ -99,14 +115,24 @@ func hierRun(r *C.struct_hier_request) C.bool {
 		if args.Dst, args.Src = view(c.dst, c.dst_bytes), view(c.src, c.src_bytes); args.Kind == call.Bcast {
 			args.Src = args.Dst
 		}
-		ok = g.note(g.comm.Run(context.Background(), &args))
+		if args.Kind == call.Refused {
+			ok = g.refuse()
+		} else {
+			ok = g.note(g.comm.Run(context.Background(), &args))
+		}
 	}
 	g.end()
 	return C.bool(ok)
 }
 
 //export hierCurrent
-func hierCurrent(number C.hier_group) C.int64_t { return C.int64_t(groupOf(number).current.Load()) }
+func hierCurrent(number C.hier_group) C.int64_t {
+	g := groupOf(number)
+	if g.gpu.Load() != nil && g.comm.HasRequests() {
+		return C.int64_t(raw.Peek(&g.calls))
+	}
+	return C.int64_t(g.current.Load())
+}
 
 //export hierAlloc
 func hierAlloc(number C.hier_group, bytes C.int64_t) unsafe.Pointer {

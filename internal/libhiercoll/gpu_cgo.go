@@ -5,9 +5,6 @@ package main
 // #include "hiercoll.h"
 import "C"
 import (
-	"context"
-
-	"github.com/hiercoll/hiercoll/internal/call"
 	"github.com/hiercoll/hiercoll/internal/gpu"
 	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
 	"github.com/hiercoll/hiercoll/internal/gpucall"
@@ -30,13 +27,17 @@ func hierRunOnGPU(r *C.struct_hier_request, device C.int64_t, stream C.uintptr_t
 	return true
 }
 
-//export hierMessageOnGPU
-func hierMessageOnGPU(number C.hier_group, sends C.bool, peer, tag, dtype C.int64_t, address C.uintptr_t, bytes, device C.int64_t, stream C.uintptr_t) C.bool {
-	m := gpucall.Message{Sends: bool(sends), Peer: int(peer), Tag: int(tag), Data: span(uintptr(address), bytes, types[dtype])}
-	kind := map[bool]call.Kind{true: call.Send, false: call.Recv}[m.Sends]
-	return C.bool(groupOf(number).onGPU(int(device), func(c *gpucall.Comm) error {
-		return c.Exchange(context.Background(), kind, []gpucall.Message{m}, cuda.Stream(stream))
-	}))
+//export hierIsCapturing
+func hierIsCapturing(number C.hier_group, device C.int64_t, stream C.uintptr_t) C.bool {
+	var capture uint64
+	groupOf(number).onGPU(int(device), func(c *gpucall.Comm) error {
+		_ = c.GPU().Within(func() (err error) { // the call that follows finds any error, and tells the other ranks
+			capture, err = c.GPU().CheckStream(cuda.Stream(stream))
+			return err
+		})
+		return nil
+	})
+	return capture != 0
 }
 
 func span(address uintptr, bytes C.int64_t, t kernel.Type) gpu.Span {

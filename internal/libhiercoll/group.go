@@ -8,6 +8,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -19,6 +21,7 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/phrase"
+	"github.com/hiercoll/hiercoll/internal/step"
 	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
@@ -32,13 +35,16 @@ type group struct {
 	joined chan struct{}
 	comm   *comm.Comm // valid once joined is closed; nil if Init failed
 	// shrunk is the result of a Shrink that lost more ranks than the program had excluded. The next shrink starts from it.
-	shrunk    atomic.Pointer[comm.Comm]
-	gpu       atomic.Pointer[gpucall.Comm] // nil until the first call on GPU memory
-	attaching sync.Mutex
+	shrunk atomic.Pointer[comm.Comm]
+	// joinLater is the Init of a new rank, which would hold up the others if it joined before it is ready to train.
+	joinLater   joiner
+	gpu         atomic.Pointer[gpucall.Comm] // nil until the first call on GPU memory
+	attaching   sync.Mutex
+	lastOnRoute sync.Map // the latest gpuMessage of each route that has one under way
 
 	// failure is the first error. It has broken the communicator, so all later ones repeat it.
 	failure atomic.Pointer[failure]
-	// calling is held during a collective. The lock is not in Python, where a signal handler that makes a call could find it held.
+	// calling is held during a collective.
 	calling sync.Mutex
 	calls   uint64
 	pace    pace
@@ -78,21 +84,26 @@ func find(number int64) *group {
 
 // openOptions are the fields of struct hier_options that do not go into phrase.Labels.
 type openOptions struct {
-	rank         int
-	timeout      string
-	isPatient    bool
-	settingsFrom *comm.Comm
-	layer        *layer
+	rank, size    int
+	timeout       string
+	isPatient     bool
+	mayBeLaunched bool
+	settingsFrom  *comm.Comm
+	layer         *layer
 }
 
 // open starts Init, which runs while the caller passes rank 0's address to the other ranks.
 func open(labels phrase.Labels, o openOptions) (number int64) {
-	return start(o.rank, labels, func(ctx context.Context, g *group) (*comm.Comm, error) {
+	isLaunched := o.mayBeLaunched && isNumberedByLauncher(o.rank, o.size) && !hasJoinedLaunch.Swap(true)
+	join := func(ctx context.Context, g *group) (*comm.Comm, error) {
 		addProcessor()
-		options := config.Collect([]func(*config.Options){
-			config.Set(config.Timeout, o.timeout), config.Set(config.Rank, strconv.Itoa(o.rank)), config.Set(config.Size, strconv.Itoa(len(labels.Ranks))),
-		})
-		if options.Store, options.Labels = &g.store, g.labels; o.settingsFrom != nil {
+		options := config.Collect([]func(*config.Options){config.Set(config.Timeout, o.timeout)})
+		if options.Labels = g.labels; !isLaunched {
+			config.Set(config.Rank, strconv.Itoa(o.rank))(options)
+			config.Set(config.Size, strconv.Itoa(o.size))(options)
+			options.Store = &g.store
+		}
+		if o.settingsFrom != nil {
 			inherited := o.settingsFrom.Path().Settings.Given.JobWide()
 			maps.Copy(inherited, options.Given)
 			options.Given = inherited
@@ -111,8 +122,28 @@ func open(labels phrase.Labels, o openOptions) (number int64) {
 			g.watching.Go(func() { watchCalls(ctx, c, l) })
 		}
 		return c, nil
+	}
+	if !isLaunched || os.Getenv(config.Rank) != config.NewRank {
+		return start(o.rank, labels, join)
+	}
+	return start(o.rank, labels, func(_ context.Context, g *group) (*comm.Comm, error) {
+		g.joinLater = join
+		return nil, errOutsider
 	})
 }
+
+var errOutsider = fault.New(fault.Invalid, fault.NoRank, "this process replaces a lost rank, and joins the others only in a function "+
+	"that has @hiercoll.elastic: make all collectives and groups inside that function")
+
+// hasJoinedLaunch is set by the first world. The launcher counts on one Init for each process.
+var hasJoinedLaunch atomic.Bool
+
+func isNumberedByLauncher(rank, size int) bool {
+	return os.Getenv(config.Size) == strconv.Itoa(size) && slices.Contains([]string{strconv.Itoa(rank), config.NewRank}, os.Getenv(config.Rank))
+}
+
+// A joiner makes a group's communicator.
+type joiner func(context.Context, *group) (*comm.Comm, error)
 
 // mpiHostTimeout is a little longer than Linux resends to a silent host, after which MPI over TCP ends a job.
 const mpiHostTimeout = 16 * time.Minute
@@ -129,7 +160,7 @@ func waitAsMPIDoes(c *comm.Comm) {
 }
 
 // start registers a new group, and runs join in the background to make its communicator.
-func start(rank int, labels phrase.Labels, join func(context.Context, *group) (*comm.Comm, error)) (number int64) {
+func start(rank int, labels phrase.Labels, join joiner) (number int64) {
 	ctx, cancel := context.WithCancel(context.Background())
 	number = lastGroup.Add(1)
 	labels.Number = int(number)
@@ -173,6 +204,11 @@ func (g *group) end() {
 	sys.StoreRelease(&g.current, 0)
 	g.pace.noteCall()
 	g.calling.Unlock()
+}
+
+// refuse is the call of a rank that has rejected its arguments.
+func (g *group) refuse() (ok bool) {
+	return g.note(g.comm.Do(context.Background(), call.Refused, func() error { return step.Compare(g.comm.Steps(), call.Signature{Kind: call.Refused}) }))
 }
 
 func (g *group) note(err error) (ok bool) {

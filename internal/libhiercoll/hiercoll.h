@@ -20,6 +20,7 @@ enum hier_kind {
 	HIER_GATHER, HIER_SCATTER, HIER_ALLTOALL_V, HIER_ALLGATHER_V,
 	HIER_ALLTOALL, HIER_GATHER_V, HIER_SCATTER_V, HIER_REDUCE_SCATTER_V, HIER_SCAN, HIER_EXSCAN,
 	HIER_ALLREDUCE_PAIRS, // MINLOC or MAXLOC: its op is HIER_MIN or HIER_MAX, and its type is a hier_pair
+	HIER_REFUSED,         // takes the place of a call with bad arguments; it succeeds only if all ranks have refused theirs
 	HIER_KINDS
 };
 
@@ -38,11 +39,12 @@ enum hier_op { HIER_SUM, HIER_AVG, HIER_PROD, HIER_MIN, HIER_MAX, HIER_AND, HIER
 struct hier_options {
 	int64_t rank;
 	int64_t size;
-	const int64_t *world_ranks; // each rank's number in the program's world, which errors and the log use
+	const int64_t *world_ranks; // each rank's number in the program's world, which errors and the log use; NULL for the world itself
 	const char *job;            // the same for all groups of the job
 	const char *name;
 	const char *timeout;        // a value of HIER_TIMEOUT, or NULL or empty for the environment's
 	int64_t is_patient;         // if not 0, calls after joining time out only if a timeout was set explicitly
+	int64_t may_be_launched;    // if not 0, and `hiercoll run` has numbered the ranks alike, they meet as its job, which new ranks can join
 	hier_group settings_from;   // if not 0, that group's job-wide settings hold for this one too
 	struct hier_layer *layer;   // NULL unless another library serves some of the calls; it must last until hierClose
 };
@@ -54,8 +56,9 @@ int64_t hierGetRootInfo(hier_group group, char *into, int64_t limit);
 void hierSetRootInfo(hier_group group, char *info);
 bool hierJoined(hier_group group, int64_t milliseconds);
 
-// hierShrink starts to make a group of the ranks in kept, and world_ranks gives their new world ranks. Wait for it with hierJoined.
-hier_group hierShrink(hier_group group, int64_t size, int64_t *kept, int64_t *world_ranks);
+// hierShrink starts to make a group of the ranks in kept. Wait for it with hierJoined.
+hier_group hierShrink(hier_group group, int64_t size, int64_t *kept);
+void hierRename(hier_group group, char *name);
 void hierSetTimeout(hier_group group, int64_t microseconds);
 void hierAbort(hier_group group, char *cause);
 void hierClose(hier_group group);
@@ -84,8 +87,28 @@ struct hier_error {
 	int64_t rank_count;
 };
 
-// hierFailure reports whether the group has failed.
+// hierFailure reports whether the group has failed. The error may be NULL.
 bool hierFailure(hier_group group, struct hier_error *error);
+
+// Training that outlives its ranks
+
+struct hier_place {
+	int64_t rank;
+	int64_t size;
+	int64_t epoch; // how often the members have changed
+};
+
+// hierLostRanks returns how many world ranks the group is known to have lost, and gives up to limit of them. If it has had no such failure, it returns -1.
+int64_t hierLostRanks(hier_group group, int64_t *into, int64_t limit);
+// hierIsOutsider reports whether the group is a new rank's, which joins the others only in hierRecover.
+bool hierIsOutsider(hier_group group);
+// hierRecover starts to make a world of the survivors and the new ranks. It first closes all other groups. Wait for it with hierJoined.
+hier_group hierRecover(hier_group world);
+// hierGrow is collective. It returns a world with the new ranks, or 0 if none waits or the call has failed.
+hier_group hierGrow(hier_group world);
+void hierPlace(hier_group group, struct hier_place *place);
+// hierFindRoot is collective. It returns the first rank with most grows, and then most steps, or -1 for an error. A rank with no state gives -1 for both.
+int64_t hierFindRoot(hier_group group, int64_t grows, int64_t steps);
 
 // Collectives. The functions that return bool return false for an error.
 
@@ -113,7 +136,9 @@ bool hierRun(struct hier_request *request);
 // hierRunOnGPU is hierRun for GPU memory; device is the CUDA device ordinal. It queues the calls on a stream, and returns at once, except
 // that a group's first meets the other ranks. If a call fails later, its floats come out as NaN, and hierFailure and later calls report why.
 bool hierRunOnGPU(struct hier_request *request, int64_t device, uintptr_t stream);
-// hierCurrent returns the number of the request in progress, from 1, or 0 between requests.
+// hierIsCapturing reports whether a stream's work goes into a CUDA graph.
+bool hierIsCapturing(hier_group group, int64_t device, uintptr_t stream);
+// hierCurrent returns the number of the request in progress, or of the last if a GPU is still at it. That counts from 1, and is 0 for none.
 int64_t hierCurrent(hier_group group);
 
 // hierAlloc is collective, and bytes must be at least 1. It returns NULL for an error.
@@ -125,13 +150,12 @@ void hierFree(void *address);
 enum hier_message_state { HIER_UNDER_WAY, HIER_SUCCEEDED, HIER_FAILED };
 
 // hierStartMessage starts a send or a receive. A receive's buffer may be longer than the message, and its negative peer means any source.
-int64_t hierStartMessage(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, void *address, int64_t bytes);
+// Unless device is negative, the memory is a GPU's, and the message ends once the peer has made its call and the copies are queued on the stream.
+int64_t hierStartMessage(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, void *address, int64_t bytes, int64_t device, uintptr_t stream);
 // hierAwaitMessage returns a hier_message_state. It waits without limit if microseconds is negative.
 int64_t hierAwaitMessage(hier_group group, int64_t message, int64_t microseconds);
 // hierForgetMessage is called once for a message that has ended. It returns the sender of a receive that has succeeded, or else -1.
 int64_t hierForgetMessage(int64_t message);
-// hierMessageOnGPU queues a send or a receive on a stream. It returns once the peer has made the matching call.
-bool hierMessageOnGPU(hier_group group, bool sends, int64_t peer, int64_t tag, int64_t type, uintptr_t address, int64_t bytes, int64_t device, uintptr_t stream);
 
 // Counters and the log
 
@@ -153,6 +177,8 @@ void hierLog(hier_group group, char *text);
 void hierPrepareThread(void);
 // hierInterrupts returns how many SIGINTs there have been: see interrupt.c.
 long hierInterrupts(void);
+// hierInterruptCount is that count as of now. A collective reads it directly, since a call would cost too much.
+extern volatile long hierInterruptCount;
 
 // Sharing a communicator with MPI, which serves some of its calls
 

@@ -4,16 +4,15 @@
 // in Go, or in PyTorch's C++, would never see a Ctrl-C. This file counts SIGINTs, so that another thread can poll the count.
 
 #include <signal.h>
-#include <stdatomic.h>
 #include <stddef.h>
 
 #include "hiercoll.h"
 
 static void (*pythonHandler)(int);
-atomic_long hierInterruptCount; // Python reads this directly in each collective, where a function call would cost too much
+volatile long hierInterruptCount;
 
 static void count(int signal) {
-	hierInterruptCount++;
+	__atomic_fetch_add(&hierInterruptCount, 1, __ATOMIC_RELAXED);
 	pythonHandler(signal);
 }
 

@@ -13,9 +13,18 @@ import (
 	"unsafe"
 
 	"github.com/hiercoll/hiercoll/internal/call"
-	"github.com/hiercoll/hiercoll/internal/comm"
+	"github.com/hiercoll/hiercoll/internal/gpu/cuda"
+	"github.com/hiercoll/hiercoll/internal/gpucall"
 	"github.com/hiercoll/hiercoll/internal/p2p"
 )
+
+// A request is a *comm.Request or a *gpuMessage.
+type request interface {
+	Done() <-chan struct{}
+	Test() (done bool, err error)
+	Wait() error
+	Received() (source, count int)
+}
 
 // messages holds requests by number until the caller forgets them, which may be after their group is closed.
 var (
@@ -24,9 +33,9 @@ var (
 )
 
 //export hierStartMessage
-func hierStartMessage(number C.hier_group, sends C.bool, peer, tag, dtype C.int64_t, address unsafe.Pointer, bytes C.int64_t) C.int64_t {
+func hierStartMessage(number C.hier_group, sends C.bool, peer, tag, dtype C.int64_t, address unsafe.Pointer, bytes, device C.int64_t, stream C.uintptr_t) C.int64_t {
 	message := C.int64_t(lastMessage.Add(1))
-	kind, op := call.Recv, p2p.Op{Sends: bool(sends), Peer: int(peer), Type: types[dtype], Data: view(address, bytes)}
+	kind, op := call.Recv, p2p.Op{Sends: bool(sends), Peer: int(peer), Type: types[dtype]}
 	if sends {
 		kind = call.Send
 	} else {
@@ -35,7 +44,13 @@ func hierStartMessage(number C.hier_group, sends C.bool, peer, tag, dtype C.int6
 	if peer < 0 {
 		op.Peer = p2p.AnySource
 	}
-	messages.Store(message, groupOf(number).comm.StartMessage(context.Background(), kind, int(tag), op))
+	if g := groupOf(number); device < 0 {
+		op.Data = view(address, bytes)
+		messages.Store(message, g.comm.StartMessage(context.Background(), kind, int(tag), op))
+	} else {
+		m := gpucall.Message{Sends: op.Sends, Peer: op.Peer, Tag: int(tag), Data: span(uintptr(address), bytes, op.Type)}
+		messages.Store(message, g.startOnGPU(kind, m, int(device), cuda.Stream(stream)))
+	}
 	return message
 }
 
@@ -45,7 +60,7 @@ func hierAwaitMessage(number C.hier_group, message, limit C.int64_t) C.int64_t {
 	if !known {
 		return C.HIER_SUCCEEDED // another thread has seen it end, and has its outcome
 	}
-	r := value.(*comm.Request)
+	r := value.(request)
 	// With no limit, go straight to Wait: it moves the data on the caller's thread, which is faster than being woken through Done.
 	if limit >= 0 && !endsWithin(r, microseconds(limit)) {
 		return C.HIER_UNDER_WAY
@@ -57,7 +72,7 @@ func hierAwaitMessage(number C.hier_group, message, limit C.int64_t) C.int64_t {
 	return C.HIER_SUCCEEDED
 }
 
-func endsWithin(r *comm.Request, limit time.Duration) bool {
+func endsWithin(r request, limit time.Duration) bool {
 	if done, _ := r.Test(); done || limit == 0 {
 		return done
 	}
@@ -75,6 +90,6 @@ func hierForgetMessage(message C.int64_t) C.int64_t {
 	if !known {
 		return -1
 	}
-	source, _ := value.(*comm.Request).Received()
+	source, _ := value.(request).Received()
 	return C.int64_t(source)
 }

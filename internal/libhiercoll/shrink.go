@@ -14,13 +14,15 @@ import (
 	"github.com/hiercoll/hiercoll/internal/phrase"
 )
 
-// shrink starts making a group of the ranks of g that are in kept. worldRanks gives their new world ranks.
-func (g *group) shrink(kept, worldRanks []int) (number int64) {
+// shrink starts making a group of the ranks of g that are in kept.
+func (g *group) shrink(kept []int) (number int64) {
 	if g.comm == nil {
 		return 0 // no group has that number, so it reads as destroyed
 	}
 	labels := *g.labels
-	labels.Ranks = worldRanks
+	if labels.Ranks != nil { // PyTorch numbers a world anew
+		labels = *labels.Subset(kept)
+	}
 	return start(slices.Index(kept, g.comm.Rank()), labels, func(ctx context.Context, next *group) (*comm.Comm, error) {
 		g.calling.Lock()
 		defer g.calling.Unlock()

@@ -3,17 +3,28 @@ package phrase
 import (
 	"strconv"
 	"strings"
+	"sync/atomic"
 )
 
 // Labels name a job that is one group in a larger one, as each of PyTorch's process groups is. People
 // know its ranks by their numbers in the larger job. Nil Labels leave every name as it is.
 type Labels struct {
-	Job    string // the same for all groups of the larger job
-	Group  string
-	Number int   // tells this process's groups apart
-	Ranks  []int // in the larger job
+	Job   string // the same for all groups of the larger job
+	Group string
+	// Renamed, if it holds a name, takes the place of Group. PyTorch describes a group only after making it.
+	Renamed *atomic.Pointer[string]
+	Number  int   // tells this process's groups apart
+	Ranks   []int // in the larger job
 	// Timeout names what sets the timeout there, if HIER_TIMEOUT does not.
 	Timeout string
+}
+
+// Name is what people call the group.
+func (l *Labels) Name() string {
+	if l.Renamed != nil && l.Renamed.Load() != nil {
+		return *l.Renamed.Load()
+	}
+	return l.Group
 }
 
 // Rank is a rank's number in the larger job.

@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"time"
-
-	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/hiercoll/hiercoll/internal/config"
 	"github.com/hiercoll/hiercoll/internal/control"
@@ -43,7 +41,11 @@ type Job struct {
 
 // Join runs the rendezvous, and then calls start to make the world from its blueprint. If start fails, start must close the Job.
 func Join(ctx context.Context, options *config.Options, start func(Blueprint) error) error {
-	settings, unfit := config.Load(options.Given, os.Environ())
+	environ := os.Environ()
+	if options.Store != nil { // it is one group of a job, and new ranks join the whole
+		environ = slices.DeleteFunc(environ, func(variable string) bool { return strings.HasPrefix(variable, config.Join+"=") })
+	}
+	settings, unfit := config.Load(options.Given, environ)
 	if settings.Net == config.NetMPI && !options.IsInMPI {
 		unfit = errors.Join(unfit, fmt.Errorf("%s=%s works only in an MPI program that preloads hiercoll; unset it", config.Net, config.NetMPI))
 	}
@@ -99,19 +101,4 @@ func (j *Job) Close(timeout time.Duration) error {
 	j.Plane.Close()
 	j.Roster.Close()
 	return j.Trace.Close(timeout)
-}
-
-func newLogger(userLog *zap.Logger, levelName string, labels *phrase.Labels) *zap.Logger {
-	if userLog != nil {
-		return userLog
-	}
-	level, err := zapcore.ParseLevel(levelName)
-	if err != nil { // it is off
-		return zap.NewNop()
-	}
-	log := zap.New(zapcore.NewCore(zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig()), zapcore.Lock(os.Stderr), level)).Named("hiercoll")
-	if labels != nil {
-		return log.With(zap.String("group", labels.Group))
-	}
-	return log
 }

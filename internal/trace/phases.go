@@ -50,7 +50,7 @@ func (f *File) NewPhases(name string, ranks int) *Phases {
 	f.tracks, f.open[p] = f.tracks+1, true
 	f.mu.Unlock()
 	if labels := f.owner.Labels; labels != nil {
-		name = "group " + labels.Group
+		name = "group " + labels.Name()
 	}
 	p.Rename(name)
 	return p

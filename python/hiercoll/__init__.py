@@ -1,18 +1,15 @@
-"""Importing this package adds the backend "hier" to torch.distributed, for tensors on the CPU and on CUDA GPUs.
+"""The backend "hier" of torch.distributed, for tensors on the CPU and on CUDA GPUs.
 
-import hiercoll
-torch.distributed.init_process_group("hier")
+Installing this package registers it:
+
+    torch.distributed.init_process_group("hier")
 """
 
-import torch.distributed
+import _hiercoll_autoload
 
-from hiercoll import _cuda
-from hiercoll._calls import stats
-from hiercoll._memory import empty
-from hiercoll._register import create as _create
+from hiercoll._elastic import State, elastic
+from hiercoll._groups import Stats, empty, lost_ranks, stats
 
-__all__ = ["empty", "stats"]
+__all__ = ["State", "Stats", "elastic", "empty", "lost_ranks", "stats"]
 
-torch.distributed.Backend.register_backend(
-    "hier", _create, extended_api=True, devices=["cpu", "cuda"] if _cuda.IS_BUILT else ["cpu"]
-)
+_hiercoll_autoload.register()

@@ -1,5 +1,6 @@
 """The tests run the installed package, with each rank a process of its own."""
 
+import faulthandler
 import multiprocessing
 import os
 import shutil
@@ -19,7 +20,7 @@ import torch
 import torch._dynamo  # DistributedDataParallel would import it in every rank
 import torch.distributed as dist
 
-import hiercoll  # noqa: F401
+from hiercoll._build import build
 
 PATIENCE = 120
 CHECKOUT = Path(__file__).parents[2]
@@ -36,6 +37,7 @@ class Ranks:
         self, body: Callable[[int], None], rank: int, size: int, timeout: float, backend: str | None, nodes: str
     ) -> None:
         torch.set_num_threads(1)
+        faulthandler.dump_traceback_later(PATIENCE - 2, file=sys.__stderr__)  # it shows where a rank hangs
         if nodes:
             os.environ["HIER_NODE"] = nodes[rank]
         try:
@@ -106,3 +108,27 @@ def standin() -> Path:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the stand-in for libcuda needs Go and g++")
     command = ["go", "run", "./internal/gpu/cuda/standin/standindir"]
     return Path(subprocess.check_output(command, cwd=CHECKOUT, text=True).strip())
+
+
+@pytest.fixture(scope="session")
+def command(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The command `hiercoll`."""
+    if not shutil.which("go"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("building the command needs Go")
+    path = tmp_path_factory.mktemp("bin") / "hiercoll"
+    subprocess.run(["go", "build", "-o", path, "./cmd/hiercoll"], cwd=CHECKOUT, check=True)
+    return path
+
+
+@pytest.fixture
+def copying_compiler(tmp_path: Path) -> Path:
+    """Saves a build its minute, by copying the installed backend. It notes its runs, and waits while "hold" exists."""
+    script = tmp_path / "c++"
+    script.write_text(f"""#!/bin/sh
+echo run >>'{tmp_path}/runs'
+while [ -e '{tmp_path}/hold' ]; do sleep 0.05; done
+while [ "$1" != -o ]; do shift; done
+cp '{build()}' "$2"
+""")
+    script.chmod(0o755)
+    return script

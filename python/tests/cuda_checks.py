@@ -1,12 +1,11 @@
 """Checks the backend on CUDA tensors. test_cuda.py runs these on a stand-in, and this script on real GPUs:
 
-    python cuda_checks.py [--ranks N] calls training dispatcher
+    python cuda_checks.py [--ranks N] calls training graphs
 
 It needs no pytest, and goes on past a check that fails.
 """
 
 import argparse
-import contextlib
 import copy
 import os
 import sys
@@ -26,16 +25,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from hiercoll import _cuda
+import hiercoll
 
-BACKEND = "cpu:hier,cuda:hier"  # what "hier" means to a PyTorch that is built for CUDA
 SLEEP_CYCLES = 200_000_000  # about 0.1 s
 
 
 class Hardware:
     """A rank's GPU. Ranks share one if there are too few."""
-
-    under_cpp = contextlib.nullcontext  # see cuda_double.py
 
     def __init__(self, rank: int) -> None:
         self.device = torch.device("cuda", rank % torch.cuda.device_count())
@@ -161,7 +157,6 @@ def blocks_for_each_rank(gpu: Hardware) -> None:
 def messages(gpu: Hardware) -> None:
     rank, size = ranks()
     before, after = (rank - 1) % size, (rank + 1) % size
-    dist.all_reduce(torch.zeros(1, device=gpu.device), async_op=True)
     own, matrix = values(rank).to(gpu.device), torch.zeros(12, 9, device=gpu.device)
     ops = [dist.P2POp(dist.isend, own + column, after, tag=column % 2) for column in range(9)]
     ops += [dist.P2POp(dist.irecv, matrix[:, column], before, tag=column % 2) for column in (1, 3, 5, 7, 0, 2, 4, 6, 8)]
@@ -175,7 +170,7 @@ def a_message_follows_its_sender_and_precedes_its_waiter(gpu: Hardware) -> None:
     rank, size = ranks()
     for _ in range(2):  # the first sets up
         receiving = dist.irecv(tensor := torch.zeros(12, device=gpu.device), (rank - 1) % size)
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
+        with torch.Stream(gpu.device):
             sending = dist.isend(stale_until_later(gpu), (rank + 1) % size)
         receiving.wait()
         expect(tensor, values((rank - 1) % size), "a message")
@@ -184,8 +179,8 @@ def a_message_follows_its_sender_and_precedes_its_waiter(gpu: Hardware) -> None:
 
 def a_blocking_call_is_on_the_current_stream(gpu: Hardware) -> None:
     warm_up(gpu)
-    for stream in _cuda.current_stream(gpu.device.index), _cuda.new_stream(gpu.device.index):
-        with _cuda.using(stream):
+    for stream in torch.accelerator.current_stream(), torch.Stream(gpu.device):
+        with stream:
             dist.all_reduce(tensor := stale_until_later(gpu))
             expect(tensor, total(), "a blocking call")
 
@@ -193,9 +188,9 @@ def a_blocking_call_is_on_the_current_stream(gpu: Hardware) -> None:
 def a_call_follows_its_caller_and_precedes_its_waiter(gpu: Hardware) -> None:
     warm_up(gpu)
     for method in "wait", "synchronize", "block_current_stream":
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
+        with torch.Stream(gpu.device):
             work = dist.all_reduce(tensor := stale_until_later(gpu), async_op=True)
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
+        with torch.Stream(gpu.device):
             getattr(work, method)()
             expect(tensor, total(), f"a call in the background, after {method}")
         assert work.is_completed() and work.is_success()
@@ -205,7 +200,7 @@ def calls_keep_their_order(gpu: Hardware) -> None:
     warm_up(gpu)
     dist.all_reduce(tensor := stale_until_later(gpu), async_op=True)
     dist.all_reduce(on_cpu := values(dist.get_rank()))
-    with _cuda.using(_cuda.new_stream(gpu.device.index)):
+    with torch.Stream(gpu.device):
         dist.all_reduce(tensor[::2])
         expect(tensor[::2], total()[::2] * dist.get_world_size(), "the second call")
     expect(on_cpu, total(), "the call between them")
@@ -215,41 +210,69 @@ def a_freed_input_is_not_used_again_too_soon(gpu: Hardware) -> None:
     warm_up(gpu)
     rank, size = ranks()
     own, whole = values(rank, 999).to(gpu.device), torch.empty(size * 999, device=gpu.device)
-    with _cuda.using(_cuda.new_stream(gpu.device.index)):
+    with torch.Stream(gpu.device):
         dist.all_reduce(stale_until_later(gpu), async_op=True)  # it holds up the next
-    work = dist.all_gather_into_tensor(whole, own, async_op=True)
+    future = dist.all_gather_into_tensor(whole, own, async_op=True).get_future()
     del own
-    dist.all_reduce(torch.ones(1), async_op=True).wait()  # the worker has let go of it too
     torch.full((999,), -1.0, device=gpu.device)
-    work.wait()
+    future.wait()
     expect(whole, torch.cat([values(other, 999) for other in range(size)]), "a freed input")
 
 
 def a_future_follows_the_call(gpu: Hardware) -> None:
     warm_up(gpu)
-    with gpu.under_cpp():
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
-            future = dist.all_reduce(stale_until_later(gpu), async_op=True).get_future()
-        expect(future.then(lambda done: done.value()[0] * 2).wait(), total() * 2, "a callback's result")
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
-            opts = dist.AllreduceOptions()
-            opts.asyncOp = False
-            work = dist.group.WORLD.allreduce([stale_until_later(gpu)], opts)
-        expect(work.get_future().wait()[0], total(), "the future of a blocking call")
+    with torch.Stream(gpu.device):
+        future = dist.all_reduce(stale_until_later(gpu), async_op=True).get_future()
+    expect(future.then(lambda done: done.value()[0] * 2).wait(), total() * 2, "a callback's result")
+    with torch.Stream(gpu.device):
+        opts = dist.AllreduceOptions()
+        opts.asyncOp = False
+        work = dist.group.WORLD.allreduce([stale_until_later(gpu)], opts)
+    expect(work.get_future().wait()[0], total(), "the future of a blocking call")
 
 
 def only_a_timeout_or_a_barrier_holds_the_host(gpu: Hardware) -> None:
-    """It needs the ranks on one node, with IPC."""
     warm_up(gpu)
+    aside, is_first = dist.new_group(), dist.get_rank() == 0
     for hold in lambda work: work.wait(timedelta(seconds=30)), lambda _: dist.barrier():
-        work = dist.all_reduce(tensor := stale_until_later(gpu), async_op=True)
-        work.wait()
-        had_ended = work.is_completed()
-        dist.all_reduce(torch.ones(1))
+        tensor = stale_until_later(gpu)
+        if not is_first:  # so rank 0's calls return before the others have made theirs
+            dist.all_reduce(torch.ones(1), group=aside)
+        dist.all_reduce(tensor)
+        (work := dist.all_reduce(tensor, async_op=True)).wait()
+        if is_first:
+            assert not work.is_completed()
+            dist.all_reduce(torch.ones(1), group=aside)
         hold(work)
-        assert not had_ended and work.is_completed()
-        with _cuda.using(_cuda.new_stream(gpu.device.index)):
-            expect(tensor, total(), "a call that the host has waited for")
+        assert work.is_completed()
+        with torch.Stream(gpu.device):
+            expect(tensor, total() * dist.get_world_size(), "a call that the host has waited for")
+
+
+def a_call_is_queued_when_it_returns(gpu: Hardware) -> None:
+    warm_up(gpu)
+    work = dist.all_reduce(tensor := stale_until_later(gpu), async_op=True)
+    torch.accelerator.synchronize()
+    assert work.is_completed()
+    expect(tensor, total(), "a call after synchronize")
+    assert hiercoll.stats().calls > 0
+
+
+def a_graph_replays_its_calls(gpu: Hardware) -> None:
+    warm_up(gpu)
+    rank, size = ranks()
+    for count in 12, 5_000_000:
+        own, whole = torch.zeros(count, device=gpu.device), torch.zeros(size * count, device=gpu.device)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_reduce(doubled := own * 2)
+            dist.all_gather_into_tensor(whole, own, async_op=True).wait()
+        for turn in 1, 2, 3:
+            own.copy_(values(rank, count) * turn)
+            graph.replay()
+            dist.all_reduce(beside := own.clone())
+            expect(doubled, total(count) * 2 * turn, "a replayed sum")
+            expect(whole, torch.cat([values(other, count) for other in range(size)]) * turn, "a replayed gather")
+            expect(beside, total(count) * turn, "a call after a replay")
 
 
 def ranks_that_disagree_on_the_device_are_told(gpu: Hardware) -> None:
@@ -259,7 +282,7 @@ def ranks_that_disagree_on_the_device_are_told(gpu: Hardware) -> None:
             dist.all_reduce(values(0).to(gpu.device), group=group)
         tensor = values(0).to(gpu.device if dist.get_rank() == 1 else "cpu")
         try:
-            dist.all_reduce(tensor, group=group, async_op=True).get_future().wait()
+            dist.all_reduce(tensor, group=group, async_op=True).wait(timedelta(seconds=30))
         except RuntimeError as failure:
             error = str(failure)
         assert "Allreduce(12 float32, Sum, on a GPU)" in error and "Allreduce(12 float32, Sum)" in error, error
@@ -284,7 +307,7 @@ def train(model: nn.Module, device: torch.device | str, only: int | None, rate: 
 def ddp(gpu: Hardware) -> None:
     train(alone := network(), "cpu", None)
     for option in "broadcast_buffers", "find_unused_parameters", "gradient_as_bucket_view", "static_graph", "hook":
-        with gpu.under_cpp(), _cuda.using(_cuda.new_stream(gpu.device.index)):
+        with torch.Stream(gpu.device):
             module = copy.deepcopy(network().to(gpu.device))
             module.register_buffer("flags", torch.full((3,), dist.get_rank() == 0, device=gpu.device))
             if option == "find_unused_parameters":
@@ -307,13 +330,12 @@ def fsdp2(gpu: Hardware) -> None:
         mesh = init_device_mesh(gpu.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         precision = MixedPrecisionPolicy(torch.bfloat16 if variant == "bfloat16" else None)
         model, factor = network(), 2 if variant == "factor" else 1
-        with gpu.under_cpp():
-            for module in model[0], model[2], model:
-                fully_shard(module, mesh=mesh, mp_policy=precision)
-                if variant == "factor":
-                    module.set_gradient_divide_factor(float(factor * size))  # which takes PREMUL_SUM
-                    module._set_unshard_async_op(True)
-            train(model, gpu.device, dist.get_rank(), 0.5 * factor)
+        for module in model[0], model[2], model:
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+            if variant == "factor":
+                module.set_gradient_divide_factor(float(factor * size))  # which takes PREMUL_SUM
+                module._set_unshard_async_op(True)
+        train(model, gpu.device, dist.get_rank(), 0.5 * factor)
         for got, wanted in zip(model.parameters(), alone.parameters(), strict=True):
             shard = wanted.chunk(shape[-1])[dist.get_rank() % shape[-1]]
             expect(got.to_local(), shard, variant, 1e-3 if variant == "bfloat16" else 1e-5)
@@ -324,7 +346,7 @@ def the_dispatcher_and_the_profiler_pass_calls_on(gpu: Hardware) -> None:
         dist.all_reduce(tensor := stale_until_later(gpu), async_op=True).wait()
     expect(tensor, total(), "a profiled call")
     expect(functional.all_reduce(stale_until_later(gpu), "sum", dist.group.WORLD) + 0, total(), "a functional call")
-    for backend in ["cuda:hier", "cpu:gloo,cuda:hier"][: 2 if torch.__version__ >= "2.14" else 1]:
+    for backend in f"{gpu.device.type}:hier", f"cpu:gloo,{gpu.device.type}:hier":
         group = dist.new_group(backend=backend)
         dist.all_reduce(tensor := stale_until_later(gpu), group=group)
         expect(tensor, total(), backend)
@@ -349,12 +371,12 @@ ORDER: list[Check] = [
     a_freed_input_is_not_used_again_too_soon,
     a_future_follows_the_call,
     only_a_timeout_or_a_barrier_holds_the_host,
+    a_call_is_queued_when_it_returns,
 ]
-# The double cannot pass the dispatcher.
 SETS = {
-    "calls": [*VALUES, *ORDER],
+    "calls": [*VALUES, *ORDER, the_dispatcher_and_the_profiler_pass_calls_on],
     "training": [ddp, fsdp2],
-    "dispatcher": [the_dispatcher_and_the_profiler_pass_calls_on],
+    "graphs": [a_graph_replays_its_calls],  # only on hardware
 }
 
 
@@ -363,8 +385,8 @@ def run(rank: int, size: int, folder: str, checks: list[Check], open_gpu: Callab
     gpu, failures = open_gpu(rank), 0
     for check in checks:
         began, outcome = time.monotonic(), "passed"
-        store, backend = f"file://{folder}/{check.__name__}", "hier" if _cuda.IS_BUILT else BACKEND
-        dist.init_process_group(backend, store, timedelta(seconds=20), world_size=size, rank=rank)
+        store = f"file://{folder}/{check.__name__}"
+        dist.init_process_group("hier", store, timedelta(seconds=20), world_size=size, rank=rank)
         try:
             check(gpu)
             dist.barrier()

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-
-import hiercoll  # noqa: F401
 
 Weights = dict[str, Tensor]
 
@@ -116,6 +116,30 @@ def fsdp2(backend: str, folder: Path) -> Weights:
     train(model)
     dcp.load(model.state_dict(), checkpoint_id=folder)
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+
+
+def pipelining(backend: str, folder: Path) -> Weights:
+    rank, model = dist.get_rank(), network()
+    stage = PipelineStage(model[:2] if rank == 0 else model[2:], rank, 2, torch.device("cpu"))
+    schedule, optimizer = Schedule1F1B(stage, 4, nn.functional.mse_loss), torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        optimizer.zero_grad()
+        schedule.step(samples(step)) if rank == 0 else schedule.step(target=torch.ones(32, 4))
+        optimizer.step()
+    for parameter in model[2].parameters():
+        dist.broadcast(parameter.detach(), 1)
+    return model.state_dict()
+
+
+def tensor_parallel(backend: str, folder: Path) -> Weights:
+    """Its outputs are AsyncCollectiveTensors, which go straight into a collective."""
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model, outputs = parallelize_module(network(), init_device_mesh("cpu", (2,)), plan), {}
+    with torch.no_grad():
+        for name in "abcd":
+            dist.all_gather(both := [torch.zeros(32, 4), torch.zeros(32, 4)], model(samples(ord(name))))
+            outputs[name] = torch.cat(both)
+    return outputs
 
 
 def main(backend: str, folder: str, *names: str) -> None:

@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-import hiercoll  # noqa: F401
-
 
 def main(rank: int, init_method: str) -> None:
     for again in False, True:

@@ -15,8 +15,7 @@ from conftest import Ranks, stay_away
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from hiercoll._calls import calls_of
-from hiercoll._header import NUMBERS
+import hiercoll
 
 
 def ways_to_wait() -> dict[str, Callable[[], object]]:
@@ -220,16 +219,25 @@ def test_data_loader_workers_may_fork(ranks: Ranks) -> None:
     ranks.run(2, body, killed=1)
 
 
-def test_an_error_has_its_kind_and_its_global_ranks_as_fields(ranks: Ranks) -> None:
+def test_lost_ranks_are_global_and_known_without_a_call(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         group = dist.new_group([1, 2])
-        if rank > 0:
-            communicator = calls_of(group, "the test").runner.communicator
-            if rank == 2:
-                communicator.abort("a tensor of rank 1")
-            with pytest.raises(dist.DistBackendError, match="rank 2: aborted: a tensor of rank 1 "):
-                dist.barrier(group)
-            assert communicator.failure()[:2] == (NUMBERS["ERROR_ABORTED"], [2])
+        assert hiercoll.lost_ranks() == []
         dist.barrier()
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        while hiercoll.lost_ranks(group if rank else None) != [2]:
+            time.sleep(0.01)
 
-    ranks.run(3, body)
+    ranks.run(3, body, killed=2)
+
+
+def test_a_call_that_one_rank_refuses_fails_at_once_on_the_others(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        error, text = (ValueError, "list of 2") if rank else (dist.DistBackendError, "rank 1 called .* refused")
+        with pytest.raises(error, match=text):
+            dist.all_gather([torch.ones(1) for _ in range(2 + rank)], torch.ones(1))
+        assert hiercoll.lost_ranks() == []
+        stay_away(ranks) if rank else (ranks.folder / "over").touch()
+
+    ranks.run(2, body, timeout=3600)

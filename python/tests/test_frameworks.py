@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 # These tests of PyTorch's compare an error with Gloo's wording. The same error is raised in hier's words.
 NEED_GLOO = {
+    "test_ddp_logging_data_cpu",  # it wants the name, and PyTorch logs other parties' backends as "custom"
     "test_barrier_timeout_full_group",
     "test_monitored_barrier_gloo",
     "test_monitored_barrier_gloo_rank_0_timeout",
@@ -30,7 +31,10 @@ def test_pytorchs_own_suite() -> None:
     assert not "".join(f"\n{name}: {why}" for name, why in results["hier fails"].items() if name not in NEED_GLOO)
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(2, ["lightning", "hugging_face", "compiled"]), (4, ["fsdp2"])])
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [(2, ["lightning", "hugging_face", "compiled", "pipelining", "tensor_parallel"]), (4, ["fsdp2"])],
+)
 def test_training_ends_with_gloos_weights(ranks: int, names: list[str], tmp_path: Path) -> None:
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

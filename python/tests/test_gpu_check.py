@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from conftest import CHECKOUT, PATIENCE, Ranks
 
 # It notes each step's grace and limit. Of the steps that take the stand-in minutes, it runs only the start.
@@ -28,8 +27,9 @@ exec {timeout} "$@"
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="once is enough")
-def test_the_archive_is_small_needs_no_go_and_goes_on_past_a_failure(standin: Path, tmp_path: Path) -> None:
+def test_the_archive_is_small_needs_no_go_and_goes_on_past_a_failure(
+    standin: Path, tmp_path: Path, copying_compiler: Path
+) -> None:
     archive, tools = tmp_path / "gpu.tgz", tmp_path / "tools"
     cached = {**os.environ, "GOFLAGS": "-trimpath=false"}  # or Go would compile everything again
     subprocess.run([CHECKOUT / "scripts/gpu-check", "--pack", archive], env=cached, check=True)
@@ -37,11 +37,12 @@ def test_the_archive_is_small_needs_no_go_and_goes_on_past_a_failure(standin: Pa
     subprocess.run(["tar", "-xzf", archive], cwd=tmp_path, check=True)
 
     tools.mkdir()
-    for name in "bash", "realpath", "dirname", "mkdir", "tee":
+    for name in "bash", "realpath", "dirname", "mkdir", "tee", "cp":
         (tools / name).symlink_to(shutil.which(name))
     (tools / "timeout").write_text(TIMEOUT.format(timeout=shutil.which("timeout")))
     (tools / "timeout").chmod(0o755)
     env = {"PATH": str(tools), "PYTHON": sys.executable, "LD_LIBRARY_PATH": str(standin)}
+    env |= {"CXX": str(copying_compiler), "XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run(
         ["gpu-check/gpu-check"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=PATIENCE
     )

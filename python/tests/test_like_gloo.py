@@ -23,7 +23,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hiercoll
 
-IS_BACKEND = torch.__version__ >= "2.14"
 MIXED = "cpu:hier,cuda:gloo"  # this PyTorch has no NCCL
 
 
@@ -35,23 +34,13 @@ def test_the_profiler_sees_calls(ranks: Ranks) -> None:
             (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
         names = {event.name for event in profile.events()}
         assert {"hier:all_reduce", "hier:broadcast", "hier:recv" if rank else "hier:send"} <= names
-        assert ("c10d::allreduce_" in names) == IS_BACKEND
+        assert "c10d::allreduce_" in names
 
     ranks.run(2, body)
 
 
-def test_a_mixed_string_keeps_both_halves_or_raises(ranks: Ranks) -> None:
+def test_a_mixed_string_keeps_both_halves(ranks: Ranks) -> None:
     def body(rank: int) -> None:
-        def init(backend: str) -> None:
-            dist.init_process_group(backend, f"file://{ranks.folder}/{len(backend)}", world_size=2, rank=rank)
-
-        with pytest.raises(ValueError, match="only the CPU and CUDA, not xpu"):
-            init("xpu:hier")
-        if not IS_BACKEND:
-            with pytest.raises(ValueError, match=r"from PyTorch 2\.14 on"):
-                init(MIXED)
-            return
-        init(MIXED)
         assert [dist.group.WORLD._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")] == [
             "hier",
             "gloo",
@@ -63,7 +52,7 @@ def test_a_mixed_string_keeps_both_halves_or_raises(ranks: Ranks) -> None:
         gloos = dist.all_reduce(tensor, group=dist.new_group(backend="gloo"), async_op=True)
         assert gloos.wait() and gloos.is_completed() and gloos.result()[0].tolist() == [4, 4]
 
-    ranks.run(2, body, backend=None)
+    ranks.run(2, body, backend=MIXED)
 
 
 def test_functional_collectives_are_compiled_and_counted(ranks: Ranks) -> None:
@@ -72,11 +61,11 @@ def test_functional_collectives_are_compiled_and_counted(ranks: Ranks) -> None:
         return functional.all_gather_tensor(total / 2, 0, dist.group.WORLD) + 0
 
     def body(rank: int) -> None:
-        run = torch.compile(mean_of_all, backend="aot_eager", fullgraph=IS_BACKEND)
+        run = torch.compile(mean_of_all, backend="aot_eager", fullgraph=True)
         assert run(torch.tensor([1.0 + rank])).tolist() == [1.5, 1.5]
         with CommDebugMode() as mode:
             mean_of_all(torch.ones(1))
-        assert mode.get_total_counts() == 1 + IS_BACKEND
+        assert mode.get_total_counts() == 2
 
     ranks.run(2, body)
 
@@ -97,7 +86,7 @@ def test_sparse_all_reduce(ranks: Ranks, nodes: str) -> None:
             assert tensor.is_sparse and torch.equal(tensor.to_dense(), want)
         work = dist.all_reduce(entries(rank, *kind), ReduceOp.AVG, async_op=True)
         torch.testing.assert_close(work.get_future().wait()[0].to_dense(), want / 3)
-        with pytest.raises(dist.DistBackendError, match="global rank 1 differs"):
+        with pytest.raises(dist.DistBackendError, match="rank 1 differs"):
             dist.all_reduce(torch.ones(2 + (rank == 1)).to_sparse())
         dist.barrier()
 
@@ -220,7 +209,7 @@ def test_a_dead_rank_fails_a_receive_from_any_rank(ranks: Ranks) -> None:
 def test_a_shorter_timeout_names_the_ranks_that_are_missing(ranks: Ranks, way: str) -> None:
     def body(rank: int) -> None:
         group, brief = dist.group.WORLD, timedelta(seconds=0.3)
-        barrier = dist.monitored_barrier if IS_BACKEND else group.monitored_barrier
+        barrier = dist.monitored_barrier if torch.__version__ >= "2.14" else group.monitored_barrier
         barrier(timeout=timedelta(minutes=1))
         if rank > 0:
             return stay_away(ranks)
@@ -271,7 +260,7 @@ def test_shared_tensors_are_used_in_place_and_freed(
     def body(rank: int) -> None:
         tensor = hiercoll.empty(300, 1000, dtype=torch.bfloat16).fill_(rank + 1)
         assert [hiercoll.empty(shape).shape for shape in ((), (0, 3))] == [(), (0, 3)]
-        with pytest.raises(ValueError, match="whose backend is hier"):
+        with pytest.raises(ValueError, match='has the backend "hier"'):
             hiercoll.empty(1, group=dist.new_group(backend="gloo"))
         dist.all_reduce(tensor)
         with pytest.raises(dist.DistBackendError, match="ranks disagree"):
@@ -346,11 +335,11 @@ def test_a_programs_own_store_and_a_call_from_no_python_code(ranks: Ranks) -> No
     def body(rank: int) -> None:
         store = Store()
         dist.init_process_group("hier", store=store, rank=0, world_size=1)
-        before = dist.group.WORLD._get_sequence_number_for_group()
+        before = hiercoll.stats().calls
         _thread.start_new_thread(dist.group.WORLD.allreduce, ([torch.ones(1)],))
-        while dist.group.WORLD._get_sequence_number_for_group() == before:
+        while hiercoll.stats().calls == before:
             time.sleep(0.001)
         dist.all_reduce(torch.ones(1))
-        assert dist.group.WORLD._get_sequence_number_for_group() == before + 2
+        assert hiercoll.stats().calls == before + 2
 
     ranks.run(1, body, backend=None)

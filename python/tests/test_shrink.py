@@ -1,4 +1,4 @@
-"""dist.shrink_group, which PyTorch lets a Python backend serve from 2.14 on."""
+"""dist.shrink_group."""
 
 import gc
 import os
@@ -11,8 +11,7 @@ from conftest import Ranks, stay_away
 from torch.distributed.distributed_c10d import SHRINK_ABORT
 from torch.nn.parallel import DistributedDataParallel
 
-is_served = torch.__version__ >= "2.14"
-served = pytest.mark.skipif(not is_served, reason="this PyTorch asks only a C++ backend")
+import hiercoll
 
 
 def total(value: int, group: dist.ProcessGroup | None = None) -> int:
@@ -28,11 +27,11 @@ def lose(rank: int, victim: int) -> None:
         total(1)
 
 
-@served
 @pytest.mark.parametrize("victim", [0, 2])
 def test_the_survivors_go_on_training(ranks: Ranks, victim: int) -> None:
     def body(rank: int) -> None:
         lose(rank, victim)
+        assert hiercoll.lost_ranks() == [victim]
         assert dist.shrink_group([victim]).name() != "gloo"  # DistributedDataParallel would crash on it, but not always
         gc.collect()
         assert (dist.get_rank(), dist.get_world_size()) == (rank - (rank > victim), 3)
@@ -45,7 +44,6 @@ def test_the_survivors_go_on_training(ranks: Ranks, victim: int) -> None:
     ranks.run(4, body, killed=victim, nodes="aabb")
 
 
-@served
 def test_an_excluded_rank_that_lives_is_not_waited_for(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         if rank > 0:
@@ -61,7 +59,6 @@ def test_an_excluded_rank_that_lives_is_not_waited_for(ranks: Ranks) -> None:
     ranks.run(3, body)
 
 
-@served
 def test_a_loss_that_was_not_excluded_is_named(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         lose(rank, 1)
@@ -69,7 +66,7 @@ def test_a_loss_that_was_not_excluded_is_named(ranks: Ranks) -> None:
             return
         with pytest.raises(RuntimeError, match="has also lost rank 3"):
             dist.shrink_group([1])
-        dist.shrink_group([1, 3])
+        dist.shrink_group(hiercoll.lost_ranks())
         assert total(1 << rank) == 1 + 4 + 16
         if rank != 2:
             dist.shrink_group([1])
@@ -78,7 +75,6 @@ def test_a_loss_that_was_not_excluded_is_named(ranks: Ranks) -> None:
     ranks.run(5, body, killed=1)
 
 
-@served
 def test_a_subgroup_shrinks_alone(ranks: Ranks) -> None:
     def body(rank: int) -> None:
         group = dist.new_group([0, 1, 2])
@@ -87,13 +83,3 @@ def test_a_subgroup_shrinks_alone(ranks: Ranks) -> None:
         assert total(1) == 4
 
     ranks.run(4, body)
-
-
-@pytest.mark.skipif(is_served, reason="this PyTorch serves it")
-def test_older_versions_refuse(ranks: Ranks) -> None:
-    def body(rank: int) -> None:
-        with pytest.raises((TypeError, RuntimeError), match="backend"):
-            dist.shrink_group([1 - rank])
-        assert total(1) == 2
-
-    ranks.run(2, body)

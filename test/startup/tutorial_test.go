@@ -41,7 +41,7 @@ type tutorialStep struct{ command, output string }
 
 // needsPython reports whether python/tests/test_tutorial.py runs the step.
 func (s tutorialStep) needsPython() bool {
-	return strings.HasPrefix(s.command, "pip ") || strings.HasPrefix(s.command, "torchrun ")
+	return strings.HasPrefix(s.command, "pip ") || strings.HasSuffix(s.command, ".py")
 }
 
 // needsHosts reports whether TestTutorialOnTwoHosts runs the step.

@@ -47,6 +47,8 @@ type event struct {
 	InputRead *int64 `json:",omitempty"`
 	// State is what the rank has said of itself.
 	State *roster.State `json:",omitempty"`
+	// Store is what a rank has sent to the store for PyTorch.
+	Store *storePiece `json:",omitempty"`
 	// Done marks a host's last event.
 	Done bool `json:",omitempty"`
 
@@ -69,6 +71,7 @@ type command struct {
 	Death   *death
 	Ends    *roster.Ends
 	Input   *input
+	Store   *storePiece
 	Signal  syscall.Signal
 }
 
@@ -84,6 +87,7 @@ type attempt struct {
 	events       chan event
 	runners      []hostRunner
 	stopRelaying func()
+	store        store
 	census
 
 	failures   []exitInfo // of ranks that were not told to stop
@@ -112,6 +116,8 @@ func (a *attempt) run(program program) (status int) {
 				a.hostEnded(e.host)
 			case e.Exit != nil:
 				a.ended(e)
+			case e.Store != nil:
+				a.serveStore(e.host, *e.Store)
 			case e.IsStopped:
 				a.noteStopped(e.Rank)
 			case e.State != nil:

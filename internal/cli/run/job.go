@@ -66,13 +66,14 @@ type hostSpec struct {
 	Env     []string
 	Dir     string
 	Bind    string
+	NodeOf  []int // as in Job
 	Ranks   []int
 	Labels  []string // for each of Ranks, its simulated node, if any
 
-	Ignored        []syscall.Signal // by the launcher; ssh does not pass that on
-	Grace          time.Duration
-	Size, Restarts int
-	Addr, Token    string
+	Ignored            []syscall.Signal // by the launcher; ssh does not pass that on
+	Grace              time.Duration
+	Size, Restarts     int
+	Addr, Token, RunID string
 	// IsElastic keeps the host open, for replacements, until it is sent a signal. Join is where its ranks take those in.
 	IsElastic bool
 	Join      string
@@ -127,7 +128,7 @@ func (j *Job) attempts(ctx context.Context, cleaner *cleaner, signals <-chan os.
 		return 1, err
 	}
 	for restarts := 0; ; restarts++ {
-		a := &attempt{Job: j, restarts: restarts, cleaner: cleaner, signals: signals, events: make(chan event)}
+		a := &attempt{Job: j, restarts: restarts, cleaner: cleaner, signals: signals, store: newStore(), events: make(chan event)}
 		j.stdinRelay.restart()
 		status = a.run(program)
 		switch {
@@ -150,6 +151,7 @@ func (j *Job) hostSpecs(program program, addr string) []hostSpec {
 	common := hostSpec{
 		Program: program.path, Binary: program.binary, Args: j.Args, Dir: dir, Bind: j.Bind, Env: j.Env,
 		Ignored: ignoredSignals(), Grace: j.Grace, Size: len(j.NodeOf), Addr: addr, Token: rand.Text(), IsElastic: j.MinRanks > 0,
+		NodeOf: j.NodeOf, RunID: rand.Text(),
 	}
 	specs := slices.Repeat([]hostSpec{common}, max(1, len(j.Hosts)))
 	simulated := len(j.Hosts) == 0 && slices.Max(j.NodeOf) > 0

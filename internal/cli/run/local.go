@@ -35,7 +35,8 @@ type localHost struct {
 	spec      hostSpec
 	shares    [][]int // each rank's CPUs
 	ranks     sync.WaitGroup
-	reporting sync.Once      // see reportDeath
+	reporting sync.Once // see reportDeath
+	door      *storeDoor
 	roster    *roster.Server // nil unless the job is elastic
 
 	mu      sync.Mutex
@@ -56,6 +57,8 @@ func (h *localHost) obey(c command) {
 		h.whileOpen(func() { h.runRank(slices.Index(h.spec.Ranks, c.Replace.Rank), config.NewRank, c.Replace.Join) })
 	case c.Death != nil:
 		h.reportDeath(c.Death.Rank, &c.Death.Exit)
+	case c.Store != nil:
+		h.door.pass(*c.Store)
 	case c.Ends != nil:
 		h.roster.Tell(*c.Ends)
 	default:
@@ -64,7 +67,7 @@ func (h *localHost) obey(c command) {
 }
 
 func (h *localHost) start(spec hostSpec) {
-	h.spec, h.leaders = spec, map[int]bool{}
+	h.spec, h.leaders, h.door = spec, map[int]bool{}, openStoreDoor(h.events)
 	h.open, h.shut = context.WithCancel(context.Background())
 	h.graceOver, h.kill = context.WithCancel(context.Background())
 	debug.SetMaxThreads(2 * config.MaxRanks) // each rank keeps one
@@ -87,6 +90,7 @@ func (h *localHost) start(spec hostSpec) {
 		}
 		h.ranks.Wait()
 		h.roster.Close()
+		h.door.close()
 		h.events <- event{Done: true}
 	}()
 }
@@ -134,7 +138,7 @@ func (h *localHost) runRank(index int, rankSetting, join string) {
 	process, rosterVariable := h.roster.Expect(func(s roster.State) { h.events <- event{Rank: rank, State: &s} })
 	cmd := exec.Command(spec.Program, spec.Args...)
 	cmd.SysProcAttr = sys.ChildAttributes()
-	cmd.Env = slices.Concat(os.Environ(), spec.Env, []string{
+	cmd.Env = slices.Concat(os.Environ(), h.torchVariables(index), spec.Env, []string{
 		config.Rank + "=" + rankSetting, config.Size + "=" + strconv.Itoa(spec.Size), config.Addr + "=" + spec.Addr, config.Token + "=" + spec.Token,
 		config.Join + "=" + join, config.Restarts + "=" + strconv.Itoa(spec.Restarts), rosterVariable,
 	})

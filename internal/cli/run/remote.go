@@ -42,7 +42,7 @@ func openSSHOptions(silenceLimit time.Duration) string {
 	return fmt.Sprintf(" -T -x -o ServerAliveInterval=%.0f -o ServerAliveCountMax=%d", interval.Seconds(), count)
 }
 
-// spareCommands is room for more than a host that reads them ever has waiting, beside two for each rank.
+// spareCommands is room for more than a host that reads them ever has waiting, beside four for each rank.
 const spareCommands = 64
 
 // A remoteHost is ranks under an agent.
@@ -61,7 +61,7 @@ type remoteHost struct {
 
 func dial(a *attempt, index int) hostRunner {
 	j, events := a.Job, a.events
-	h := &remoteHost{index: index, events: events, commands: make(chan command, spareCommands+2*len(j.NodeOf)), answered: make(chan struct{}, 1)}
+	h := &remoteHost{index: index, events: events, commands: make(chan command, spareCommands+4*len(j.NodeOf)), answered: make(chan struct{}, 1)}
 	h.abandoned, h.abandon = context.WithCancel(context.Background())
 	host := j.Hosts[index]
 	go func() {

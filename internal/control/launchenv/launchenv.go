@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -82,6 +83,9 @@ func Detect(ctx context.Context, settings *config.Config, store config.Store, pr
 	if store != nil {
 		l = Launch{Launcher: "its host program", Rank: settings.Rank, Size: settings.Size, Store: store}
 		l.takeTorchsNetwork(e)
+		if host, _, err := net.SplitHostPort(settings.Addr); err == nil && e.has(config.Restarts) { // `hiercoll run` has its store on loopback
+			l.Near = host
+		}
 	} else if l, err = detect(ctx, settings, e, process); err != nil {
 		return l, err
 	} else if settings.Addr != "" {

@@ -6,6 +6,8 @@ import (
 	"io"
 	"strings"
 	"testing"
+
+	"github.com/hiercoll/hiercoll/internal/control/torchstore"
 )
 
 // A script stands in for a launcher that gives fixed answers. test/startup has the real ones.
@@ -98,7 +100,7 @@ func FuzzTorchStoreReplies(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, replies string) {
-		value, err := new(torchStore).exchange(script{strings.NewReader(replies), io.Discard}, "key", "")
+		value, err := torchstore.Share(script{strings.NewReader(replies), io.Discard}, "key", "", false, maxShared)
 		if len(value) > maxShared || err == nil && !strings.HasPrefix(replies[9:], value) {
 			t.Errorf("got %q, %v", value, err)
 		}
