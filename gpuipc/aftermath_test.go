@@ -67,7 +67,7 @@ var unnoticedFault = register("unnoticed-fault", func(ctx context.Context, r *ra
 	if err = cmp.Or(err, gpuipc.Bcast(ctx, r.Comm, b, 1, r.stream)); r.Rank() == 0 {
 		err = cmp.Or(err, r.Wait(ctx, r.stream))
 	} else if _, _ = readBlindly(r, b); r.args[0] == "close" {
-		err = r.Close()
+		err = cmp.Or(err, r.Close())
 	} else {
 		err = gpuipc.Bcast(ctx, r.Comm, b, 1, r.stream)
 	}

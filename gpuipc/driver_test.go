@@ -18,11 +18,12 @@ var kernelFaults = register("kernel-faults", func(ctx context.Context, r *rank) 
 		gone, ownErr := r.own(unregistered, 100)
 		err = cmp.Or(err, ownErr, r.queueCopy(b, gone, r.stream), r.free(gone))
 	}
-	if err := cmp.Or(err, gpuipc.Bcast(ctx, r.Comm, b, 1, r.stream), hier.Barrier(ctx, r.host)); err != nil {
+	callErr := gpuipc.Bcast(ctx, r.Comm, b, 1, r.stream) // the stream begins at once, so the call itself may meet the fault
+	if err := cmp.Or(err, hier.Barrier(ctx, r.host)); err != nil {
 		return err
 	}
 	if r.Rank() == 0 {
-		err = expect(r.Wait(ctx, r.stream), hier.ErrPeerFailed, 1, "ILLEGAL_ADDRESS")
+		err = expect(cmp.Or(callErr, r.Wait(ctx, r.stream)), hier.ErrPeerFailed, 1, "ILLEGAL_ADDRESS")
 	} else if first, second := r.Wait(ctx, r.stream), r.Wait(ctx, r.stream); first == nil || second == nil || errors.Is(second, hier.ErrInvalid) {
 		err = fmt.Errorf("after a fault, Wait returned %w and then %w", first, second)
 	}
