@@ -29,11 +29,22 @@ func Map(ctx context.Context, fd sys.FD, size, ownOffset, ownLength int) (mmap.M
 
 // MapPrivate maps zeroed memory that no other process sees. Unlike make, it can fail without ending the process.
 func MapPrivate(size int) (mmap.MMap, error) {
+	if sys.Supported() != nil { // a world of one rank needs no mappings, and WebAssembly has none
+		return make([]byte, size), nil
+	}
 	memory, err := mmap.MapRegion(nil, size, mmap.COPY, mmap.ANON, 0)
 	if err != nil {
 		return nil, mappingError(size, err)
 	}
 	return memory, nil
+}
+
+// Unmap releases memory from Map or MapPrivate.
+func Unmap(memory mmap.MMap) error {
+	if sys.Supported() != nil {
+		return nil
+	}
+	return memory.Unmap()
 }
 
 func mappingError(size int, err error) error {

@@ -50,7 +50,7 @@ func Register(id uint64, mapping, own []byte, unmap func() error) {
 
 // Register is the function Register for a mapping that other processes write to. It takes over private.
 func (n *Node) Register(id uint64, mapping mmap.MMap, own []byte, private *sys.CopyOnWrite) {
-	register(&region{id: id, mapping: mapping, own: own, unmap: mapping.Unmap, private: private})
+	register(&region{id: id, mapping: mapping, own: own, unmap: func() error { return Unmap(mapping) }, private: private})
 }
 
 func register(r *region) {

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 
 	"github.com/spf13/cobra"
 
+	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/cli/run"
 	"github.com/hiercoll/hiercoll/internal/sys/ignored"
 )
@@ -24,10 +24,7 @@ func main() {
 		Use:   "hiercoll",
 		Short: "Start, measure and explain jobs that use hiercoll's collectives",
 
-		SilenceUsage: true, SilenceErrors: true,
-	}
-	if build, ok := debug.ReadBuildInfo(); ok {
-		root.Version = build.Main.Version
+		SilenceUsage: true, SilenceErrors: true, Version: hier.Version(),
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())

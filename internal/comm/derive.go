@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/hiercoll/hiercoll/internal/version"
+
 	"go.uber.org/zap"
 
 	"github.com/hiercoll/hiercoll/internal/call"
@@ -11,14 +13,11 @@ import (
 	"github.com/hiercoll/hiercoll/internal/fault"
 	"github.com/hiercoll/hiercoll/internal/setup"
 	"github.com/hiercoll/hiercoll/internal/step"
-	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // Init joins this process to its job, and returns the communicator of all its ranks.
 func Init(ctx context.Context, options *config.Options) (world *Comm, err error) {
-	if err := sys.Supported(); err != nil {
-		return nil, fault.InCall(call.Init, err)
-	} else if ctx == nil {
+	if ctx == nil {
 		return nil, fault.BadArgument(call.Init, ErrNilContext)
 	}
 	err = setup.Join(ctx, options, func(b setup.Blueprint) (err error) {
@@ -46,7 +45,8 @@ func startWorld(ctx context.Context, b setup.Blueprint) (*Comm, error) {
 	job.Plane.NoteSetUp()
 	job.Roster.Enter(b.Group.Epoch, c.size)
 	if c.rank == 0 {
-		c.path.Log.Info("joined", zap.Int("ranks", c.size), zap.Int("nodes", len(c.path.Layout.Nodes)), zap.String("launcher", job.Launcher))
+		c.path.Log.Info("joined", zap.Int("ranks", c.size), zap.Int("nodes", len(c.path.Layout.Nodes)), zap.String("launcher", job.Launcher),
+			zap.String("version", version.Number))
 	}
 	return c, nil
 }

@@ -56,7 +56,7 @@ func keepIf(hasSucceeded bool, data []byte, mapping mmap.MMap) []byte {
 	case hasSucceeded:
 		return data
 	case mapping != nil:
-		_ = mapping.Unmap() // the call's error says more
+		_ = shm.Unmap(mapping) // the call's error says more
 	}
 	return nil
 }

@@ -98,7 +98,7 @@ func share(ctx context.Context, c Communicator, s call.Signature, count func() (
 		if err := sys.MakeReadOnly(mapping); err != nil {
 			return err
 		}
-		shm.Register(0, nil, data, mapping.Unmap) // as private memory, which no collective uses in place
+		shm.Register(0, nil, data, func() error { return shm.Unmap(mapping) }) // as private memory, which no collective uses in place
 		return nil
 	})
 	hasSucceeded = err == nil

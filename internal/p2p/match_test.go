@@ -16,9 +16,9 @@ func TestMatchingFollowsTheOrderOfSendingWithinEachTag(t *testing.T) {
 		m := matcher{nextSeq: math.MaxUint32 - 10} // the count wraps on the way
 		messages, receives := make([]*envelope, 40), make([]*transfer, 40)
 		wanted := map[int64][]*envelope{}
-		for i, tags := 0, 1+random.Int32N(6); i < len(messages); i++ {
-			tag := random.Int32N(tags) - 1
-			messages[i], receives[i] = &envelope{header: header{tag: tag, seq: m.nextSeq + uint64(i)}}, &transfer{Op: Op{Tag: tag}}
+		for i, tags := 0, 1+random.Int64N(6); i < len(messages); i++ {
+			tag := random.Int64N(tags) - 1
+			messages[i], receives[i] = &envelope{header: header{tag: tag, seq: m.nextSeq + uint32(i)}}, &transfer{Op: Op{Tag: tag}}
 			wanted[tag] = append(wanted[tag], messages[i])
 		}
 		random.Shuffle(len(receives), func(i, j int) { receives[i], receives[j] = receives[j], receives[i] })

@@ -70,12 +70,16 @@ func (e *Endpoint) openControlBlock() (err error) {
 func (b *controlBlock) close() {
 	if b.isOpen() {
 		sys.CloseAll([]sys.FD{b.file, b.event})
-		_ = b.memory.Unmap() // it fails only for what is not a mapping
+		_ = shm.Unmap(b.memory) // it fails only for what is not a mapping
 	}
 }
 
 // newShared returns memory, and a descriptor with which another rank can map it. It reserves only the first bytes.
 func newShared(name string, bytes, first int) (sys.FD, mmap.MMap, error) {
+	if sys.Supported() != nil { // there is no other rank
+		memory, err := shm.MapPrivate(bytes)
+		return sys.NoFD, memory, err
+	}
 	file, err := sys.NewMemfd(name, bytes)
 	if err != nil {
 		return sys.NoFD, nil, err

@@ -23,7 +23,7 @@ func (s *segment) close() error {
 	if s.memory == nil {
 		return nil
 	}
-	return s.memory.Unmap()
+	return shm.Unmap(s.memory)
 }
 
 func (p *Path) shareSegment(ctx context.Context) (err error) {

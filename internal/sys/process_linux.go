@@ -17,6 +17,9 @@ const maxCPUs = 8192
 // Supported returns nil on systems where hiercoll runs.
 func Supported() error { return nil }
 
+// NonBlocking is O_NONBLOCK, where FIFOs need it.
+const NonBlocking = syscall.O_NONBLOCK
+
 // OwnPidfd returns a descriptor that becomes readable when this process ends.
 func OwnPidfd() (FD, error) {
 	fd, err := unix.PidfdOpen(os.Getpid(), 0)

@@ -14,12 +14,28 @@ import (
 )
 
 var errUnsupported = fmt.Errorf(
-	"hiercoll needs Linux's memfds and futexes, which %s lacks: run the program on Linux", runtime.GOOS)
+	"a job of several ranks needs Linux's memfds and futexes, which %s lacks: run it on Linux, or as one rank", runtime.GOOS)
 
-// Supported says why hiercoll cannot run here.
+// Supported says why only a world of one rank can run here.
 func Supported() error { return errUnsupported }
 
-// The rest mirrors the Linux files. Nothing calls it once Supported has failed.
+// In such a world only goroutines wait for each other, and they do so by looking again after a nap.
+
+const longestNap = time.Millisecond
+
+func Nap(length time.Duration)                                  { time.Sleep(min(length, longestNap)) }
+func FutexWait(_ *atomic.Uint32, _ uint32, limit time.Duration) { Nap(limit) }
+func Poll(_ []PollFD, limit time.Duration)                      { Nap(limit) }
+func Park(_ []PollFD, limit time.Duration)                      { Nap(limit) }
+func Yield()                                                    { runtime.Gosched() }
+func NewEvent() (FD, error)                                     { return NoFD, nil }
+func Populate([]byte) error                                     { return nil }
+func MakeReadOnly([]byte) error                                 { return nil }
+
+// NonBlocking is O_NONBLOCK, where FIFOs need it.
+const NonBlocking = 0
+
+// The rest mirrors the Linux files.
 
 func (FD) RoundTrip() time.Duration                      { return 0 }
 func (FD) Close()                                        {}
@@ -28,11 +44,7 @@ func (FD) Drain()                                        {}
 func (FD) Send([]byte) (int, error)                      { return 0, errUnsupported }
 func (FD) Recv([]byte) (int, error)                      { return 0, errUnsupported }
 func (FD) SetCongestionControl(string) error             { return errUnsupported }
-func FutexWait(*atomic.Uint32, uint32, time.Duration)    {}
 func FutexWake(*atomic.Uint32)                           {}
-func Yield()                                             {}
-func Poll([]PollFD, time.Duration)                       {}
-func NewEvent() (FD, error)                              { return NoFD, errUnsupported }
 func Detach(*net.TCPConn) (FD, error)                    { return NoFD, errUnsupported }
 func SetUserTimeout(*net.TCPConn, time.Duration) error   { return errUnsupported }
 func AcceptIPv4Too(syscall.RawConn) error                { return errUnsupported }
@@ -41,11 +53,9 @@ func CheckPeerUser(*net.UnixConn) error                  { return errUnsupported
 func LimitSegments(syscall.RawConn) error                { return nil }
 func RecvFDs(*net.UnixConn) ([]FD, error)                { return nil, errUnsupported }
 func NewMemfd(string, int) (FD, error)                   { return NoFD, errUnsupported }
-func Populate([]byte) error                              { return errUnsupported }
 func TryLock(*os.File) (bool, error)                     { return false, errUnsupported }
 func (FD) Hold() error                                   { return errUnsupported }
 func (FD) LetGo() (bool, error)                          { return false, errUnsupported }
-func Nap(time.Duration)                                  {}
 func Unlock(*os.File) error                              { return errUnsupported }
 func SendNow(syscall.Conn, []byte) (int, error)          { return 0, errUnsupported }
 func OwnPidfd() (FD, error)                              { return NoFD, errUnsupported }
@@ -57,7 +67,6 @@ func ChildAttributes() *syscall.SysProcAttr              { return nil }
 func DetachedAttributes() *syscall.SysProcAttr           { return nil }
 func IgnoreTerminalStops()                               {}
 func SignalGroup(int, syscall.Signal)                    {}
-func Park([]PollFD, time.Duration)                       {}
 func (FD) Dup() (FD, error)                              { return NoFD, errUnsupported }
 func PeerHasClosed(syscall.Conn) bool                    { return false }
 func ClaimName(string) (FD, error)                       { return NoFD, errUnsupported }
@@ -67,7 +76,6 @@ func (FD) Undelivered() (int, bool)                      { return 0, true }
 func Unread(*os.File) (int, error)                       { return 0, errUnsupported }
 func IsOwnFile(os.FileInfo) bool                         { return false }
 func LookUpInterface(string) (int, netip.Addr)           { return 0, netip.Addr{} }
-func MakeReadOnly([]byte) error                          { return errUnsupported }
 
 type CopyOnWrite struct{}
 

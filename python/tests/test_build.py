@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,10 @@ def test_a_build_that_cannot_be_done_says_why(
     with pytest.raises(RuntimeError, match=says):
         dist.init_process_group("hier", store=dist.HashStore(), rank=0, world_size=1)
     assert not dist.is_initialized() and not list(bare.glob("*.so"))
+
+
+def test_the_wheel_has_the_command_the_licence_and_the_one_version() -> None:
+    installed, version = Path(hiercoll.__file__).parents[1], metadata.version("hiercoll")
+    command = shutil.which("hiercoll", path=f"{installed / 'bin'}{os.pathsep}{Path(sys.executable).parent}")
+    assert subprocess.check_output([command, "--version"], text=True).split()[-1] == version == hiercoll.__version__
+    assert "Apache License" in metadata.distribution("hiercoll").read_text("licenses/LICENSE")

@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"syscall"
 	"time"
+
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // Limits on waiting for a file.
@@ -54,7 +55,7 @@ func within[T any](limit time.Duration, path string, work func(context.Context) 
 // open opens a file that closes when ctx ends. It does not wait for the other end of a FIFO.
 func open(ctx context.Context, path string, flags int) (*os.File, error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		flags |= syscall.O_NONBLOCK
+		flags |= sys.NonBlocking
 	}
 	file, err := os.OpenFile(path, flags, 0o666)
 	if err == nil {

@@ -150,6 +150,9 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 	if setupErr == nil && c.Join != nil && c.Token == "" {
 		setupErr = fmt.Errorf("%s is set but %s is not, so anyone could join the job: give every rank the same secret", config.Join, config.Token)
 	}
+	if err := sys.Supported(); err != nil && c.Join != nil {
+		return nil, fault.New(fault.Invalid, fault.NoRank, "%w", err)
+	}
 	if p.log = log; c.IsNew {
 		_ = p.chooseSecret() // it can fail only without a token, and setupErr reports a missing token
 		return p.joinRunningJob(ctx, iface, setupErr)
@@ -158,6 +161,9 @@ func Join(ctx context.Context, c *config.Config, options *config.Options, setupE
 	defer cancel()
 
 	p.Launch, err = launchenv.Detect(limited, c, options.Store, launchenv.Self())
+	if err == nil && p.Size > 1 {
+		err = sys.Supported()
+	}
 	if setupErr != nil && (err != nil || p.Size == 1) {
 		return nil, fault.New(fault.Invalid, fault.NoRank, "%w", setupErr)
 	} else if err != nil {

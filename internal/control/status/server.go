@@ -40,6 +40,9 @@ type Server struct {
 
 // Serve starts answering with what gather returns. The job's ID is no secret.
 func Serve(jobID string, id int, gather func(context.Context) *Job) (*Server, error) {
+	if err := sys.Supported(); err != nil { // elsewhere the socket would be a file
+		return nil, err
+	}
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: fmt.Sprintf("%s%s-%d-%d", socketPrefix(), jobID, id, os.Getpid())})
 	if err != nil {
 		return nil, err

@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+
+	release "github.com/hiercoll/hiercoll/internal/version"
 )
 
 // The handshake, in which each side proves that it has the key without sending it:
@@ -109,7 +111,7 @@ func introduce(conn net.Conn, c Credential, request any) (net.Conn, error) {
 		err = h.readGreeting()
 	}
 	if err == nil && h.theirs.Version != version {
-		err = fmt.Errorf("%w (protocol %d here, %d there): run one binary everywhere", ErrVersion, version, h.theirs.Version)
+		err = fmt.Errorf("%w (protocol %d here, %d there): this is hiercoll %s; run one version everywhere", ErrVersion, version, h.theirs.Version, release.Number)
 	}
 	if err == nil {
 		err = h.secure()
