@@ -1,6 +1,6 @@
 """Builds the Go library, the command and the C++ backend into the package. None of them uses Python's headers.
 
-The backend is built for this Python's PyTorch, if that can be imported. HIERCOLL_PYTHONS names others, or none if empty.
+The backend is built for this Python's PyTorch, if it has one. HIERCOLL_PYTHONS names others, or none if it is empty.
 """
 
 import importlib.util

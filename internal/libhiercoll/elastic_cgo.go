@@ -100,7 +100,7 @@ func hierGrow(number C.hier_group) C.hier_group {
 //export hierPlace
 func hierPlace(number C.hier_group, into *C.struct_hier_place) {
 	c := groupOf(number).comm
-	*into = C.struct_hier_place{rank: C.int64_t(c.Rank()), size: C.int64_t(c.Size()), epoch: C.int64_t(c.Path().Group.Epoch)}
+	*into = C.struct_hier_place{rank: C.int64_t(c.Rank()), size: C.int64_t(c.Size()), epoch: C.int64_t(c.Path().Group.Epoch), newest: C.int64_t(slices.Max(c.IDs()))}
 }
 
 //export hierFindRoot

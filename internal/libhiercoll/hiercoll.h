@@ -95,7 +95,8 @@ bool hierFailure(hier_group group, struct hier_error *error);
 struct hier_place {
 	int64_t rank;
 	int64_t size;
-	int64_t epoch; // how often the members have changed
+	int64_t epoch;  // how often the world has been replaced
+	int64_t newest; // the ID of the rank that joined last
 };
 
 // hierLostRanks returns how many world ranks the group is known to have lost, and gives up to limit of them. If it has had no such failure, it returns -1.

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import _hiercoll_autoload
 
-from hiercoll._elastic import State, elastic
+from hiercoll._elastic import elastic
 from hiercoll._groups import Stats, empty, lost_ranks, stats
+from hiercoll._state import State
 
 __all__ = ["State", "Stats", "elastic", "empty", "lost_ranks", "stats"]
 __version__ = Path(__file__).with_name("VERSION").read_text().strip()

@@ -23,7 +23,7 @@ def main(rank: int, init_method: str) -> None:
     os.write(1, f"rank {rank} has {int(tensor)}\n".encode())
     if rank == 0:
         dist.all_reduce(torch.ones(1 << 20), async_op=True)  # it exits with a call in progress
-        dist.irecv(torch.ones(1 << 20), 1)
+        dist.irecv(torch.ones(1 << 20), 1).get_future().then(lambda _: time.sleep(0.1))
 
 
 if __name__ == "__main__":

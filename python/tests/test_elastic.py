@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -70,10 +71,57 @@ def test_errors_that_are_no_loss_pass_through(ranks: Ranks) -> None:
             (hiercoll.State().grow, "only inside a function"),
             (lambda: differ(model), "must be a hiercoll.State"),
             (lambda: differ(hiercoll.State(m=torch.nn.parallel.DistributedDataParallel(model))), "the model itself"),
+            (lambda: differ(hiercoll.State(models=[model])), "'models' in the State holds a Linear"),
             (lambda: hiercoll.elastic(lambda _: model(torch.ones(2)))(hiercoll.State()), "shapes"),
             (lambda: differ(hiercoll.State(model=model)), "ranks disagree"),
         ]:
             with pytest.raises((RuntimeError, TypeError), match=says):
                 call()
+
+    ranks.run(2, body)
+
+
+def test_a_deadlock_is_not_tried_for_ever(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        @hiercoll.elastic
+        def train(_: hiercoll.State) -> None:
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=300))
+            dist.recv(torch.ones(1), 1 - rank)
+
+        with pytest.warns(match="tried again"), pytest.raises(dist.DistBackendError, match="3 times at one step"):
+            train(hiercoll.State(step=0))
+
+    ranks.run(2, body)
+
+
+def test_neither_a_group_of_gloos_nor_an_old_replica_holds_up_recovery(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        model, replicas = torch.nn.Linear(1, 1), []
+
+        @hiercoll.elastic
+        def train(_: hiercoll.State) -> None:
+            replicas.append(torch.nn.parallel.DistributedDataParallel(model))
+            loss, gloo = replicas[-1](torch.ones(1)).sum(), dist.new_group(backend="gloo")
+            dist.barrier()
+            if rank == 3:
+                os._exit(0)
+            dist.all_reduce(torch.ones(1000), group=gloo)
+            loss.backward()
+
+        train(hiercoll.State(model=model))
+        assert len(replicas) == 2 and model.weight.grad.item() == 1
+
+    ranks.run(4, body, timeout=3600)
+
+
+def test_a_rank_in_another_call_is_turned_away(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        size_of_world = hiercoll.elastic(lambda _: dist.get_world_size())
+        if rank == 0:
+            next(hiercoll._elastic._calls)  # as if it had trained before the other came
+            assert size_of_world(hiercoll.State()) == 1
+        else:
+            with pytest.raises(ValueError, match="can join only the first"):
+                size_of_world(hiercoll.State())
 
     ranks.run(2, body)

@@ -167,7 +167,8 @@ public:
 
   // beforeExit comes while Python can still run callbacks. An idle group stays open, for the handlers that atexit has yet to run.
   void beforeExit() {
-    if (!queue->becomesIdle(milliseconds(500))) close(), drain();
+    if (!queue->becomesIdle(milliseconds(500)) || group->watchers > 0) close(), drain();
+    while (group->watchers > 0) std::this_thread::sleep_for(milliseconds(1));
   }
 
   hier_group number() const { return group->number; }

@@ -46,6 +46,7 @@ struct Group {
   const hier_group number;
   const int64_t size;
   std::string name;
+  std::atomic<int> watchers = 0; // threads that wait to run the callbacks of a message
 
   [[noreturn]] void raiseFailure(bool isCallsTimeout = false) const {
     std::string text(64 << 10, 0);

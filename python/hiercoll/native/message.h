@@ -54,7 +54,10 @@ public:
   }
 
   Ref<c10::ivalue::Future> getFuture() override {
-    if (!isSettled && !hasWatcher.exchange(true)) std::thread([self = Ref<Message>::reclaim_copy(this)] { self->endsWithin(-1); }).detach();
+    if (!isSettled && !hasWatcher.exchange(true)) {
+      group->watchers++;
+      std::thread([self = Ref<Message>::reclaim_copy(this), owner = group]() mutable { self->endsWithin(-1), self.reset(), owner->watchers--; }).detach();
+    }
     return Work::getFuture();
   }
 
