@@ -200,10 +200,7 @@ func TestEveryFlushAndWaitOfGPUDirectIsNeeded(t *testing.T) {
 	t.Parallel()
 	lines := waitsIn(t, 2, `^\t\t\tq\.(signal|hold)\(`, "queue.go")
 	for _, line := range []string{"NO_FLUSH=in-calls", "REMOVE_WAIT=" + lines[0], "REMOVE_WAIT=" + lines[1]} {
-		output := testkit.StartRanks(t, "2x2", slices.Concat(standin.Env(t), withNIC("sound", line), jitter), append(directCalls, "25")...).Ends(testkit.AnyStatus)
-		if !strings.Contains(output, "wrong elements") {
-			t.Errorf("the results are right without %s:\n%s", line, output)
-		}
+		goesWrong(t, "2x2", withNIC("sound", line), append(directCalls, "25"))
 	}
 }
 

@@ -181,16 +181,23 @@ func waitsIn(t *testing.T, least int, pattern string, files ...string) (lines []
 }
 
 func removeEachWait(t *testing.T, lines []string, layout string, command []string) {
-	env := slices.Concat(smallChunks, onlyWhenWaitedFor, jitter)
-	runOnStandIn(t, layout, env, command...)
+	env := slices.Concat(smallChunks, onlyWhenWaitedFor)
+	runOnStandIn(t, layout, slices.Concat(env, jitter), command...)
 	for _, line := range lines {
-		t.Run(line, func(t *testing.T) {
-			output := testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"REMOVE_WAIT=" + line}), command...).Ends(testkit.AnyStatus)
-			if !regexp.MustCompile("wrong elements|wrote outside|got \\[|ILLEGAL_ADDRESS").MatchString(output) {
-				t.Errorf("the results are right without this wait:\n%s", output)
-			}
-		})
+		t.Run(line, func(t *testing.T) { goesWrong(t, layout, append(slices.Clip(env), "REMOVE_WAIT="+line), command) })
 	}
+}
+
+// goesWrong looks for a schedule that gives a wrong result. A stream must pause for longer than a proxy takes to get a core, so the pauses grow.
+func goesWrong(t *testing.T, layout string, env, command []string) {
+	var output string
+	for _, pauses := range []string{"600", "5000", "30000"} {
+		output = testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"STANDIN_JITTER_US=" + pauses}), command...).Ends(testkit.AnyStatus)
+		if regexp.MustCompile("wrong elements|wrote outside|got \\[|ILLEGAL_ADDRESS").MatchString(output) {
+			return
+		}
+	}
+	t.Errorf("the results are right with %s:\n%s", env[len(env)-1], output)
 }
 
 var returnsEarly = register("returns-early", func(ctx context.Context, r *rank) error {

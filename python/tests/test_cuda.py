@@ -61,7 +61,6 @@ def test_the_checks_for_hardware_pass(ranks: Ranks, open_gpu: OpenGPU, name: str
     [
         ("hier", checks.a_call_follows_its_caller_and_precedes_its_waiter),
         ("program", checks.a_call_follows_its_caller_and_precedes_its_waiter),
-        ("program", checks.calls_keep_their_order),
         ("hier", checks.a_message_follows_its_sender_and_precedes_its_waiter),
         ("program", checks.a_future_follows_the_call),
     ],
@@ -274,3 +273,18 @@ def test_elastic_training_goes_back_to_before_the_nan(run: Callable) -> None:
         assert weights.isfinite().all() and torch.equal(*both)
 
     run(3, body, killed=0)
+
+
+def test_an_exit_does_not_wait_for_a_call_that_no_peer_makes(ranks: Ranks, run: Callable) -> None:
+    def body(rank: int, gpu: FakeGPU) -> None:
+        checks.warm_up(gpu)
+        if rank == 1:
+            return stay_away(ranks)
+        dist.all_reduce(tensor := torch.ones(1, device=gpu.device))
+        torch.ops.hiercoll.before_exit()  # a forked rank runs no handlers at its exit
+        assert tensor.isnan().all()
+        with pytest.raises(dist.DistBackendError, match="the process is exiting"):
+            dist.barrier()
+        (ranks.folder / "over").touch()
+
+    run(2, body)

@@ -169,6 +169,9 @@ public:
   void beforeExit() {
     if (!queue->becomesIdle(milliseconds(500)) || group->watchers > 0) close(), drain();
     while (group->watchers > 0) std::this_thread::sleep_for(milliseconds(1));
+    // Calls on a GPU may lie behind long kernels. But closing would wait for them even if their peers never come.
+    for (int left = 5000; left > 0 && hierCurrent(group->number); left--) std::this_thread::sleep_for(milliseconds(1));
+    if (hierCurrent(group->number)) group->abort("the process is exiting with calls queued on a GPU: call destroy_process_group first");
   }
 
   hier_group number() const { return group->number; }
