@@ -30,8 +30,8 @@ func sumOf(b gpuBytes, stream gpuipc.Stream, atOnce bool) gpuCall {
 	return gpuCall{Signature: call.Signature{Kind: call.Allreduce, Type: kernel.Float32}, Dst: b, Src: b, Stream: stream, AtOnce: atOnce}
 }
 
-func fill(ctx context.Context, r *rank, b gpuBytes, value float32) error {
-	return gpuipc.Upload(ctx, r.Comm, b, raw.Bytes(slices.Repeat([]float32{value}, b.Len()/4)), r.stream)
+func fillWithOnes(ctx context.Context, r *rank, b gpuBytes) error {
+	return gpuipc.Upload(ctx, r.Comm, b, raw.Bytes(slices.Repeat([]float32{1}, b.Len()/4)), r.stream)
 }
 
 // readBlindly waits for the stream and reads a buffer as a program's own code would, with no word from the communicator.
@@ -69,7 +69,7 @@ var dieAtAStep = register("die-at-a-step", func(ctx context.Context, r *rank) er
 	const bytes = 20000
 	memory, err := gpuipc.Alloc[byte](ctx, r.Comm, 2*bytes)
 	first, second := memory.Slice(0, bytes), memory.Slice(bytes, 2*bytes)
-	if err := cmp.Or(err, fill(ctx, r, memory, 1), hier.Barrier(ctx, r.host)); err != nil {
+	if err := cmp.Or(err, fillWithOnes(ctx, r, memory), hier.Barrier(ctx, r.host)); err != nil {
 		return err
 	}
 	if r.Rank() == victim {
@@ -132,7 +132,7 @@ func TestSurvivorsOfADeathGetTheSumOrNaN(t *testing.T) {
 var lateMismatch = register("late-mismatch", func(ctx context.Context, r *rank) error {
 	memory, err := r.own(unregistered, 3*400)
 	before, odd, after := memory.Slice(0, 400), memory.Slice(400, 800-4*(r.Rank()/3)), memory.Slice(800, 1200)
-	if err := cmp.Or(err, fill(ctx, r, memory, 1), hier.Barrier(ctx, r.host)); err != nil {
+	if err := cmp.Or(err, fillWithOnes(ctx, r, memory), hier.Barrier(ctx, r.host)); err != nil {
 		return err
 	}
 	if r.Rank() == 3 { // so that the others have queued all three
@@ -158,7 +158,7 @@ func TestAMismatchThatShowsLateLeavesDstAndEarlierResults(t *testing.T) {
 var latePeer = register("late-peer", func(ctx context.Context, r *rank) error {
 	bytes, _ := strconv.Atoi(r.args[0])
 	b, err := r.own(unregistered, bytes)
-	if err = cmp.Or(err, fill(ctx, r, b, 1)); r.Rank() == 3 {
+	if err = cmp.Or(err, fillWithOnes(ctx, r, b)); r.Rank() == 3 {
 		err = cmp.Or(err, hier.Barrier(ctx, r.host))
 	}
 	began := time.Now()
@@ -193,7 +193,7 @@ var twoCommunicators = register("two-communicators", func(ctx context.Context, r
 	second, streamErr := r.NewStream()
 	third, thirdErr := r.NewStream()
 	part := func(i int) gpuBytes { return memory.Slice(i*bytes, (i+1)*bytes) }
-	err = cmp.Or(err, ownErr, streamErr, thirdErr, fill(ctx, r, memory, 1))
+	err = cmp.Or(err, ownErr, streamErr, thirdErr, fillWithOnes(ctx, r, memory))
 	for round := 0; err == nil && round < 3; round++ {
 		scrap, ownErr := r.own(unregistered, 100)
 		freed := make(chan error)

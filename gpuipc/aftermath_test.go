@@ -87,7 +87,7 @@ func TestTheNextCallFindsAKernelsFault(t *testing.T) {
 var otherMismatch = register("other-mismatch", func(ctx context.Context, r *rank) error {
 	memory, err := r.own(unregistered, 1200)
 	other, streamErr := r.NewStream()
-	if err := cmp.Or(err, streamErr, fill(ctx, r, memory, 1), hier.Barrier(ctx, r.host)); err != nil {
+	if err := cmp.Or(err, streamErr, fillWithOnes(ctx, r, memory), hier.Barrier(ctx, r.host)); err != nil {
 		return err
 	}
 	sum, spare, isEmpty := memory.Slice(0, 400), memory.Slice(400, 800+4*r.Rank()), r.args[0] == "empty"

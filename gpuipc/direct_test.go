@@ -200,7 +200,7 @@ func TestEveryFlushAndWaitOfGPUDirectIsNeeded(t *testing.T) {
 	t.Parallel()
 	lines := waitsIn(t, 2, `^\t\t\tq\.(signal|hold)\(`, "queue.go")
 	for _, line := range []string{"NO_FLUSH=in-calls", "REMOVE_WAIT=" + lines[0], "REMOVE_WAIT=" + lines[1]} {
-		goesWrong(t, "2x2", withNIC("sound", line), append(directCalls, "25"))
+		goesWrong(t, "4x1", withNIC("sound", line), append(directCalls, "25")) // on two nodes, few sums are sent on
 	}
 }
 

@@ -62,7 +62,8 @@ func (d tampered) WaitValue(s cuda.Stream, word cuda.Ptr, value uint32, flush bo
 		return nil
 	}
 	lastHolds.Store(word/gateBytes, hold{word, value})
-	return d.Driver.WaitValue(s, word, value, flush && !(os.Getenv("NO_FLUSH") == "ever" || os.Getenv("NO_FLUSH") != "" && isSetUp.Load()))
+	skipsFlush := os.Getenv("NO_FLUSH") == "ever" || os.Getenv("NO_FLUSH") != "" && isSetUp.Load()
+	return d.Driver.WaitValue(s, word, value, flush && !skipsFlush)
 }
 
 // lastHolds has the value of the latest wait for each gate, by the gate's address.
@@ -82,8 +83,8 @@ func (d tampered) WriteValue(s cuda.Stream, word cuda.Ptr, value uint32) error {
 		if last, exists := lastHolds.Load(word / gateBytes); exists {
 			err = cmp.Or(err, d.Driver.WaitValue(early, last.(hold).word, last.(hold).value, false))
 		}
-		// The write beside the word has the stream run as soon as it would.
-		return cmp.Or(err, d.Driver.WriteValue(early, word, value), d.DestroyStream(early), d.Driver.WriteValue(s, word+4, value))
+		// The write beside the word has the stream run as soon as it would. The wait keeps its next signal from being overwritten with this one.
+		return cmp.Or(err, d.Driver.WriteValue(early, word, value), d.DestroyStream(early), d.Driver.WaitValue(s, word, value, false), d.Driver.WriteValue(s, word+4, value))
 	}
 	if d.dieIfDue(s); signalsUntilOneFails.Add(-1) == 0 {
 		return errors.New("the driver refuses this write")
@@ -193,7 +194,7 @@ func goesWrong(t *testing.T, layout string, env, command []string) {
 	var output string
 	for _, pauses := range []string{"600", "5000", "30000"} {
 		output = testkit.StartRanks(t, layout, slices.Concat(standin.Env(t), env, []string{"STANDIN_JITTER_US=" + pauses}), command...).Ends(testkit.AnyStatus)
-		if regexp.MustCompile("wrong elements|wrote outside|got \\[|ILLEGAL_ADDRESS").MatchString(output) {
+		if regexp.MustCompile(`wrong elements|wrote outside|got \[|ILLEGAL_ADDRESS`).MatchString(output) {
 			return
 		}
 	}

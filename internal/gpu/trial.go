@@ -38,7 +38,7 @@ func (n *Node) add(dst, a, b cuda.Ptr, count int) error {
 		Rows: 1, Columns: count, Op: kernel.Sum, In: kernel.Int32, Out: kernel.Int32}, n.Gate.verdict.OnDevice, n.stream)
 }
 
-// ShowPattern, MovePatterns and CheckPatterns test a node's mappings. All its ranks end each before any begins the next.
+// ShowPattern and then MovePatterns and CheckPatterns test a node's mappings. All its ranks end each before any begins the next.
 func (n *Node) ShowPattern() error {
 	p := n.peers.Load()
 	slots := make([]int32, (1+2*len(p.byRank))*trialCount)

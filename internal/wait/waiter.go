@@ -106,12 +106,13 @@ func (w *Waiter) end() {
 		w.counted = false
 		w.Bell.Sleepers.Add(^uint32(0))
 	}
-	if w.wasOnDevice {
+	switch {
+	case w.wasOnDevice:
 		w.wasOnDevice = false
-	} else if w.began != 0 {
+	case w.began != 0:
 		w.tally.add(w.began, now())
 		w.Backoff.ended(w.slept, w.idle, w.Pipelining)
-	} else {
+	default:
 		w.Backoff.sharesCore = false // spinning paid
 	}
 	w.idling, w.spins, w.began, w.idle, w.armed, w.slept = false, 0, 0, 0, 0, false
