@@ -129,6 +129,7 @@ func TestAProfilersHandlerMayRunOnGosThreads(t *testing.T) {
 
 func wantOneWarning(t *testing.T, output, cause string) {
 	t.Helper()
+	output = strings.ReplaceAll(output, "plm:ssh: Warning", "") // Open MPI's own, when its child is quick to exec
 	if testkit.Contains(t, output, "MPI serves every call", cause, "done"); strings.Count(strings.ToLower(output), "warn") != 1 {
 		t.Error(output)
 	}

@@ -170,6 +170,7 @@ void urgent(void) {
 // survivors outlives a rank by Open MPI's fault tolerance.
 void survivors(void) {
 	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+	MPI_Barrier(WORLD); // Open MPI can miss a death that comes while the other rank is still in MPI_Init
 	if (rank == 1) raise(SIGKILL);
 	CHECK(MPI_Allreduce(MPI_IN_PLACE, data, 1000, MPI_INT, MPI_SUM, WORLD) != MPI_SUCCESS, "a sum with a dead rank has succeeded");
 }
