@@ -170,7 +170,10 @@ void urgent(void) {
 // survivors outlives a rank by Open MPI's fault tolerance.
 void survivors(void) {
 	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-	MPI_Barrier(WORLD); // Open MPI can miss a death that comes while the other rank is still in MPI_Init
+	MPI_Barrier(WORLD);
 	if (rank == 1) raise(SIGKILL);
 	CHECK(MPI_Allreduce(MPI_IN_PLACE, data, 1000, MPI_INT, MPI_SUM, WORLD) != MPI_SUCCESS, "a sum with a dead rank has succeeded");
+	puts("done");
+	fflush(stdout);
+	_exit(0); // after a death, Open MPI's own MPI_Finalize hangs now and then
 }
