@@ -43,18 +43,19 @@ func (p *Path) probeLink(c step.Call) (best plan.Link, err error) {
 		ring.out, ring.in = make([]byte, probeMessage), make([]byte, probeMessage)
 		defer ring.transport.Close()
 	}
+	steadyBefore := 0
 	for _, connections := range candidates {
-		link, err := ring.measure(connections)
+		link, steady, err := ring.measure(connections)
 		if err != nil {
 			return plan.Link{}, err
 		}
-		gain := float64(link.Rate) / float64(max(1, best.Rate))
-		if gain >= worthwhileGain {
+		if float64(link.Rate) >= worthwhileGain*float64(best.Rate) {
 			best = link
 		}
-		if gain < promisingGain {
+		if link.Rate < promisingGain*steadyBefore {
 			break
 		}
+		steadyBefore = steady
 	}
 	return best, nil
 }
@@ -70,31 +71,33 @@ type probe struct {
 }
 
 // measure sends longer and longer bursts. It takes the better of two that are long enough, since a lost packet may spoil one.
-func (p *probe) measure(connections int) (link plan.Link, err error) {
+// It also returns the rate of the last one. A cap on a connection lets a first burst pass, so only that rate shows the cap.
+func (p *probe) measure(connections int) (link plan.Link, steady int, err error) {
 	link.Connections = connections
 	transport.Spread(p.transport, connections)
 	for messages, counted := 1, 0; counted < 2; {
 		var took time.Duration
 		if p.transport != nil {
 			if took, err = p.burst(messages); err != nil {
-				return link, err
+				return link, 0, err
 			}
 			link.RoundTrip = transport.RoundTrip(p.transport, p.to)
 		}
 		slowest := []int64{int64(took), int64(link.RoundTrip)}
 		if err := step.MaxOfEach(p.call, slowest); err != nil {
-			return link, err
+			return link, 0, err
 		}
 		if took, link.RoundTrip = time.Duration(slowest[0]), time.Duration(slowest[1]); took < max(longEnough, 3*link.RoundTrip) && messages < longestBurst {
 			messages *= 4
 			continue
 		}
-		link.Rate, counted = max(1, link.Rate, int(float64(messages*probeMessage)/max(took, time.Microsecond).Seconds())), counted+1
+		steady = max(1, int(float64(messages*probeMessage)/max(took, time.Microsecond).Seconds()))
+		link.Rate, counted = max(link.Rate, steady), counted+1
 		if took > conclusive {
 			break
 		}
 	}
-	return link, nil
+	return link, steady, nil
 }
 
 // burst sends and receives so many messages. It returns the time from the first byte that arrived to the last.
