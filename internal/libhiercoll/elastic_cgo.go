@@ -25,8 +25,9 @@ func hierLostRanks(number C.hier_group, into *C.int64_t, limit C.int64_t) C.int6
 	}
 	var lost []int
 	if shrunk := g.shrunk.Load(); shrunk != nil {
+		survivors := slices.Sorted(slices.Values(shrunk.Path().IDs))
 		for rank, id := range g.comm.IDs() {
-			if !slices.Contains(shrunk.Path().IDs, id) {
+			if _, survives := slices.BinarySearch(survivors, id); !survives {
 				lost = append(lost, rank)
 			}
 		}

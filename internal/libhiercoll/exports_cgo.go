@@ -152,7 +152,7 @@ func hierStats(number C.hier_group, into *C.struct_hier_stats) {
 	s := groupOf(number).comm.Stats()
 	*into = C.struct_hier_stats{
 		calls: C.int64_t(s.Calls), bytes_sent: C.int64_t(s.Cost.BytesSent), messages: C.int64_t(s.Cost.Messages), operations: C.int64_t(s.Cost.Operations),
-		waited_ns: C.int64_t(s.Waited), waited_for_arrival_ns: C.int64_t(s.WaitedForArrival),
+		waited_ns: C.int64_t(s.Waited), waited_for_arrival_ns: C.int64_t(s.WaitedForArrival), bytes_saved: C.int64_t(s.BytesSaved),
 	}
 }
 

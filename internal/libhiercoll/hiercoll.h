@@ -167,6 +167,7 @@ struct hier_stats {
 	int64_t operations;
 	int64_t waited_ns;
 	int64_t waited_for_arrival_ns;
+	int64_t bytes_saved;
 };
 
 void hierStats(hier_group group, struct hier_stats *stats);

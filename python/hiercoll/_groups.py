@@ -24,13 +24,15 @@ class Stats(NamedTuple):
     operations: int
     waited: float
     waited_for_arrival: float
+    bytes_saved: int
 
 
 def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """Returns this rank's counters for a process group. Any thread may call it, during a call too."""
     number, s = number_of(group, "stats"), _Counters()
     go().hierStats(number, ctypes.byref(s))
-    return Stats(s.calls, s.bytes_sent, s.messages, s.operations, s.waited_ns / 1e9, s.waited_for_arrival_ns / 1e9)
+    waits = s.waited_ns / 1e9, s.waited_for_arrival_ns / 1e9
+    return Stats(s.calls, s.bytes_sent, s.messages, s.operations, *waits, s.bytes_saved)
 
 
 def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:

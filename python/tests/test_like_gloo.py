@@ -93,6 +93,21 @@ def test_sparse_all_reduce(ranks: Ranks, nodes: str) -> None:
     ranks.run(3, body, nodes=nodes)
 
 
+def test_a_complex_sparse_tensor_gets_its_sum_or_an_error(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        own = torch.eye(2)[rank] * (1 + 2j)
+        if torch.__version__ < "2.11":  # its all_reduce cannot view one as real
+            with pytest.raises(NotImplementedError, match="view_as_real"):
+                dist.all_reduce(own.to_sparse())
+            return
+        dist.all_reduce(tensor := own.to_sparse())
+        assert tensor.to_dense().tolist() == [1 + 2j, 1 + 2j]
+        with torch.inference_mode(), pytest.raises(NotImplementedError, match="stands for a complex one"):
+            dist.all_reduce(own.to_sparse())
+
+    ranks.run(2, body)
+
+
 def test_a_sparse_embedding_trains_as_on_gloo(ranks: Ranks) -> None:
     def trained(group: dist.ProcessGroup | None) -> torch.Tensor:
         torch.manual_seed(dist.get_rank())
@@ -192,6 +207,25 @@ def test_a_receive_from_any_rank_into_a_longer_tensor(ranks: Ranks, nodes: str) 
             work.wait()
 
     ranks.run(3, body, nodes=nodes)
+
+
+def test_functional_and_coalesced_calls_find_the_backend(ranks: Ranks) -> None:
+    def body(rank: int) -> None:
+        calls, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+        own, gathered = torch.full((2,), float(rank)), torch.empty(4)
+        calls.wait_tensor(calls.all_gather_into_tensor_out(own, 2, name, out=gathered))
+        assert gathered.tolist() == [0, 0, 1, 1]
+        if hasattr(calls, "batch_p2p_ops"):
+            got = torch.empty(2)
+            for tensor in calls.batch_p2p_ops(["isend", "irecv"], [1 - rank] * 2, [0, 0], [own, got], name):
+                calls.wait_tensor(tensor)
+            assert got.tolist() == [1 - rank] * 2
+        with dist._coalescing_manager(device=torch.device("cpu")):
+            dist.all_reduce(own)
+            dist.all_reduce(gathered)
+        assert (own.tolist(), gathered.tolist()) == ([1, 1], [0, 0, 2, 2])
+
+    ranks.run(2, body)
 
 
 def test_a_dead_rank_fails_a_receive_from_any_rank(ranks: Ranks) -> None:

@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from conftest import Ranks, stay_away
@@ -25,4 +26,13 @@ def test_stats_show_who_waits(ranks: Ranks) -> None:
             dist.all_reduce(torch.ones(1000))
         assert (hiercoll.stats().calls, hiercoll.stats().bytes_sent >= 4000) == (before.calls + 1, True)
 
+    ranks.run(2, body, nodes="ab")
+
+
+def test_stats_count_what_compression_saves(ranks: Ranks, monkeypatch: pytest.MonkeyPatch) -> None:
+    def body(rank: int) -> None:
+        dist.all_reduce(torch.ones(100_000))
+        assert hiercoll.stats().bytes_saved == 200_000
+
+    monkeypatch.setenv("HIER_COMPRESS", "bf16")
     ranks.run(2, body, nodes="ab")
