@@ -16,6 +16,7 @@ import (
 
 	"github.com/hiercoll/hiercoll/hier"
 	"github.com/hiercoll/hiercoll/internal/plan"
+	"github.com/hiercoll/hiercoll/internal/sys"
 )
 
 // Run calls body once on each rank of a layout, and fails the test if any returns
@@ -23,8 +24,12 @@ import (
 //
 // A layout is a number of ranks on one node ("4"), nodes times ranks ("2x4"), or
 // each node's ranks ("3,1,2"). With ":cyclic", ranks are assigned to the nodes round-robin.
+// On other systems than Linux, a layout of several ranks skips the test.
 func Run(t testing.TB, layout string, body func(ctx context.Context, c *hier.Comm) error, opts ...hier.Option) {
 	t.Helper()
+	if nodeOf, _ := plan.ParseSpec(layout); len(nodeOf) > 1 && sys.Supported() != nil { // Errors reports a bad layout
+		t.Skip(sys.Supported())
+	}
 	errs, err := Errors(t.Context(), layout, body, opts...)
 	if err != nil {
 		t.Fatal(err)

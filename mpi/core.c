@@ -102,6 +102,7 @@ const char *load_core(void) {
 	if (!can_start_threads()) return "it may not start enough threads; raise the limit with `ulimit -u`, or that of its cgroup";
 	snprintf(path, sizeof path, "%s/%s", dirname(own), CORE_FILE);
 	void *library = open_keeping_signals(path);
+	if (library != NULL && dlsym(library, CORE_STAMP) == NULL) return CORE_FILE " is of another version of hiercoll; install the two files that make builds together";
 #define AND_IS_FOUND(name) &&(core.name = dlsym(library, #name))
 	bool is_whole = library != NULL CORE_FUNCTIONS(AND_IS_FOUND);
 	if (is_whole) return NULL;

@@ -46,6 +46,8 @@ class BuildLibraries(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
+        if self.editable_mode:
+            sys.exit("hiercoll is compiled, so it has no editable install: leave out -e")
         library = Path(self.get_ext_fullpath(ext.name)).resolve()
         soname = "-ldflags=-s -w -extldflags=-Wl,-soname,libhiercoll-python.so"  # the backend finds it by that
         go_build("./internal/libhiercoll", library, "-buildmode=c-shared", soname)

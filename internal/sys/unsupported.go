@@ -32,6 +32,11 @@ func NewEvent() (FD, error)                                     { return NoFD, n
 func Populate([]byte) error                                     { return nil }
 func MakeReadOnly([]byte) error                                 { return nil }
 
+// Nor has its one rank another to lock out of a file.
+
+func TryLock(*os.File) (bool, error) { return true, nil }
+func Unlock(*os.File) error          { return nil }
+
 // NonBlocking is O_NONBLOCK, where FIFOs need it.
 const NonBlocking = 0
 
@@ -53,10 +58,8 @@ func CheckPeerUser(*net.UnixConn) error                  { return errUnsupported
 func LimitSegments(syscall.RawConn) error                { return nil }
 func RecvFDs(*net.UnixConn) ([]FD, error)                { return nil, errUnsupported }
 func NewMemfd(string, int) (FD, error)                   { return NoFD, errUnsupported }
-func TryLock(*os.File) (bool, error)                     { return false, errUnsupported }
 func (FD) Hold() error                                   { return errUnsupported }
 func (FD) LetGo() (bool, error)                          { return false, errUnsupported }
-func Unlock(*os.File) error                              { return errUnsupported }
 func SendNow(syscall.Conn, []byte) (int, error)          { return 0, errUnsupported }
 func OwnPidfd() (FD, error)                              { return NoFD, errUnsupported }
 func OnExit(FD, func()) func()                           { return func() {} }

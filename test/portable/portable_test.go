@@ -2,14 +2,18 @@
 package portable
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
+	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/hiercoll/hiercoll/ddp"
 	"github.com/hiercoll/hiercoll/hier"
+	"github.com/hiercoll/hiercoll/hiertest"
 )
 
 func check(t *testing.T, errs ...error) {
@@ -70,4 +74,13 @@ func TestAModelTrainsAndRecovers(t *testing.T) {
 		t.Errorf("the gradient is %v, and the error %v", model.Grad(0), err)
 	}
 	check(t, model.Close(), model.Comm().Close())
+}
+
+func TestHiertestRunsOneRankWithATraceAnywhere(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "trace.json")
+	hiertest.Run(t, "1", hier.Barrier, hier.WithSetting("HIER_TRACE", path))
+	trace, err := os.ReadFile(path)
+	if err != nil || !bytes.Contains(trace, []byte("Barrier")) {
+		t.Errorf("the trace is %q: %v", trace, err)
+	}
 }

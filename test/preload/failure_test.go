@@ -138,11 +138,15 @@ func wantOneWarning(t *testing.T, output, cause string) {
 func TestIfOneRankCannotStartMPIServesAll(t *testing.T) {
 	m, alone := use(t, "openmpi"), filepath.Join(t.TempDir(), "libhiercoll-mpi.so")
 	testkit.MustRun(t, nil, "cp", m.library, alone)
+	mixed := filepath.Join(t.TempDir(), filepath.Base(m.library))
+	testkit.MustRun(t, nil, "cp", m.library, mixed)
+	testkit.MustRun(t, nil, "cc", "-shared", "-x", "c", "/dev/null", "-o", strings.TrimSuffix(mixed, ".so")+"-core.so")
 	for _, c := range []struct{ rank, setting, cause string }{
 		{"0", "HIER_CHUNK=huge", `HIER_CHUNK="huge"`},
 		{"2", "HIER_IFACE=eth99", "matches no interface"},
 		{"1", "HIER_LEADERS=2", "give it one value"},
 		{"1", "LD_PRELOAD=" + alone, "keep the two files"},
+		{"1", "LD_PRELOAD=" + mixed, "another version of hiercoll"},
 	} {
 		script := `[ $OMPI_COMM_WORLD_RANK != $0 ] || export "$1"; shift; exec "$@"`
 		wantOneWarning(t, m.launch(3, m.preloading("HIER_LEADERS=1", "sh", "-c", script, c.rank, c.setting, m.program, "one_sum")...).MustSucceed(), c.cause)

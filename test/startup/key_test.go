@@ -2,9 +2,11 @@ package startup
 
 import (
 	"crypto/rand"
+	"net"
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/hiercoll/hiercoll/internal/testing/testkit"
 )
@@ -40,6 +42,20 @@ func TestRankZeroSaysThatItHasRefusedARank(t *testing.T) {
 	t.Parallel()
 	addr := freeAddr(t)
 	testkit.Job{startAtHome(t, t.TempDir(), 1, 2, addr), startAtHome(t, t.TempDir(), 0, 2, addr, "HIER_TIMEOUT=5s")}.Ends(1, "another key", "~/.hiercoll/key")
+}
+
+func TestRankZeroSaysThatARankHasAnotherVersion(t *testing.T) {
+	t.Parallel()
+	addr := freeAddr(t)
+	rankZero := startAtHome(t, t.TempDir(), 0, 2, addr, "HIER_TIMEOUT=3s")
+	for began := time.Now(); time.Since(began) < time.Minute; time.Sleep(10 * time.Millisecond) {
+		if conn, err := net.Dial("tcp", addr); err == nil {
+			defer conn.Close()
+			_, _ = conn.Write(append([]byte("hiercoll"), make([]byte, 36)...)) // a greeting of protocol 0; rank 0 shows whether it came
+			break
+		}
+	}
+	rankZero.Ends(1, "another version of hiercoll")
 }
 
 func TestAKeyFileThatCannotServeIsAnError(t *testing.T) {

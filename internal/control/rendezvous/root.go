@@ -273,8 +273,11 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 	return nil
 }
 
-// refusals returns a hint if a connection was refused for a wrong key, since it may have come from a missing rank.
+// refusals returns a hint if a connection was refused for its version or key, since it may have come from a missing rank.
 func (r *root) refusals() string {
+	if r.server.SawOtherVersion() {
+		return "; a caller with another version of hiercoll was refused: run one version everywhere"
+	}
 	if r.server.Refused() == 0 {
 		return ""
 	}

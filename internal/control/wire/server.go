@@ -33,7 +33,8 @@ type Server struct {
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
 
-	refused atomic.Int64
+	refused         atomic.Int64
+	sawOtherVersion atomic.Bool
 
 	mu       sync.Mutex
 	unproven []caller
@@ -74,6 +75,9 @@ func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 // Refused counts the callers that did not share the key.
 func (s *Server) Refused() int64 { return s.refused.Load() }
 
+// SawOtherVersion reports whether a caller has had another protocol.
+func (s *Server) SawOtherVersion() bool { return s.sawOtherVersion.Load() }
+
 // Serve calls handle, in a goroutine of its own, for each connection that proves
 // key. The handler owns the connection, and returns soon after its context ends.
 // failed is told if this process cannot accept connections.
@@ -106,6 +110,8 @@ func Serve[Request any](s *Server, key Credential, handle func(context.Context, 
 				cancel()
 				if errors.Is(err, ErrRefused) || errors.Is(err, ErrNoKey) {
 					s.refused.Add(1)
+				} else if errors.Is(err, ErrVersion) {
+					s.sawOtherVersion.Store(true)
 				}
 				if err != nil {
 					s.release(conn)
