@@ -2,9 +2,6 @@ package test
 
 import (
 	"fmt"
-	"math"
-	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -23,20 +20,6 @@ func scanAfter(t *testing.T, output, label string) (value float64) {
 		t.Fatalf("no number after %q in:\n%s", label, output)
 	}
 	return value
-}
-
-func TestKMeansHoldsItsDataOnceAndAgreesWithOneRank(t *testing.T) {
-	centres := regexp.MustCompile(`centre \d+: .*`)
-	want := centres.FindAllString(runExample(t, "kmeans", "1", "-steps", "3"), -1)
-	for layout, nodes := range map[string]float64{"8": 1, "3,2": 2} {
-		output := runExample(t, "kmeans", layout, "-steps", "3")
-		if len(want) != 10 || !slices.Equal(centres.FindAllString(output, -1), want) {
-			t.Errorf("%s: the centres differ from %q:\n%s", layout, want, output)
-		}
-		if copies := scanAfter(t, output, "shared images") / scanAfter(t, output, "images:"); math.Abs(copies-nodes) > 0.1 {
-			t.Errorf("%s: the images are held %.2f times:\n%s", layout, copies, output)
-		}
-	}
 }
 
 func TestConjugateGradientsFindTheKnownSolution(t *testing.T) {

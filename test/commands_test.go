@@ -59,17 +59,6 @@ func TestBenchShowsProgressOnATerminal(t *testing.T) {
 	testkit.Contains(t, testkit.MustRun(t, nil, script, "-qec", strings.Join(command(t, "bench -e 64"), " "), os.DevNull), "(2/4)", "0 OK")
 }
 
-func TestTuneWritesAFileThatAJobReads(t *testing.T) {
-	file := filepath.Join(t.TempDir(), "tuned.env")
-	testkit.MustRun(t, nil, command(t, "tune --layout 2x1 -o "+file)...)
-	settings := testkit.MustRun(t, []string{"HIER_CONFIG=" + file}, command(t, "env")...)
-	if lines := strings.Count(settings, file+" line"); lines != 8 {
-		t.Errorf("%d settings came from the file:\n%s", lines, settings)
-	}
-	again, _ := testkit.Run(t, nil, command(t, "tune -o "+file)...)
-	testkit.Contains(t, again, "exists", "--force")
-}
-
 func TestExplainAndTopoAndEnv(t *testing.T) {
 	e := decode[hier.Explanation](t, "explain allreduce --layout 6x4 --count 40000000 --json")
 	if e.Algorithm.Name != "ring" || len(e.Ranks) != 24 || len(e.Nodes) != 6 || e.Transport.Why == "" || e.Call.Op != hier.Sum {

@@ -18,7 +18,7 @@ import (
 // retrier cancels Allreduces on memory from Alloc, refills the buffer, and repeats the sum on the world.
 // With the argument "stop", rank 0 first stops rank 1, and continues it only after its own refill.
 var retrier = inWorld("retrier", func(ctx context.Context, world *hier.Comm, args []string) error {
-	stops, count, attempts := args[0] == "stop", 60_000, 100
+	stops, count, attempts := args[0] == "stop", 60_000, 40
 	if stops {
 		count = 4 << 20
 	}

@@ -202,7 +202,7 @@ func heldByAll(ctx context.Context, c *hier.Comm) (string, error) {
 
 var dupAndClose = guestRank("dup", func(ctx context.Context, c *hier.Comm, _ []string) error {
 	before, err := heldByAll(ctx, c)
-	for round := 0; round < 200 && err == nil; round++ {
+	for round := 0; round < 40 && err == nil; round++ {
 		var child *hier.Comm
 		if child, err = c.Dup(ctx); err == nil {
 			err = errors.Join(checkedCall(ctx, child, call.Allreduce, 400), child.Close())

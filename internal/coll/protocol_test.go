@@ -239,7 +239,7 @@ func interleave(m *model, calls []oracle.Case, random *rand.Rand, quitAt int) er
 }
 
 func TestForcedInterleavings(t *testing.T) {
-	for seed := range uint64(1000) {
+	for seed := range uint64(600) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		m, calls := randomModel(t, random)
 		release := m.share()

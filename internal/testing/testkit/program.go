@@ -2,6 +2,7 @@ package testkit
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -46,19 +47,21 @@ func Main(m *testing.M) {
 		defer os.RemoveAll(dir)
 		_ = os.Setenv(builtVariable, dir) // the name is valid
 	}
+	_ = flag.Set("test.parallel", "4") // parallel tests mostly sleep; the command line, parsed next, overrides this
 	m.Run()
 }
 
 var building sync.Mutex
 
-// Build returns the binary of one of the module's commands, such as "cmd/hiercoll". It is built once.
+// Build returns the binary of one of the module's commands, such as "cmd/hiercoll". It is built once,
+// with no debugging data, which would take most of the linker's time.
 func Build(t testing.TB, dir string) string {
 	t.Helper()
 	building.Lock()
 	defer building.Unlock()
 	binary := filepath.Join(os.Getenv(builtVariable), filepath.Base(dir))
 	if _, err := os.Stat(binary); err != nil {
-		if output, err := exec.Command("go", "build", "-C", Path(dir), "-o", binary, ".").CombinedOutput(); err != nil {
+		if output, err := exec.Command("go", "build", "-C", Path(dir), "-ldflags=-w", "-o", binary, ".").CombinedOutput(); err != nil {
 			t.Fatalf("building %s: %v\n%s", dir, err, output)
 		}
 	}
