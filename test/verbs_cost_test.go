@@ -46,7 +46,7 @@ var countedCall = guestRank("counted", func(ctx context.Context, c *hier.Comm, a
 	return err
 })
 
-// The figures of docs/rdma.md.
+// The figures of docs/performance.md.
 func TestGuestCosts(t *testing.T) {
 	needGuest(t)
 	type costs struct{ roundTrips, transportCopies, allCopies, requests, calls float64 }

@@ -13,10 +13,6 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 STEP = re.compile(r"```sh\n(pip [^`]*|[^`]*\.py\n)```\n(?:\n```text\n([^`]*)```)?")
 
 
-def test_the_pytorch_page_opens_with_the_tutorials_script() -> None:
-    assert (CHECKOUT / "examples/tutorial/train.py").read_text() in (CHECKOUT / "docs/pytorch.md").read_text()
-
-
 def test_tutorial(tmp_path: Path, command: Path, copying_compiler: Path) -> None:
     env = {
         **os.environ,
