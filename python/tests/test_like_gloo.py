@@ -93,17 +93,16 @@ def test_sparse_all_reduce(ranks: Ranks, nodes: str) -> None:
     ranks.run(3, body, nodes=nodes)
 
 
-def test_a_complex_sparse_tensor_gets_its_sum_or_an_error(ranks: Ranks) -> None:
+def test_a_complex_sparse_tensor_is_refused(ranks: Ranks) -> None:
     def body(rank: int) -> None:
-        own = torch.eye(2)[rank] * (1 + 2j)
-        if torch.__version__ < "2.11":  # its all_reduce cannot view one as real
-            with pytest.raises(NotImplementedError, match="view_as_real"):
-                dist.all_reduce(own.to_sparse())
-            return
-        dist.all_reduce(tensor := own.to_sparse())
-        assert tensor.to_dense().tolist() == [1 + 2j, 1 + 2j]
-        with torch.inference_mode(), pytest.raises(NotImplementedError, match="stands for a complex one"):
-            dist.all_reduce(own.to_sparse())
+        own = torch.eye(2) * (1 + 2j)
+        for inference in False, True:  # PyTorch 2.10 refuses by itself, in view_as_real
+            with torch.inference_mode(inference):
+                for tensor in own.to_sparse(), own.to_sparse().t():
+                    with pytest.raises(NotImplementedError, match=r"complex sparse|view_as_real"):
+                        dist.all_reduce(tensor)
+        dist.all_reduce(pairs := torch.view_as_real(own).to_sparse(2))
+        assert torch.equal(torch.view_as_complex(pairs.to_dense()), 2 * own)
 
     ranks.run(2, body)
 

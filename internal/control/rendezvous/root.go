@@ -274,14 +274,14 @@ func (r *root) gather(ctx context.Context, done func(*session) bool) *fault.Faul
 }
 
 // refusals returns a hint if a connection was refused for its version or key, since it may have come from a missing rank.
-func (r *root) refusals() string {
+func (r *root) refusals() (hints string) {
 	if r.server.SawOtherVersion() {
-		return "; a caller with another version of hiercoll was refused: run one version everywhere"
+		hints = "; a caller with another version of hiercoll was refused: run one version everywhere"
 	}
-	if r.server.Refused() == 0 {
-		return ""
+	if r.server.Refused() > 0 {
+		hints += "; a caller with another key was refused: " + r.keyAdvice()
 	}
-	return "; a caller with another key was refused: " + r.keyAdvice()
+	return hints
 }
 
 func (r *root) handle(e event) *fault.Fault {

@@ -59,12 +59,12 @@ inline void sparseAllreduce(Batch &b, const Tensor &tensor, const ReduceOp &op) 
                               ": convert it with to_dense() or cpu(), or make the embedding with sparse=False");
   TORCH_CHECK_NOT_IMPLEMENTED((op == ReduceOp::SUM || op == ReduceOp::AVG) && opOf(op, tensor.scalar_type()) >= 0, "hier has no ", nameOf(op),
                               " of a sparse tensor of ", nameOf(tensor.scalar_type()), ": use SUM, or convert it with to_dense()");
-  // dist.all_reduce passes a complex tensor as a view of pairs, which cannot gain entries for it. Inference tensors keep no record of views.
-  Tensor complex = tensor.is_view() && tensor._base().is_complex() && tensor._base().is_sparse() ? Tensor(at::TensorBase(tensor._base())) : Tensor();
-  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_inference() || tensor.dense_dim() == 0 || tensor.size(-1) != 2,
-                              "hier cannot tell if this sparse inference tensor stands for a complex one: pass a clone made outside inference_mode");
+  // dist.all_reduce passes a complex tensor as a view of pairs, through which it cannot gain entries. Inference tensors keep no record of views.
+  bool mayBeComplex = tensor.is_inference() ? tensor.dense_dim() > 0 && tensor.size(-1) == 2 : tensor.is_view() && tensor._base().is_complex();
+  TORCH_CHECK_NOT_IMPLEMENTED(!mayBeComplex, "hier cannot give a complex sparse tensor its sum, and this may be a view of one: "
+                                             "reduce a real clone that was made outside inference_mode, or convert it with to_dense()");
   b.device = tensor.device();
-  b.body = [blankBatch = b.another(), tensor, complex, op](auto &run) {
+  b.body = [blankBatch = b.another(), tensor, op](auto &run) {
     c10::InferenceMode mode(tensor.is_inference());
     at::NoGradGuard unseenByAutograd;
     Tensor own = tensor.detach().coalesce();
@@ -87,7 +87,6 @@ inline void sparseAllreduce(Batch &b, const Tensor &tensor, const ReduceOp &op) 
     run(gathering);
     Tensor total = at::_sparse_coo_tensor_unsafe(wholes[0].t(), wholes[1], own.sizes(), own.options()).coalesce();
     tensor.copy_(op == ReduceOp::AVG ? total / counting.size : total);
-    if (complex.defined()) complex.copy_(at::_sparse_coo_tensor_unsafe(tensor._indices(), at::view_as_complex(tensor._values()), complex.sizes(), complex.options()));
   };
 }
 
