@@ -59,7 +59,7 @@ func WithTimeout(d time.Duration) Option { return config.Set(config.Timeout, d.S
 func WithReproducible(on bool) Option { return config.Set(config.Reproducible, strconv.FormatBool(on)) }
 
 // WithCompression rounds what large sums of floats send between nodes, to "bf16" or "int8". The default is "off".
-// It applies to Sum and Avg from 64 KiB up, in Allreduce, Reduce and ReduceScatter. All ranks still get the same bits.
+// It applies to Sum and Avg from 64 KiB up, in Allreduce, Reduce, ReduceScatter and ReduceScatterV. All ranks still get the same bits.
 // A float64 crosses with the range of a float32, and past that it is no longer finite.
 func WithCompression(codec string) Option { return config.Set(config.Compress, codec) }
 
