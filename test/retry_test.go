@@ -18,9 +18,9 @@ import (
 // retrier cancels Allreduces on memory from Alloc, refills the buffer, and repeats the sum on the world.
 // With the argument "stop", rank 0 first stops rank 1, and continues it only after its own refill.
 var retrier = inWorld("retrier", func(ctx context.Context, world *hier.Comm, args []string) error {
-	stops, count, attempts := args[0] == "stop", 60_000, 40
-	if stops {
-		count = 4 << 20
+	stops, count, attempts, longestDelay := args[0] == "stop", 60_000, 40, 2*time.Millisecond
+	if stops { // the stop must come while rank 1 writes, so that outlasts a time slice: the ranks may share a core
+		count, attempts, longestDelay = 24<<20, 100, 60*time.Millisecond
 	}
 	pids := make([]int, world.Size())
 	values, err := hier.Alloc[int32](ctx, world, count)
@@ -35,7 +35,7 @@ var retrier = inWorld("retrier", func(ctx context.Context, world *hier.Comm, arg
 		}
 		doomed, cancel := context.WithCancel(ctx)
 		if world.Rank() == 0 {
-			time.AfterFunc(time.Duration(rand.IntN(2000))*time.Microsecond, func() {
+			time.AfterFunc(rand.N(longestDelay), func() {
 				if stops {
 					_ = peer.Signal(syscall.SIGSTOP) // if it has ended, the calls say so
 				}
